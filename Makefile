@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+ARGS ?= --attack pgd --eps 10 20 25
+
+.PHONY: evaluate test lint
+
+evaluate: .venv/.installed
+	$(BIN)/evaluate $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# torch goes first and alone, so that a CPU build which pip has been pointed to is the one used.
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable .
+	touch $@
+
+# auto_LiRPA's own requirements pin an old torch.
+.venv/.dev-installed: .venv/.installed
+	$(INSTALL) --editable '.[procgen,dev]'
+	$(INSTALL) --no-deps auto_LiRPA
+	sh .ci/system-libraries
+	touch $@

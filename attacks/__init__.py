@@ -1,0 +1,1 @@
+"""Attack suites, installed as `robustbench_rl.bundled_attacks`."""

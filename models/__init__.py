@@ -1,0 +1,1 @@
+"""Model cards and weights, installed as `robustbench_rl.bundled_models`."""

@@ -1,0 +1,1 @@
+"""Curriculum recipes, installed as `robustbench_rl.bundled_recipes`."""

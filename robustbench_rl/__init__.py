@@ -1,0 +1,48 @@
+"""How robust is a deep RL agent? The names in `__all__` are the public API; submodules are not."""
+
+from pkgutil import resolve_name as _resolve_name
+from typing import TYPE_CHECKING, Any
+
+from robustbench_rl.errors import RunError, UsageError
+
+if TYPE_CHECKING:
+    from robustbench_rl.agents.draws import Draws
+    from robustbench_rl.agents.policy import Policy
+    from robustbench_rl.api import certify, evaluate, load_model
+    from robustbench_rl.attacks.base import Attack, Victim
+    from robustbench_rl.zoo.model import Model
+
+__all__ = [
+    "Attack",
+    "Draws",
+    "Model",
+    "Policy",
+    "RunError",
+    "UsageError",
+    "Victim",
+    "certify",
+    "evaluate",
+    "load_model",
+]
+
+# Imported on first use, so that --help does not wait for torch.
+_HOMES = {
+    "Attack": "attacks.base",
+    "Draws": "agents.draws",
+    "Model": "zoo.model",
+    "Policy": "agents.policy",
+    "Victim": "attacks.base",
+    "certify": "api",
+    "evaluate": "api",
+    "load_model": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from robustbench_rl.cli.main import main
+
+sys.exit(main())

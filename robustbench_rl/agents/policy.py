@@ -1,0 +1,106 @@
+"""The seam between agents and everything that evaluates them."""
+
+from torch import Tensor, nn
+
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.networks.network import Network
+
+State = Tensor | None  # [B, ...] for a policy with memory
+
+
+class Policy(nn.Module):
+    """An agent. Subclasses define `scores`, and `act` too if they do not simply take the best score.
+
+    Observations are float32 in [0, 1], of shape [B, ...]. Rows must not affect each other.
+    """
+
+    def scores(self, obs: Tensor, state: State) -> Tensor:
+        """Differentiable [B, A]: Q-values or logits. Attacks work on these."""
+        raise NotImplementedError(f"{type(self).__name__} must define scores(obs, state)")
+
+    def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
+        """The actions [B] really taken, and the next state. All randomness must come from `rng`."""
+        return self.scores(obs, state).argmax(1), state
+
+    def initial_state(self) -> State:
+        """One episode's memory at its start, without a batch axis. None if there is no memory."""
+        return None
+
+    @property
+    def stateless(self) -> bool:
+        return self.initial_state() is None
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether `act` ignores `rng`. A subclass with its own `act` may set this to True."""
+        return acts_greedily(self)
+
+
+class ModulePolicy(Policy):
+    """A module that maps observations to scores."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def scores(self, obs: Tensor, state: State = None) -> Tensor:
+        scores: Tensor = self.module(obs)
+        return scores
+
+
+class SampledPolicy(Policy):
+    """Draws each action from the softmax of a greedy policy's scores."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        if not acts_greedily(policy):
+            raise UsageError(f"{type(policy).__name__} chooses its actions itself. Leave out --actions sampled.")
+        self.policy = policy
+
+    def scores(self, obs: Tensor, state: State) -> Tensor:
+        return self.policy.scores(obs, state)
+
+    def initial_state(self) -> State:
+        return self.policy.initial_state()
+
+    def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
+        cumulative = self.scores(obs, state).softmax(1).cumsum(1)
+        return (cumulative[:, :-1] <= rng.uniform(1) * cumulative[:, -1:]).sum(1), state
+
+
+def as_policy(candidate: object, source: str) -> Policy:
+    if isinstance(candidate, Policy):
+        return candidate
+    if isinstance(candidate, nn.Module):
+        return ModulePolicy(candidate)
+    raise UsageError(f"{source} gave a {type(candidate).__name__}. It must be a torch.nn.Module or a Policy.")
+
+
+def acts_greedily(policy: Policy) -> bool:
+    return type(policy).act is Policy.act
+
+
+def own_network(policy: Policy) -> Network | None:
+    """The policy's network, if it is one of ours, whose layers we know."""
+    if isinstance(policy, SampledPolicy):
+        policy = policy.policy
+    return policy.module if isinstance(policy, ModulePolicy) and type(policy.module) is Network else None
+
+
+def decision_module(policy: Policy) -> nn.Module:
+    """A module whose highest output is the action that the policy takes."""
+    if not (acts_greedily(policy) and policy.stateless):
+        raise UnsupportedError("Bounds need a policy without memory that always takes its best-scored action.")
+    if network := own_network(policy):
+        return network.decision_layers()
+    return policy.module if isinstance(policy, ModulePolicy) else _Scores(policy)
+
+
+class _Scores(nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.policy.scores(obs, None)

@@ -1,0 +1,110 @@
+"""The functions that the package exports. The commands are thin layers over these."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import pandas as pd
+
+from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.options import AttackOptions
+from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.devices import choose_device
+from robustbench_rl.eps import DEFAULT_GRID, parse_typed_eps
+from robustbench_rl.errors import unknown
+from robustbench_rl.evaluation.execute import execute
+from robustbench_rl.evaluation.plan import Plan, plan_attacks, plan_certificates
+from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure
+from robustbench_rl.schema import Record
+from robustbench_rl.zoo.loading import Source, load, load_models
+from robustbench_rl.zoo.model import Model
+from robustbench_rl.zoo.options import LoadOptions
+
+Grid = float | str | Iterable[float | str]
+Folder = str | os.PathLike[str]
+
+
+def load_model(source: Source, *, name: str | None = None, **options: Any) -> Model:
+    """Load a zoo model, a checkpoint, a training folder, `file.py:factory`, or a module of your own.
+
+    `options` are `env`, `preprocessing`, `obs_low`, `obs_high` and `checkpoints`.
+    """
+    return load(source, LoadOptions.parse(options, "load_model"), name)
+
+
+def evaluate(
+    model: Source | Iterable[Source] | None = None,
+    *,
+    attack: str | Attack | Iterable[str | Attack] = "pgd",
+    eps: Grid = DEFAULT_GRID,
+    out: Folder | None = None,
+    per_episode: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Play each model clean, and under each attack at each eps (in units of 1/255).
+
+    Returns the rows of leaderboard.csv, or with `per_episode` those of episodes.csv. With `out`,
+    results are kept in that folder and a repeated call resumes. `settings` are the other flags of
+    the `evaluate` command, such as `env`, `episodes`, `seed` and `workers`.
+    """
+    _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions)
+    chosen, grid = _pick(EvalSettings, settings), _grid(eps)
+    device = choose_device(chosen.device)
+    attacks = resolve_attacks(_many(attack), _pick(AttackOptions, settings))
+    models = load_models(_many(model), _pick(LoadOptions, settings))
+    return _run(plan_attacks(models, attacks, grid, chosen, device), out, per_episode, progress)
+
+
+def certify(
+    model: Source | Iterable[Source] | None = None,
+    *,
+    figure: str | Iterable[str] = get_args(Figure),
+    eps: Grid = DEFAULT_GRID,
+    out: Folder | None = None,
+    per_episode: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Like `evaluate`, with bounds in place of attacks. Both can write to the same `out`."""
+    _refuse_unknown(settings, CertifySettings, LoadOptions)
+    chosen, grid = _pick(CertifySettings, settings), _grid(eps)
+    figures = list(dict.fromkeys(name.lower() for name in _many(figure)))
+    for name in set(figures) - set(get_args(Figure)):
+        raise unknown("figure", name, get_args(Figure))
+    device = choose_device(chosen.device)
+    models = load_models(_many(model), _pick(LoadOptions, settings))
+    return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
+
+
+def _run(plan: Plan, out: Folder | None, per_episode: bool, progress: bool) -> pd.DataFrame:
+    with tempfile.TemporaryDirectory() as scratch:
+        leaderboard, episodes = execute(plan, Path(scratch if out is None else out), progress)
+    return episodes if per_episode else leaderboard
+
+
+def _many(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    # nn.Sequential is iterable too, but it is one model.
+    several = isinstance(value, Iterable) and not isinstance(value, str) and not callable(value)
+    return list(value) if several else [value]
+
+
+def _grid(eps: Grid) -> list[float]:
+    return sorted({parse_typed_eps(value) for value in _many(eps)})
+
+
+R = TypeVar("R", bound=Record)
+
+
+def _pick(kind: type[R], settings: Mapping[str, Any]) -> R:
+    return kind.parse({key: value for key, value in settings.items() if key in kind.model_fields}, "Settings")
+
+
+def _refuse_unknown(settings: Mapping[str, Any], *kinds: type[Record]) -> None:
+    known = [name for kind in kinds for name in kind.model_fields]
+    for key in settings.keys() - set(known):
+        raise unknown("setting", key, known)

@@ -1,0 +1,1 @@
+"""Ways to choose a perturbation of what an agent sees."""

@@ -1,0 +1,51 @@
+"""What users can set on an attack, and the suite files that list attacks. Imports no torch."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from robustbench_rl.errors import UsageError
+from robustbench_rl.schema import Record, read_toml
+
+SUITE_FORMAT = 1
+
+
+class AttackOptions(Record):
+    steps: PositiveInt | None = None
+    """Gradient steps from each start."""
+    step_size: PositiveFloat | None = None
+    """A share of eps for fgsm and pgd; on the [0, 1] scale for the ri-fgsm attacks."""
+    restarts: PositiveInt | None = None
+    """Starts to try for each observation."""
+
+
+class Entry(AttackOptions):
+    name: str
+
+
+def split_options(text: Any) -> Any:
+    """`pgd:steps=10` as a table with `name` and `steps`."""
+    if not isinstance(text, str):
+        return text
+    name, *pairs = (part.strip() for part in text.split(":"))
+    if not all("=" in pair for pair in pairs):
+        raise UsageError(f"Cannot read the attack '{text}'. Write settings as pgd:steps=10:restarts=5.")
+    settings = (pair.split("=", 1) for pair in pairs)
+    return {key.strip().lower().replace("-", "_"): value for key, value in settings} | {"name": name}
+
+
+class Suite(Record):
+    format: Literal[1] = 1
+    description: str = ""
+    attacks: Annotated[list[Annotated[Entry, BeforeValidator(split_options)]], Field(min_length=1)]
+
+
+def read_suite(path: Path) -> Suite:
+    return Suite.parse(read_toml(path, SUITE_FORMAT), str(path))
+
+
+def bundled_suites() -> dict[str, Path]:
+    folder = Path(str(resources.files("robustbench_rl.bundled_attacks")))
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}

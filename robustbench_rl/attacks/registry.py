@@ -1,0 +1,90 @@
+"""From the names that users type to attacks."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from robustbench_rl import factories
+from robustbench_rl.attacks.ascent import RI_FGSM_STEP
+from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.gradient import SignAttack
+from robustbench_rl.attacks.noise import UniformNoise
+from robustbench_rl.attacks.options import AttackOptions, Entry, bundled_suites, read_suite, split_options
+from robustbench_rl.attacks.restarts import lowest_scored_action
+from robustbench_rl.errors import UsageError, unknown
+
+_RI_FGSM = SignAttack(steps=1, step_size=RI_FGSM_STEP, relative=False, clean_start=False)
+
+ATTACKS: dict[str, Any] = {
+    "fgsm": SignAttack(steps=1, step_size=1.0),
+    "pgd": SignAttack(steps=30, step_size=0.1),
+    "ri-fgsm": _RI_FGSM,
+    "ri-fgsm-multi": dataclasses.replace(_RI_FGSM, restarts=1000),
+    "ri-fgsm-multi-t": dataclasses.replace(_RI_FGSM, restarts=1000, merit=lowest_scored_action),
+    "random": UniformNoise(),
+}
+
+
+class NamedAttack(NamedTuple):
+    label: str  # as result files show it; includes each setting that is not the default
+    attack: Attack
+    definition: dict[str, Any]  # changes whenever the same label would mean another attack
+
+
+def resolve_attacks(requests: Iterable[str | Attack], options: AttackOptions | None = None) -> list[NamedAttack]:
+    """Expand names, suites, suite files and factories. `options` go to each attack that has them."""
+    overrides = options.plain() if options else {}
+    found: dict[str, NamedAttack] = {}
+    unused = set(overrides)
+    for request in requests:
+        for item in _expand(request):
+            named = item if isinstance(item, NamedAttack) else _built_in(item, overrides)
+            if isinstance(item, Entry):
+                unused -= named.definition.keys()
+            if found.setdefault(named.label, named).definition != named.definition:
+                raise UsageError(f"Two different attacks are called {named.label}. Give each its own `name`.")
+    if unused:
+        raise UsageError(f"None of these attacks has the setting {min(unused)}. Leave it out.")
+    return list(found.values())
+
+
+def _expand(request: str | Attack) -> Iterator[Entry | NamedAttack]:
+    if isinstance(request, Attack):
+        yield _own(request, type(request).__name__, {})
+    elif request.lower().endswith(".toml"):
+        yield from read_suite(Path(request)).attacks
+    elif suite := bundled_suites().get(request.lower()):
+        yield from read_suite(suite).attacks
+    elif factories.is_factory(request) and _normal(request.split(":")[0]) not in ATTACKS:
+        made = factories.call_factory(request)
+        if not isinstance(made.value, Attack):
+            raise UsageError(f"{request} gave a {type(made.value).__name__}. It must be a robustbench_rl.Attack.")
+        yield _own(made.value, made.name, {"source": made.source_hash})
+    elif request.lower() != "none":
+        yield Entry.parse(split_options(request), f"Attack {request}")
+
+
+def _normal(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def _built_in(entry: Entry, overrides: dict[str, Any]) -> NamedAttack:
+    name, written = _normal(entry.name), entry.plain()
+    if name not in ATTACKS:
+        raise unknown("attack", entry.name, [*ATTACKS, *bundled_suites()])
+    default = ATTACKS[name]
+    settable = [key for key in AttackOptions.model_fields if hasattr(default, key)]
+    if extra := written.keys() - {"name", *settable}:
+        raise UsageError(f"The attack {name} has no setting {min(extra)}. Leave it out.")
+    values = {key: (overrides | written).get(key, getattr(default, key)) for key in settable}
+    changed = [f"{key}={value:.10g}" for key, value in values.items() if value != getattr(default, key)]
+    return NamedAttack(":".join([name, *changed]), dataclasses.replace(default, **values), values)
+
+
+def _own(attack: Attack, fallback_label: str, definition: dict[str, Any]) -> NamedAttack:
+    label = str(getattr(attack, "name", fallback_label))
+    if _normal(label.split(":")[0]) in ATTACKS:
+        label = f"own-{label}"  # never to be mistaken for the benchmark's attack of that name
+    settings = {key: repr(value) for key, value in vars(attack).items() if isinstance(value, int | float | str)}
+    return NamedAttack(label, attack, settings | definition)

@@ -1,0 +1,1 @@
+"""Guaranteed limits on a network's scores over a box of observations."""

@@ -1,0 +1,61 @@
+"""Play models clean and under attack, and write a leaderboard."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from robustbench_rl.attacks.options import AttackOptions
+from robustbench_rl.cli import aliases
+from robustbench_rl.cli.flags import Arguments, Parser
+from robustbench_rl.eps import DEFAULT_GRID
+from robustbench_rl.evaluation.settings import EvalSettings
+from robustbench_rl.zoo.options import LoadOptions
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+DEFAULT_OUT = Path("results/latest")
+
+
+def add_shared_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--model", nargs="+", action="extend", metavar="M",
+        help="Zoo names or globs, checkpoints, training folders or file.py:factory; NAME=M renames one. "
+        "Default: every bundled model.",
+    )  # fmt: skip
+    parser.add_argument(
+        "--eps", nargs="+", action="extend", metavar="X",
+        help=f"Perturbation sizes in units of 1/255. Default: {' '.join(map(str, DEFAULT_GRID))}.",
+    )  # fmt: skip
+    parser.add_argument("--out", type=Path, metavar="DIR", help=f"Output folder. Default: {DEFAULT_OUT}.")
+    parser.add_record("loading models", LoadOptions)
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument(
+        "--attack", nargs="+", action="extend", metavar="A",
+        help="fgsm, pgd, ri-fgsm, ri-fgsm-multi, ri-fgsm-multi-t, random, none, the suite bcl, a suite file, "
+        "or file.py:factory. Default: pgd.",
+    )  # fmt: skip
+    add_shared_flags(parser)
+    parser.add_record("playing", EvalSettings)
+    parser.add_record("attack settings (or for one attack: pgd:steps=10:restarts=5)", AttackOptions)
+    aliases.add_aliases(parser, "evaluate")
+
+
+def run(arguments: Arguments) -> None:
+    used = aliases.translate(arguments, "evaluate")
+    if "--pgd" in used and (str(arguments.get("env", "")).startswith("procgen:") or "--model-file" in used):
+        arguments.setdefault("eps", [10, 20])
+
+    from robustbench_rl.api import evaluate
+
+    report(evaluate, arguments)
+
+
+def report(measure: "Callable[..., pd.DataFrame]", arguments: Arguments) -> None:
+    from robustbench_rl.leaderboard.tables import as_text
+
+    out = arguments.setdefault("out", DEFAULT_OUT)
+    print(as_text(measure(progress=True, **arguments)))
+    print(f"Wrote episodes.csv, leaderboard.csv and leaderboard.md to {out}")

@@ -1,0 +1,69 @@
+"""Command-line flags made from the records in which settings are declared."""
+
+import argparse
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.schema import Record
+
+Arguments = dict[str, Any]  # only what the user gave
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(prog, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+        self._declared: set[str] = set()
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See: {self.prog} --help")
+
+    def parse(self, argv: list[str]) -> Arguments:
+        arguments, extra = self.parse_known_args(argv)
+        if extra:
+            raise unknown("option", extra[0].split("=")[0], self._option_string_actions, f"See: {self.prog} --help")
+        return vars(arguments)
+
+    def add_record(
+        self, title: str, record: type[Record], *, without: Iterable[str] = (), defaults: bool = True
+    ) -> None:
+        """Values stay text; the record converts and checks them."""
+        group = self.add_argument_group(title)
+        self._declared |= set(without)
+        for name, field in record.model_fields.items():
+            if name in self._declared:
+                continue
+            self._declared.add(name)
+            kinds = [field.annotation, *get_args(field.annotation)]
+            text = (field.description or "").replace("%", "%%")
+            if defaults and field.default is not None and bool not in kinds:
+                text += f" Default: {field.default}."
+            options: dict[str, Any] = {"help": text, "metavar": "X"}
+            if bool in kinds:
+                options = {"help": text, "action": argparse.BooleanOptionalAction}
+            elif choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
+                options |= {"metavar": "{" + ",".join(choices) + "}", "type": str.lower}
+            elif any(get_origin(kind) is tuple for kind in kinds):
+                options["nargs"] = "+"
+            group.add_argument(flag(name), **options)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def take(arguments: Arguments, record: type[Record]) -> Arguments:
+    """Remove and return the arguments that belong to `record`."""
+    return {name: arguments.pop(name) for name in list(arguments) if name in record.model_fields}
+
+
+def command_line(words: Iterable[str], values: Mapping[str, Any]) -> str:
+    """A command that repeats a run, for its card."""
+    line = ["robustbench-rl", *words]
+    for name, value in values.items():
+        if isinstance(value, bool):
+            line.append(flag(name if value else f"no_{name}"))
+        elif value is not None:
+            line += [flag(name), *map(str, value if isinstance(value, list | tuple) else [value])]
+    return shlex.join(line)

@@ -1,0 +1,68 @@
+"""The console scripts: choosing a command, and turning errors into messages and exit codes."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+
+from robustbench_rl.cli import certify, curriculum, evaluate, models, train
+from robustbench_rl.cli.flags import Parser
+from robustbench_rl.errors import RunError, UsageError, unknown
+from robustbench_rl.memory import keep_freed_memory
+
+PROGRAM = "robustbench-rl"
+COMMANDS = {"evaluate": evaluate, "certify": certify, "train": train, "curriculum": curriculum, "models": models}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit codes: 0 done, 1 a run that could not go on, 2 a user's mistake, 130 interrupted."""
+    try:
+        with _as_a_command():
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("\nStopped. Finished work is saved; run the same command to go on.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `robustbench-rl models | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def evaluate_main() -> int:
+    return main(["evaluate", *sys.argv[1:]])
+
+
+def _dispatch(argv: list[str]) -> None:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help"):
+        print(f"usage: {PROGRAM} COMMAND [--help]\n")
+        print("\n".join(f"  {word:12}{command.__doc__}" for word, command in COMMANDS.items()))
+    elif name == "--version":
+        print(metadata.version(PROGRAM))
+    elif name in COMMANDS:
+        parser = Parser(f"{PROGRAM} {name}", COMMANDS[name].__doc__)
+        COMMANDS[name].configure(parser)
+        COMMANDS[name].run(parser.parse(argv[1:]))
+        sys.stdout.flush()
+    else:
+        raise unknown("command", name, COMMANDS)
+
+
+@contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Notices go to stderr, and a scheduler's SIGTERM saves work as Ctrl-C does."""
+    keep_freed_memory()
+    log, handler = logging.getLogger("robustbench_rl"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        log.removeHandler(handler)

@@ -1,0 +1,1 @@
+"""The outer loop that hardens an agent phase by phase."""

@@ -1,0 +1,119 @@
+"""Training and scoring for the outer loop, on workers, with every result kept on disk."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from robustbench_rl.curriculum.loop import PARENT, Phase
+from robustbench_rl.curriculum.plan import Plan
+from robustbench_rl.eps import format_eps
+from robustbench_rl.errors import DivergedError
+from robustbench_rl.evaluation.jobs import Method
+from robustbench_rl.evaluation.selection import selection_score
+from robustbench_rl.files import read_json, write_atomically, write_json
+from robustbench_rl.training.loop import CHECKPOINT_FILE
+from robustbench_rl.training.run import TrainingRun
+from robustbench_rl.workers import Workers
+from robustbench_rl.zoo.loading import load
+from robustbench_rl.zoo.model import Model
+from robustbench_rl.zoo.options import LoadOptions
+
+SCORES_FORMAT = 1
+DIVERGED_FILE = "diverged.txt"
+
+
+@dataclass(frozen=True)
+class _Train:
+    run: TrainingRun
+
+    def __call__(self) -> Iterator[int]:
+        try:
+            yield from (row["step"] for row in self.run())
+        except DivergedError as error:
+            write_atomically(self.run.folder / DIVERGED_FILE, f"{error}\n")
+        (self.run.folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class _Score:
+    model: Model
+    eps: float
+    methods: Sequence[Method]
+    episodes: int
+    device: torch.device
+
+    def __call__(self) -> Iterator[float]:
+        methods = self.methods if self.eps else self.methods[:1]
+        yield min(selection_score(self.model, self.episodes, self.device, method, self.eps) for method in methods)
+
+
+def run_name(phase: int, run: int) -> str:
+    return f"phase-{phase:02}/run-{run}"
+
+
+class FolderTrainer:
+    """A model's name is the path of its training run within the curriculum's folder."""
+
+    def __init__(
+        self, plan: Plan, folder: Path, command: str, device: torch.device, workers: Workers, show_progress: bool
+    ) -> None:
+        self._plan, self._folder, self._command, self._device = plan, folder, command, device
+        self._workers, self._show_progress = workers, show_progress
+        self.width = workers.count
+        stored = read_json(folder / "scores.json", SCORES_FORMAT)
+        self.scores: dict[str, dict[str, float]] = stored["returns"] if stored else {}  # by model, then eps
+
+    def model(self, name: str) -> Model:
+        return self._plan.parent if name == PARENT else replace(load(self._folder / name, LoadOptions()), name=name)
+
+    def _finished(self, name: str) -> bool:
+        return any((self._folder / name / file).exists() for file in ("model.toml", DIVERGED_FILE))
+
+    def train(self, phase: Phase, runs: Sequence[int]) -> list[str | None]:
+        names = [run_name(phase.number, run) for run in runs]
+        if self._finished(names[0]):
+            names = names[:1]  # it may be enough, and then the others need never be trained
+        else:
+            self._train(phase, {run: name for run, name in zip(runs, names, strict=True) if not self._finished(name)})
+        return [None if (self._folder / name / DIVERGED_FILE).exists() else name for name in names]
+
+    def _train(self, phase: Phase, names: dict[int, str]) -> None:
+        plan, parent = self._plan, self.model(phase.parent)
+        jobs = [
+            _Train(
+                TrainingRun(
+                    plan.agent,
+                    parent.env,
+                    plan.settings(phase, run),
+                    parent,
+                    (self._folder / name).absolute(),
+                    self._command,
+                    self._device,
+                )
+            )
+            for run, name in names.items()
+        ]
+        steps, total = [0] * len(jobs), sum(job.run.settings.steps for job in jobs)
+        title = f"Phase {phase.number}, eps {phase.eps:g}"
+        with tqdm(
+            desc=title, total=total, unit=" steps", leave=False, disable=None if self._show_progress else True
+        ) as bar:
+            for index, step in self._workers.run(jobs):
+                steps[index] = step
+                bar.update(min(sum(steps), total) - bar.n)
+
+    def score(self, requests: Sequence[tuple[str, float]]) -> list[float]:
+        wanted = [
+            (name, eps) for name, eps in dict.fromkeys(requests) if format_eps(eps) not in self.scores.get(name, {})
+        ]
+        wanted.sort(key=lambda request: -request[1])  # the clean run is the quickest
+        episodes = self._plan.recipe.score.episodes
+        jobs = [_Score(self.model(name), eps, self._plan.methods, episodes, self._device) for name, eps in wanted]
+        for index, value in self._workers.run(jobs):
+            name, eps = wanted[index]
+            self.scores.setdefault(name, {})[format_eps(eps)] = value
+            write_json(self._folder / "scores.json", {"format": SCORES_FORMAT, "returns": self.scores})
+        return [self.scores[name][format_eps(eps)] for name, eps in requests]

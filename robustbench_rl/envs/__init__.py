@@ -1,0 +1,1 @@
+"""Games behind one small interface. Imports no torch."""

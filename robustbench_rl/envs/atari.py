@@ -1,0 +1,118 @@
+"""Atari games, driven through the emulator directly so that resets and snapshots are cheap."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
+
+from robustbench_rl.envs.atari_screens import PIPELINES, Image
+from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
+from robustbench_rl.envs.names import atari_rom
+
+FRAME_SKIP = 4
+MAX_NOOPS = 30
+STICKY_PROBABILITY = 0.25
+
+# Loading a ROM takes as long as 500 steps, so closed environments hand their emulators on.
+_idle: defaultdict[str, list[tuple[ALEInterface, ALEState]]] = defaultdict(list)
+
+
+def _boot(rom: str) -> tuple[ALEInterface, ALEState]:
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    ale = ALEInterface()
+    ale.setInt("random_seed", 0)
+    ale.setFloat("repeat_action_probability", 0.0)
+    ale.loadROM(str(roms.get_rom_path(rom)))
+    ale.reset_game()
+    return ale, ale.cloneState()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    machine: bytes
+    older_frames: bytes
+    sticky: tuple[Action, str] | None
+    frames: tuple[Image, ...] = field(compare=False)
+    rng: dict[str, object] = field(compare=False)
+
+
+class Atari(Env):
+    """Sticky actions are drawn here, not by the emulator, whose generator a snapshot cannot rewind."""
+
+    typical_steps = 2000
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__(spec)
+        self._rom = atari_rom(spec.id)
+        self._pipeline = PIPELINES[spec.preprocessing or "bcl"]
+        self._sticky = spec.id.startswith("ALE/")
+        self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
+        self._buttons = self._ale.getMinimalActionSet()
+        self.actions = self._pipeline.actions.get(self._rom, len(self._buttons))
+        self.obs_shape = self._pipeline.obs_shape
+
+    def reset(self, seed: int) -> Observation:
+        self._rng = np.random.default_rng(seed)
+        return self.start(_noops(self._rng))
+
+    def start(self, noops: int) -> Observation:
+        """Begin a game with a given number of idle emulator frames."""
+        self._ale.restoreState(self._power_on)
+        self._held = Action.NOOP
+        for _ in range(noops):
+            self._ale.act(Action.NOOP)
+        frame = self._pipeline.frame(self._screen(), self._rom)
+        if self._pipeline.fire and Action.FIRE in self._buttons:
+            self._press(1)
+            frame, _ = self._press(2)
+        self._frames: tuple[Image, ...] = (frame,) * self.obs_shape[0]
+        return np.stack(self._frames)
+
+    def step(self, action: int) -> Step:
+        frame, reward = self._press(action)
+        self._frames = (*self._frames[1:], frame)
+        return Step(np.stack(self._frames), reward, self._ale.game_over(with_truncation=False))
+
+    def _press(self, action: int) -> tuple[Image, float]:
+        reward, screens = 0, []
+        for remaining in range(FRAME_SKIP, 0, -1):
+            if not (self._sticky and self._rng.random() < STICKY_PROBABILITY):
+                self._held = self._buttons[action]
+            reward += self._ale.act(self._held)
+            if remaining <= self._pipeline.pooled:
+                screens.append(self._screen())
+        return self._pipeline.frame(reduce(np.maximum, screens), self._rom), float(reward)
+
+    def _screen(self) -> Image:
+        return self._ale.getScreenRGB() if self._pipeline.colour else self._ale.getScreenGrayscale()
+
+    def start_key(self, seed: int) -> Hashable:
+        return seed if self._sticky else _noops(np.random.default_rng(seed))
+
+    def snapshot(self) -> Snapshot:
+        rng = dict(self._rng.bit_generator.state) if self._sticky else {}
+        return Snapshot(
+            machine=self._ale.cloneState().serialize(),
+            older_frames=b"".join(frame.tobytes() for frame in self._frames[1:]),
+            sticky=(self._held, repr(rng)) if self._sticky else None,
+            frames=self._frames,
+            rng=rng,
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._ale.restoreState(ALEState(snapshot.machine))
+        self._frames = snapshot.frames
+        if snapshot.sticky:
+            self._held = snapshot.sticky[0]
+            self._rng.bit_generator.state = snapshot.rng
+
+    def close(self) -> None:
+        _idle[self._rom].append((self._ale, self._power_on))
+        del self._ale
+
+
+def _noops(rng: np.random.Generator) -> int:
+    return int(rng.integers(1, MAX_NOOPS + 1))

@@ -1,0 +1,48 @@
+"""The ways of turning Atari screens into observations that published checkpoints expect."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+cv2.setNumThreads(0)  # a thread pool only slows 84x84 images down
+
+Image = NDArray[Any]
+BCL_CROP_SHIFT = {"pong": 10, "road_runner": 20}
+
+
+def _bcl_frame(screen: Image, rom: str) -> Image:
+    top = 21 + BCL_CROP_SHIFT.get(rom, 0)
+    grey = cv2.cvtColor(screen[top : top + 168], cv2.COLOR_RGB2GRAY)
+    square = cv2.copyMakeBorder(grey, 0, 0, 4, 4, cv2.BORDER_CONSTANT, value=0)
+    return cv2.transpose(cv2.resize(square, (84, 84), interpolation=cv2.INTER_AREA))
+
+
+def _v1_frame(screen: Image, rom: str) -> Image:
+    # These networks were trained on unrounded means, so the frame stays in float32.
+    grey = screen[34:194].sum(axis=2, dtype=np.float32) / np.float32(3 * 255)
+    return cv2.resize(grey, (80, 80), interpolation=cv2.INTER_LINEAR)
+
+
+def _standard_frame(screen: Image, rom: str) -> Image:
+    return cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    frame: Callable[[Image, str], Image]
+    obs_shape: tuple[int, int, int]  # the first number is how many frames are stacked
+    colour: bool = True  # whether `frame` takes RGB or the emulator's own grey
+    pooled: int = 2  # a frame is the maximum of this many screens
+    fire: bool = True  # whether to press actions 1 and 2 at the start, in games with FIRE
+    actions: Mapping[str, int] = field(default_factory=dict)  # games cut to their first actions
+
+
+PIPELINES = {
+    "bcl": Pipeline(_bcl_frame, (1, 84, 84), actions={"pong": 4, "bank_heist": 6, "road_runner": 6}),
+    "v1": Pipeline(_v1_frame, (1, 80, 80), pooled=3),
+    "standard": Pipeline(_standard_frame, (4, 84, 84), colour=False, fire=False),
+}

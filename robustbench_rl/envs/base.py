@@ -1,0 +1,66 @@
+"""What every environment offers, and the description from which one is made."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robustbench_rl.errors import UnsupportedError
+from robustbench_rl.schema import Record
+
+# Channels first; uint8 for 0..255, or float32 for 0..1.
+Observation = NDArray[np.uint8] | NDArray[np.float32]
+Preprocessing = Literal["bcl", "v1", "standard"]
+
+
+class EnvSpec(Record):
+    """An environment as one model sees it."""
+
+    id: str
+    preprocessing: Preprocessing | None = None
+    """Atari only: how screens become observations."""
+    low: tuple[float, ...] | None = None
+    """Vector observations only: the values that map to 0."""
+    high: tuple[float, ...] | None = None
+    """Vector observations only: the values that map to 1."""
+
+
+class Step(NamedTuple):
+    obs: Observation
+    reward: float
+    terminated: bool
+    truncated: bool = False
+
+
+class Env(ABC):
+    """One game. An episode depends on its seed and its actions, and on nothing played before."""
+
+    actions: int
+    obs_shape: tuple[int, ...]
+    max_steps: int = 10_000
+    typical_steps: int = 500  # only for estimating the time left
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def reset(self, seed: int) -> Observation: ...
+
+    @abstractmethod
+    def step(self, action: int) -> Step: ...
+
+    def start_key(self, seed: int) -> Hashable:
+        """Seeds with equal keys give the same game, so a deterministic run need play only one."""
+        return seed
+
+    def snapshot(self) -> Any:
+        """The game's state, for `restore`. States that will play out alike may compare equal."""
+        raise UnsupportedError(f"{self.spec.id} cannot save and restore its state.")
+
+    def restore(self, snapshot: Any) -> None:
+        raise UnsupportedError(f"{self.spec.id} cannot save and restore its state.")
+
+    def close(self) -> None:  # noqa: B027  (most games hold nothing to release)
+        """Release what the environment holds. It must not be used afterwards."""

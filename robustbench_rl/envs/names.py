@@ -1,0 +1,80 @@
+"""Environment ids: their families, their spelling, and which of them are the same game."""
+
+import re
+from functools import cache
+
+from robustbench_rl.errors import UsageError, unknown
+
+OWN_GAMES = ("Catch",)
+PROCGEN_GAMES = (
+    "bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot",
+    "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",
+)  # fmt: skip
+_ATARI_ID = re.compile(r"(\w+)NoFrameskip-v4|ALE/(\w+)-v5")
+
+
+def family(env_id: str) -> str:
+    """`atari`, `procgen`, `gymnasium`, or the lower-case name of one of our own games."""
+    if env_id in OWN_GAMES:
+        return env_id.lower()
+    if env_id.startswith("procgen:"):
+        return "procgen"
+    return "atari" if _ATARI_ID.fullmatch(env_id) else "gymnasium"
+
+
+def game(env_id: str) -> str:
+    """The game in lower case, whatever the variant: sticky actions or not, easy or hard."""
+    if match := _ATARI_ID.fullmatch(env_id):
+        return (match[1] or match[2]).lower()
+    return env_id.split(":")[1] if family(env_id) == "procgen" else env_id.lower()
+
+
+def atari_rom(env_id: str) -> str:
+    return _roms()[game(env_id)]
+
+
+@cache
+def _roms() -> dict[str, str]:
+    import ale_py  # noqa: F401  (registers the games)
+    import gymnasium
+
+    return {game(id_): spec.kwargs["game"] for id_, spec in gymnasium.registry.items() if "ALE/" in id_}
+
+
+@cache
+def _spellings() -> dict[str, str]:
+    """Our ids, by each lower-case way to write them."""
+    import gymnasium
+
+    spellings = {name.lower(): name for name in OWN_GAMES}
+    for name in PROCGEN_GAMES:
+        easy = f"procgen:{name}"
+        spellings |= {name: easy, easy: easy, f"{easy}:easy": easy, f"{easy}:hard": f"{easy}:hard"}
+    for name, rom in _roms().items():
+        title = rom.title().replace("_", "")
+        plain, sticky = f"{title}NoFrameskip-v4", f"ALE/{title}-v5"
+        spellings |= {name: plain, plain.lower(): plain, sticky.lower(): sticky}
+    others = (id_ for id_, spec in gymnasium.registry.items() if "ale_py" not in str(spec.entry_point))
+    return {id_.lower(): id_ for id_ in others} | spellings
+
+
+def canonical(env_id: str) -> str:
+    """The one spelling of an id that result files use. Letter case does not matter."""
+    import gymnasium
+
+    env_id = env_id.strip()
+    if found := _spellings().get(env_id.lower()):
+        return found
+    if registered := gymnasium.registry.get(env_id):
+        if "ale_py" not in str(registered.entry_point):
+            return env_id
+        plain = _spellings()[registered.kwargs["game"].replace("_", "")]
+        raise UsageError(f"{env_id} skips frames in its own way. Use {plain} or its ALE/...-v5 id.")
+    if re.fullmatch(r"[\w.]+:.+-v\d+", env_id):  # Gymnasium imports the module, which registers the id
+        return env_id
+    raise unknown(
+        "environment",
+        env_id,
+        sorted(set(_spellings().values())),
+        "Ids look like PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch or CartPole-v1.",
+    )

@@ -1,0 +1,45 @@
+"""Making environments from their descriptions."""
+
+from contextlib import closing
+from functools import cache
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from robustbench_rl.envs.base import Env, EnvSpec
+from robustbench_rl.envs.names import canonical, family
+from robustbench_rl.errors import UsageError
+
+# By name, so that a run imports only the emulator that it needs.
+FAMILIES = {
+    "atari": "robustbench_rl.envs.atari:Atari",
+    "catch": "robustbench_rl.envs.catch:Catch",
+    "gymnasium": "robustbench_rl.envs.gym:Gym",
+    "procgen": "robustbench_rl.envs.procgen:Procgen",
+}
+
+
+class EnvInfo(NamedTuple):
+    spec: EnvSpec  # with its id in canonical form and its range filled in
+    actions: int
+    obs_shape: tuple[int, ...]
+    max_steps: int
+    typical_steps: int
+
+
+def make_env(spec: EnvSpec) -> Env:
+    env: Env = resolve_name(FAMILIES[family(spec.id)])(spec)
+    return env
+
+
+@cache
+def describe(spec: EnvSpec) -> EnvInfo:
+    """Check that the environment can be made here, and say what it is like."""
+    spec = spec.model_copy(update={"id": canonical(spec.id)})
+    if spec.preprocessing and family(spec.id) != "atari":
+        raise UsageError(f"--preprocessing is for Atari games, and {spec.id} is not one. Leave it out.")
+    if (spec.low is None) != (spec.high is None):
+        raise UsageError("Give both --obs-low and --obs-high, or neither.")
+    with closing(make_env(spec)) as env:
+        if spec.low is not None and len(env.obs_shape) > 1:
+            raise UsageError(f"--obs-low and --obs-high are for vectors, and {spec.id} shows images.")
+        return EnvInfo(env.spec, env.actions, env.obs_shape, env.max_steps, env.typical_steps)

@@ -1,0 +1,1 @@
+"""From a plan, through jobs and one rollout loop, to episode rows."""

@@ -1,0 +1,32 @@
+"""Playing by bounds in place of an attack (RADIAL: Oikarinen et al., 2021)."""
+
+import torch
+from torch import Tensor
+
+from robustbench_rl.agents.policy import State
+from robustbench_rl.agents.runner import Runner
+from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.evaluation.rollout import Decision
+
+
+class Bounded:
+    """A decider that counts certified steps. With `worst`, it takes the lowest-scored possible action."""
+
+    repeatable = True
+
+    def __init__(self, runner: Runner, certifier: Certifier, eps: float, worst: bool) -> None:
+        self.runner, self._certifier, self._eps, self._worst = runner, certifier, eps, worst
+
+    def options(self, obs: Tensor) -> list[list[Decision]]:
+        """For each row, a decision for each possible action: lowest score first, the clean action last."""
+        scores = self.runner.scores(obs, None)
+        possible = self._certifier.possible(obs, scores, self._eps).tolist()
+        # A stable sort breaks ties as argmax does.
+        ranking = torch.sort(scores, dim=1, descending=True, stable=True).indices.tolist()
+        return [
+            [Decision(a, a != best_first[0], sum(allowed) == 1, reusable=True) for a in best_first[::-1] if allowed[a]]
+            for best_first, allowed in zip(ranking, possible, strict=True)
+        ]
+
+    def decide(self, obs: Tensor, state: State, moments: list[tuple[int, int]]) -> tuple[list[Decision], State]:
+        return [choices[0 if self._worst else -1] for choices in self.options(obs)], None

@@ -1,0 +1,65 @@
+"""Running a plan: split what is missing into jobs, and store the episodes as they arrive."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from robustbench_rl.devices import default_workers
+from robustbench_rl.evaluation.jobs import Job
+from robustbench_rl.evaluation.plan import Plan
+from robustbench_rl.evaluation.progress import Progress
+from robustbench_rl.evaluation.rollout import Episode
+from robustbench_rl.evaluation.store import MANIFEST, Store
+from robustbench_rl.files import claim_folder
+from robustbench_rl.leaderboard.columns import Cell
+from robustbench_rl.workers import Workers
+
+_FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
+
+
+def execute(plan: Plan, folder: Path, show_progress: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The folder's leaderboard and the episodes behind it, once the plan is complete."""
+    with claim_folder(folder, MANIFEST):
+        store = Store(folder)
+        device = torch.cuda.get_device_name(plan.device) if plan.device.type == "cuda" else "cpu"
+        store.admit(plan.identity, list(plan.cells), plan.settings.episodes, device)
+        try:
+            _play(plan, store, show_progress)
+        finally:
+            leaderboard = store.publish(plan.remarks)
+        return leaderboard, store.whole_sets()
+
+
+def _split(plan: Plan, store: Store, workers: int) -> list[tuple[Cell, Job]]:
+    """Costliest first. A cell stays whole, to share its cache, unless it is more than one worker's part."""
+    pending = {
+        cell: replace(job, seeds=[job.seeds[index] for index in missing])
+        for cell, job in plan.cells.items()
+        if (missing := store.missing(cell, len(job.seeds)))
+    }
+    fair_share = sum(job.cost for job in pending.values()) / workers
+    jobs = []
+    for cell, job in pending.items():
+        parts = max(1, min(math.ceil(job.cost / fair_share - 0.25), len(job.seeds) // _FEWEST_EPISODES))
+        jobs += [(cell, replace(job, seeds=job.seeds[part::parts])) for part in range(parts)]
+    return sorted(jobs, key=lambda pair: -pair[1].cost)
+
+
+def _play(plan: Plan, store: Store, show_progress: bool) -> None:
+    count = plan.settings.workers or default_workers(plan.device)
+    pending = _split(plan, store, count)
+    jobs = [job for _, job in pending]
+    protocols = {env: plan.protocol(env) for env in plan.identity["envs"]}
+    with Workers(count) as workers, Progress(jobs, show_progress) as progress:
+        for index, event in workers.run(jobs):
+            cell, job = pending[index]
+            if isinstance(event, Episode):
+                values = {"seed": event.seed, "return": event.total, "length": event.length}
+                values |= {"truncated": event.truncated, "flips": event.flips, **job.method.extra_columns(event)}
+                episode = event.seed - plan.cells[cell].seeds[0]
+                store.add(cell, episode, {**values, "trace": event.trace, "protocol": protocols[cell.env]})
+            store.save_if_due()
+            progress.update(index, event)

@@ -1,0 +1,154 @@
+"""A job: some episodes of one model under one attack or certificate, carrying all that it needs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from robustbench_rl.agents.runner import Runner
+from robustbench_rl.attacks.base import Attack
+from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.devices import has_fast_bfloat16, repeatable
+from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.evaluation.attacked import Attacked
+from robustbench_rl.evaluation.certified import Bounded
+from robustbench_rl.evaluation.rollout import Episode, InPlay, play
+from robustbench_rl.evaluation.worst_case import Search
+from robustbench_rl.leaderboard.columns import CLEAN
+from robustbench_rl.zoo.model import Model
+
+# In 1/255. Below this, PGD's steps are far finer than bfloat16 can hold, so `auto` searches in float32.
+MIN_BFLOAT16_EPS = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    method: "Method"
+    eps: float  # in 1/255
+    seeds: Sequence[int]
+    max_steps: int
+    device: torch.device
+    cache: bool = True
+
+    def __call__(self) -> Iterator[Episode | InPlay]:
+        with repeatable():
+            yield from self.method.play(self)
+
+    def runner(self, search_dtype: torch.dtype = torch.float32) -> Runner:
+        model = self.model
+        return Runner(model.name, model.policy, describe(model.env).obs_shape, self.device, search_dtype)
+
+    @property
+    def typical_steps(self) -> int:
+        return min(describe(self.model.env).typical_steps, self.max_steps)
+
+    @property
+    def cost(self) -> float:
+        """Rough work, in gradients. Stepping a game takes about as long as a few."""
+        return len(self.seeds) * self.typical_steps * (self.method.cost + 5)
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """How the episodes of one leaderboard row are played."""
+
+    label: str
+    definition: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def cost(self) -> float:
+        return 1.0
+
+    @abstractmethod
+    def check(self, job: Job) -> None:
+        """Raise now what `play` would raise on its first step."""
+
+    @abstractmethod
+    def play(self, job: Job) -> Iterator[Episode | InPlay]: ...
+
+    def extra_columns(self, episode: Episode) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class UnderAttack(Method):
+    label: str = CLEAN
+    attack: Attack | None = None
+    precision: str = "auto"
+    skip_certified: bool = True
+
+    @property
+    def cost(self) -> float:
+        return self.attack.cost if self.attack else 0.0
+
+    def check(self, job: Job) -> None:
+        if self.attack and self.attack.needs_gradients:
+            runner = job.runner()
+            obs = runner.sample.clone().requires_grad_()
+            try:
+                with torch.enable_grad():
+                    torch.autograd.grad(runner.policy.scores(obs, runner.initial_state(len(obs))).sum(), obs)
+            except RuntimeError as error:
+                raise UsageError(
+                    f"{self.label} needs gradients, and none flows from the scores of {job.model.name} to its "
+                    "input. Look for detach(), no_grad() or NumPy in the policy."
+                ) from error
+
+    def play(self, job: Job) -> Iterator[Episode | InPlay]:
+        worthwhile = job.eps >= MIN_BFLOAT16_EPS and has_fast_bfloat16(job.device)
+        reduced = self.precision == "bf16" or (self.precision == "auto" and worthwhile)
+        runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
+        if self.attack and self.skip_certified:
+            with suppress(UnsupportedError):
+                certifier = Certifier(runner)
+        decider = Attacked(runner, self.attack, job.eps / 255, certifier)
+        return play(job.model.env, decider, job.seeds, job.max_steps, job.cache)
+
+
+@dataclass(frozen=True)
+class UnderBounds(Method):
+    """The certification rate, or with `worst` the greedy worst case."""
+
+    backend: str
+    worst: bool = False
+
+    def decider(self, job: Job) -> Bounded:
+        runner = job.runner()
+        return Bounded(runner, Certifier(runner, self.backend), job.eps / 255, self.worst)
+
+    def check(self, job: Job) -> None:
+        self.decider(job)
+
+    def play(self, job: Job) -> Iterator[Episode | InPlay]:
+        return play(job.model.env, self.decider(job), job.seeds, job.max_steps, job.cache)
+
+    def extra_columns(self, episode: Episode) -> dict[str, Any]:
+        return {"certified": episode.certified}
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnderSearch(UnderBounds):
+    """The absolute worst case."""
+
+    budget: int
+
+    @property
+    def cost(self) -> float:
+        return 20.0
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        with closing(make_env(job.model.env)) as env:
+            env.reset(job.seeds[0])
+            env.snapshot()
+
+    def play(self, job: Job) -> Iterator[Episode | InPlay]:
+        return Search(self.decider(job), job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
+
+    def extra_columns(self, episode: Episode) -> dict[str, Any]:
+        return super().extra_columns(episode) | {"complete": episode.complete}

@@ -1,0 +1,136 @@
+"""A plan: every cell that a command asks for, checked before anything runs."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from robustbench_rl.agents.policy import SampledPolicy
+from robustbench_rl.attacks.registry import NamedAttack
+from robustbench_rl.devices import repeatable
+from robustbench_rl.envs.registry import describe
+from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.evaluation.jobs import Job, Method, UnderAttack, UnderBounds, UnderSearch
+from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
+from robustbench_rl.evaluation.store import RUN_FORMAT, model_key
+from robustbench_rl.leaderboard import columns
+from robustbench_rl.leaderboard.columns import Cell
+from robustbench_rl.schema import differences
+from robustbench_rl.zoo.model import Model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Plan:
+    settings: PlaySettings
+    device: torch.device
+    cells: dict[Cell, Job] = field(default_factory=dict)  # each job holds all the cell's episodes
+    identity: dict[str, dict[str, Any]] = field(default_factory=lambda: {"envs": {}, "models": {}, "attacks": {}})
+    remarks: list[str] = field(default_factory=list)
+
+    def protocol(self, env_id: str) -> str:
+        """Equal for rows that can be compared: the same game, seeds, step limit and way of acting."""
+        text = json.dumps([RUN_FORMAT, env_id, self.identity["envs"][env_id]], sort_keys=True)
+        return "p" + hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def plan_attacks(
+    models: Sequence[Model],
+    attacks: Sequence[NamedAttack],
+    grid: Sequence[float],
+    settings: EvalSettings,
+    device: torch.device,
+) -> Plan:
+    for attack in attacks:
+        if attack.label.split(":")[0] in (columns.CLEAN, columns.WORST, *columns.CERTIFICATES):
+            raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
+    if settings.actions == "sampled":
+        if valued := [model.name for model in models if model.agent == "dqn"]:
+            log.warning(f"Q-values are not logits: sampling from those of {', '.join(valued)} is close to random play.")
+        models = [replace(model, policy=SampledPolicy(model.policy)) for model in models]
+    methods = [
+        UnderAttack(
+            label,
+            attack,
+            settings.precision,
+            settings.skip_certified,
+            definition=definition | {"precision": settings.precision},
+        )
+        for label, attack, definition in attacks
+    ]
+    return _plan(models, methods, grid, settings, device, settings.actions)
+
+
+def plan_certificates(
+    models: Sequence[Model],
+    figures: Sequence[str],
+    grid: Sequence[float],
+    settings: CertifySettings,
+    device: torch.device,
+) -> Plan:
+    suffix = "" if settings.bounds == "interval" else f":{settings.bounds}"
+    methods: list[Method] = []
+    for figure in figures:
+        if figure == columns.ABSOLUTE_WORST_CASE:
+            budget = settings.budget
+            methods.append(UnderSearch(figure + suffix, settings.bounds, budget=budget, definition={"budget": budget}))
+        else:
+            methods.append(UnderBounds(figure + suffix, settings.bounds, worst=figure == columns.GREEDY_WORST_CASE))
+    return _plan(models, methods, grid, settings, device, "greedy")
+
+
+def _plan(
+    models: Sequence[Model],
+    methods: Sequence[Method],
+    grid: Sequence[float],
+    settings: PlaySettings,
+    device: torch.device,
+    actions: str,
+) -> Plan:
+    plan = Plan(settings, device)
+    plan.identity["attacks"] = {method.label: method.definition for method in methods}
+    refusals = []
+    for model in models:
+        clean = _add_model(plan, model, actions)
+        for method in methods:
+            try:
+                with repeatable():
+                    method.check(replace(clean, method=method))
+            except UnsupportedError as error:
+                refusals.append(f"{method.label} is not applicable to {model.name}: {error}")
+                continue
+            for eps in grid:
+                if eps > 0:  # at 0 it is the clean row
+                    plan.cells[Cell(model.env.id, model.name, method.label, eps)] = replace(
+                        clean, method=method, eps=eps
+                    )
+    if refusals and len(refusals) == len(models) * len(methods):
+        raise UnsupportedError(refusals[0])
+    for refusal in refusals:
+        log.warning(refusal)
+    plan.remarks = refusals
+    return plan
+
+
+def _add_model(plan: Plan, model: Model, actions: str) -> Job:
+    """Add the model's clean cell, and return its job."""
+    env, settings = model.env, plan.settings
+    seed_name, first = settings.first_seed(env.id)
+    max_steps = settings.max_steps or describe(env).max_steps
+    rules = {seed_name: first, "max_steps": max_steps, "actions": actions}
+    rules |= {key: value for key, value in env.plain().items() if key in ("low", "high")}
+    if changes := differences(plan.identity["envs"].setdefault(env.id, rules), rules):
+        raise UsageError(
+            f"{model.name} scales {env.id} differently from the other models ({changes[0]}). Evaluate it apart."
+        )
+    weights = {"weights": model.sha256, "preprocessing": env.preprocessing}
+    if plan.identity["models"].setdefault(model_key(model.name, env.id), weights) != weights:
+        raise UsageError(f"Two different models are called {model.name}. Name them, as in --model a=x.pt b=y.pt.")
+    job = Job(model, UnderAttack(), 0, range(first, first + settings.episodes), max_steps, plan.device, settings.cache)
+    plan.cells[Cell(env.id, model.name, columns.CLEAN, 0.0)] = job
+    return job

@@ -1,0 +1,120 @@
+"""The absolute worst case: the lowest return over every sequence of possible actions."""
+
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.envs.base import Env, EnvSpec, Observation
+from robustbench_rl.envs.registry import make_env
+from robustbench_rl.evaluation.certified import Bounded
+from robustbench_rl.evaluation.rollout import (
+    CACHE_ENTRIES,
+    Decision,
+    Episode,
+    InPlay,
+    frame_key,
+    group_by_start,
+    trace_of,
+)
+
+MAX_FRONTIER = 4096  # snapshots alive at once
+
+
+@dataclass(frozen=True, slots=True)
+class _Path:
+    before: "_Path | None"
+    decision: Decision
+
+
+@dataclass(slots=True)
+class _Node:
+    snapshot: Hashable
+    obs: Observation
+    key: bytes
+    total: float = 0.0
+    path: _Path | None = None
+    greedy: bool = True  # whether the greedy worst case passes through this state
+
+
+class Search:
+    """Breadth first, one game step at a time, merging paths that reach the same state.
+
+    Out of budget, it follows only the greedy worst case and the path that is lowest so far. The
+    result is then a return that some possible sequence reaches: an estimate, not a bound.
+    """
+
+    def __init__(self, decider: Bounded, max_steps: int, budget: int, cache: bool) -> None:
+        self._decider, self._max_steps, self._budget, self._cache = decider, max_steps, budget, cache
+        self._known: dict[bytes, list[Decision]] = {}
+
+    def play(self, spec: EnvSpec, seeds: Sequence[int]) -> Iterator[Episode | InPlay]:
+        with closing(make_env(spec)) as env:
+            for group in group_by_start(env, seeds, share=self._cache):
+                for event in self._search(env, group[0]):
+                    yield from (
+                        [replace(event, seed=seed) for seed in group] if isinstance(event, Episode) else [event]
+                    )
+
+    def _search(self, env: Env, seed: int) -> Iterator[Episode | InPlay]:
+        obs = env.reset(seed)
+        frontier = [_Node(env.snapshot(), obs, frame_key(obs))]
+        worst: tuple[float, _Path, bool] | None = None
+        spent, depth, complete, reported = 0, 0, True, time.monotonic()
+        while frontier:
+            depth += 1
+            options = self._options(frontier)
+            wanted = sum(len(options[node.key]) for node in frontier)
+            if wanted > 1 and (spent + wanted > self._budget or wanted > MAX_FRONTIER):
+                complete, lowest = False, min(frontier, key=lambda node: node.total)
+                frontier = [node for node in frontier if node.greedy or node is lowest]
+            spent += wanted
+            reached: dict[Hashable, _Node] = {}
+            for node in frontier:
+                for rank, decision in enumerate(options[node.key][: None if complete else 1]):
+                    env.restore(node.snapshot)
+                    obs, reward, terminated, truncated = env.step(decision.action)
+                    total, path = node.total + reward, _Path(node.path, decision)
+                    if not (terminated or truncated or depth >= self._max_steps):
+                        greedy = node.greedy and rank == 0
+                        _merge(reached, _Node(env.snapshot(), obs, frame_key(obs), total, path, greedy))
+                    elif worst is None or total < worst[0]:
+                        worst = total, path, not terminated
+            frontier = list(reached.values())
+            if time.monotonic() - reported > 1:
+                yield InPlay([depth])
+                reported = time.monotonic()
+        assert worst is not None
+        yield _episode(seed, *worst, complete)
+
+    def _options(self, nodes: list[_Node]) -> dict[bytes, list[Decision]]:
+        if not self._cache or len(self._known) > CACHE_ENTRIES:
+            self._known.clear()
+        new = list({node.key: node.obs for node in nodes if node.key not in self._known}.items())
+        for start in range(0, len(new), 256):
+            keys, frames = zip(*new[start : start + 256], strict=True)
+            with torch.no_grad():
+                found = self._decider.options(to_tensor(np.stack(frames), self._decider.runner.device))
+            self._known.update(zip(keys, found, strict=True))
+        return self._known
+
+
+def _merge(reached: dict[Hashable, _Node], node: _Node) -> None:
+    kept = reached.setdefault((node.snapshot, node.key), node)
+    kept.greedy |= node.greedy
+    if node.total < kept.total:
+        kept.total, kept.path = node.total, node.path
+
+
+def _episode(seed: int, total: float, path: _Path | None, truncated: bool, complete: bool) -> Episode:
+    decisions = []
+    while path:
+        decisions.append(path.decision)
+        path = path.before
+    flips, certified = sum(d.flipped for d in decisions), sum(d.certified for d in decisions)
+    trace = trace_of([decision.action for decision in reversed(decisions)])
+    return Episode(seed, total, len(decisions), truncated, flips, certified, trace, complete)

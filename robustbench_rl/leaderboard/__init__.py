@@ -1,0 +1,1 @@
+"""Statistics and tables made from episode rows. Imports no torch."""

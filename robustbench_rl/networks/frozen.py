@@ -1,0 +1,57 @@
+"""A copy of a network that is only good for finding input gradients, quickly."""
+
+import copy
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_rl.networks.layers import Centre, Residual
+from robustbench_rl.networks.network import Network, channels_last
+
+
+class _Cast(nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.to(self.dtype)
+
+
+class _FlattenChannelsLast(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.permute(0, 2, 3, 1).flatten(1)
+
+
+def search_copy(network: Network, dtype: torch.dtype) -> nn.Sequential:
+    """The decision layers, frozen, with all but the first and last computing in `dtype`.
+
+    bfloat16 cannot hold the small gaps between scores, so the last layer stays in float32.
+    """
+    frozen = copy.deepcopy(network.decision_layers()).requires_grad_(False)
+    channels_last(frozen)
+    _flatten_without_copying(frozen)
+    for sequence in [frozen, *(layer for layer in frozen if isinstance(layer, Residual))]:
+        for before, layer in pairwise(sequence):
+            if isinstance(layer, nn.ReLU) and isinstance(before, nn.Conv2d | nn.Linear):
+                layer.inplace = True
+    if dtype == torch.float32:
+        return frozen
+    first = int(isinstance(frozen[0], Centre))
+    layers = list(frozen)
+    middle = [layer.to(dtype) for layer in layers[first:-1]]
+    return nn.Sequential(*layers[:first], _Cast(dtype), *middle, _Cast(torch.float32), layers[-1])
+
+
+def _flatten_without_copying(layers: nn.Sequential) -> None:
+    """Reorder the first dense layer's columns to match features that lie channels last."""
+    convs = [layer for layer in layers.modules() if isinstance(layer, nn.Conv2d)]
+    if not convs:
+        return
+    at = next(index for index, layer in enumerate(layers) if isinstance(layer, nn.Flatten))
+    dense = layers[at + 1]
+    assert isinstance(dense, nn.Linear)
+    columns = dense.weight.unflatten(1, (convs[-1].out_channels, -1))
+    dense.weight.data = columns.transpose(1, 2).flatten(1).contiguous()
+    layers[at] = _FlattenChannelsLast()

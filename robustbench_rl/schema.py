@@ -1,0 +1,105 @@
+"""Validated records (cards, suites, recipes, settings) and their TOML files."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from robustbench_rl.errors import UsageError, unknown
+
+MAX_TOML_BYTES = 1 << 20
+
+
+class Record(BaseModel):
+    """An immutable record that refuses unknown keys, NaN and infinity."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        populate_by_name=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], source: str) -> Self:
+        """Validate what a user wrote. `source` says where, for the error message."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            problems = sorted(error.errors(), key=lambda p: p["type"] != "extra_forbidden")
+            raise UsageError(f"{source}: {cls._explain(problems[0])}") from None
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            return str(unknown("key", key, cls._keys_beside(problem["loc"]), "Remove or rename it."))
+        if problem["type"] == "missing":
+            return f"'{key}' is missing."
+        if problem["type"] == "value_error":
+            return str(problem["ctx"]["error"])
+        return f"{key} = {problem['input']!r} is not valid. {problem['msg']}."
+
+    @classmethod
+    def _keys_beside(cls, location: tuple[Any, ...]) -> list[str]:
+        if len(location) == 1:
+            return [field.alias or name for name, field in cls.model_fields.items()]
+        field = cls.model_fields.get(location[0])
+        inner = getattr(field and field.annotation, "_keys_beside", None)
+        return [f"{location[0]}.{key}" for key in inner(location[1:])] if inner else []
+
+    def plain(self) -> dict[str, Any]:
+        """The record as JSON and TOML can hold it."""
+        return self.model_dump(mode="json", exclude_none=True, by_alias=True)
+
+
+def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read a TOML file, with its keys in lower case."""
+    try:
+        if path.stat().st_size > MAX_TOML_BYTES:
+            raise UsageError(f"{path} is larger than the 1 MiB limit for TOML files.")
+        values: dict[str, Any] = _lower_keys(tomllib.loads(path.read_text(encoding="utf-8-sig")), path)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    check_format(values.get("format", 1), newest_format, path)
+    return values
+
+
+def _lower_keys(value: Any, path: Path) -> Any:
+    if isinstance(value, list):
+        return [_lower_keys(item, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    lowered = {}
+    for key, item in value.items():
+        name = key.lower().replace("-", "_")
+        if name in lowered:
+            raise UsageError(f"{path} gives '{name}' twice. Keep one.")
+        lowered[name] = _lower_keys(item, path)
+    return lowered
+
+
+def check_format(found: object, newest: int, path: Path) -> None:
+    if isinstance(found, int) and found > newest:
+        raise UsageError(f"{path} has format {found}, and this version reads up to {newest}. Upgrade robustbench-rl.")
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """One phrase for each key whose value differs, such as `seed was 0, now 1`."""
+    found = []
+    for key in dict.fromkeys([*old, *new]):
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            found += differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            was, now = ("unset" if value is None else value for value in (before, after))
+            found.append(f"{prefix}{key} was {was}, now {now}")
+    return found

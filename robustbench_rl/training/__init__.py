@@ -1,0 +1,1 @@
+"""Learners, robust losses and the loop that runs them."""

@@ -1,0 +1,50 @@
+"""Double DQN with n-step returns."""
+
+import copy
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.networks.network import Network
+from robustbench_rl.training.dqn_losses import ROBUST_LOSSES, QBatch, td_loss
+from robustbench_rl.training.games import Transitions
+from robustbench_rl.training.learner import OffPolicyLearner
+from robustbench_rl.training.replay import Replay
+from robustbench_rl.training.settings import DQNSettings
+
+
+class DQN(OffPolicyLearner[DQNSettings]):
+    def __init__(self, network: Network, env: EnvSpec, settings: DQNSettings, device: torch.device, steps: int) -> None:
+        super().__init__(network, env, settings, device, steps)
+        self.target = self.saved["target"] = copy.deepcopy(network).requires_grad_(False)
+        self.replay = Replay(settings.buffer_size, self.games.obs)
+
+    def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
+        self.replay.add(action, step._replace(reward=step.reward.clip(-1, 1)), self.games.obs)
+
+    def advance(self) -> None:
+        period = self.steps // self.settings.target_every
+        super().advance()
+        if self.steps // self.settings.target_every > period:
+            self.target.load_state_dict(self.network.state_dict())
+
+    def loss(self) -> Tensor:
+        settings = self.settings
+        batch = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma, self.rng)
+        obs, next_obs = self.tensor(batch.obs), self.tensor(batch.next_obs)
+        action, reward, discount = (
+            torch.from_numpy(values).to(self.device) for values in (batch.action, batch.reward, batch.discount)
+        )
+        with torch.no_grad():
+            best = self.network(next_obs).argmax(1, keepdim=True)
+            td_target = reward + discount * self.target(next_obs).gather(1, best).squeeze(1)
+        q = self.network(obs)
+        standard = td_loss(q, action, td_target)
+        if settings.robust == "none":
+            return standard
+        sample = QBatch(self.network, self.target, obs, q, action, td_target)
+        robust = ROBUST_LOSSES[settings.robust](sample, self.eps, settings, self.generator)
+        return self.kappa * standard + (1 - self.kappa) * robust

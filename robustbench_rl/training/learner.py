@@ -1,0 +1,116 @@
+"""The seam between the training loop and the algorithms."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.errors import DivergedError
+from robustbench_rl.networks.network import Network, channels_last
+from robustbench_rl.seeds import derive
+from robustbench_rl.training import schedules
+from robustbench_rl.training.games import Games, Transitions
+from robustbench_rl.training.settings import ReplaySettings, Settings
+
+S = TypeVar("S", bound=Settings)
+R = TypeVar("R", bound=ReplaySettings)
+
+
+class Learner(ABC, Generic[S]):
+    """Improves `network` in place, a little on each call of `advance`.
+
+    A checkpoint holds `self.saved`, the optimiser and `self.steps`.
+    """
+
+    def __init__(self, network: Network, env: EnvSpec, settings: S, device: torch.device, steps: int) -> None:
+        self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
+        channels_last(network)
+        self.saved = nn.ModuleDict({"network": network})
+        self.optimiser = torch.optim.Adam(network.parameters(), settings.lr, eps=settings.adam_eps, fused=True)
+        # Keyed by the step too, so that a resumed run does not replay its first games.
+        self.rng = np.random.default_rng(derive(settings.seed, steps, "learner"))
+        self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
+        self.games = Games(env, settings.envs, settings.levels, self.rng)
+        self.losses: list[float] = []
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Play some steps, add them to `self.steps`, and learn from them."""
+
+    @property
+    def eps(self) -> float:
+        """The ramp's value now, on the [0, 1] scale."""
+        return schedules.eps_at(self.settings, self.steps) / 255
+
+    @property
+    def kappa(self) -> float:
+        return schedules.kappa_at(self.settings, self.steps)
+
+    def tensor(self, obs: NDArray[Any]) -> Tensor:
+        return to_tensor(obs, self.device)
+
+    def descend(self, loss: Tensor) -> None:
+        self.optimiser.zero_grad()
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.max_grad_norm, foreach=True)
+        self.require_finite(loss + norm)
+        self.optimiser.param_groups[0]["lr"] = schedules.lr_at(self.settings, self.steps)
+        self.optimiser.step()
+        self.losses.append(loss.item())
+
+    def require_finite(self, values: Tensor) -> None:
+        if not values.isfinite().all():
+            raise DivergedError(f"Training diverged (NaN or infinity) at step {self.steps}. Try a lower --lr.")
+
+
+class OffPolicyLearner(Learner[R]):
+    """Plays greedily with some exploration, and updates from stored steps."""
+
+    def __init__(self, network: Network, env: EnvSpec, settings: R, device: torch.device, steps: int) -> None:
+        super().__init__(network, env, settings, device, steps)
+        self._held_action = np.zeros(settings.envs, np.int64)
+        self._held_for = np.zeros(settings.envs, np.int64)
+        # Checkpoints leave the buffer out, so a resumed run first refills part of it, uncounted.
+        self._refill = min(steps, settings.buffer_size // 2)
+
+    @abstractmethod
+    def loss(self) -> Tensor:
+        """The loss on a fresh sample of the stored steps."""
+
+    @abstractmethod
+    def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
+        """Store the step that the games have just taken."""
+
+    def greedy_actions(self, obs: Tensor) -> Tensor:
+        scores: Tensor = self.network(obs)
+        return scores.argmax(1)
+
+    def advance(self) -> None:
+        self._play()
+        if self._refill > 0:
+            self._refill -= self.settings.envs
+            return
+        before, self.steps = self.steps, self.steps + self.settings.envs
+        if self.steps >= min(self.settings.learning_starts, self.settings.steps // 2):
+            every = self.settings.train_every
+            for _ in range(int(self.steps // every - before // every)):
+                self.descend(self.loss())
+
+    def _play(self) -> None:
+        settings, count = self.settings, self.settings.envs
+        share = schedules.linear(settings.explore_start, settings.explore_end, self.steps / settings.explore_steps)
+        # The chance of starting to hold a random action that makes `share` of all steps random.
+        chance = share / (share + settings.explore_repeat * (1 - share))
+        starts = (self._held_for == 0) & (self.rng.random(count) < chance)
+        self._held_action[starts] = self.rng.integers(self.games.actions, size=count)[starts]
+        self._held_for[starts] = self.rng.geometric(1 / settings.explore_repeat, count)[starts]
+        with torch.no_grad():
+            greedy = self.greedy_actions(self.tensor(self.games.obs)).cpu().numpy()
+        action = np.where(self._held_for > 0, self._held_action, greedy)
+        self._held_for = np.maximum(self._held_for - 1, 0)
+        self.remember(action, self.games.step(action))

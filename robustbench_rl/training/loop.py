@@ -1,0 +1,78 @@
+"""The one training loop: advance a learner, log, evaluate now and then, and checkpoint."""
+
+import copy
+import csv
+import io
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from robustbench_rl.files import write_atomically
+from robustbench_rl.networks.network import Network
+from robustbench_rl.training import schedules
+from robustbench_rl.training.checkpoint import Checkpoint
+from robustbench_rl.training.learner import Learner
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+CHECKPOINT_SECONDS = 20.0
+CURVE_POINTS = 100
+
+CurveRow = dict[str, Any]
+
+
+def run_learner(
+    learner: Learner[Any], checkpoint: Checkpoint, folder: Path, score: Callable[[Network], float]
+) -> Iterator[CurveRow]:
+    """Train to the step budget, yielding each new row of the learning curve."""
+    settings, progress = learner.settings, checkpoint.progress
+    saved_at = time.monotonic()
+    started = saved_at - progress.seconds
+    while learner.steps < settings.steps:
+        before = learner.steps
+        learner.advance()
+        finished = learner.steps >= settings.steps
+        evaluated = None
+        if settings.eval_every and (finished or _crossed(before, learner.steps, settings.eval_every)):
+            evaluated = score(learner.network)
+            if progress.best_return is None or evaluated >= progress.best_return:
+                progress.best_return, progress.best_steps = evaluated, learner.steps
+                checkpoint.best = copy.deepcopy(learner.network.state_dict())
+        progress.seconds = time.monotonic() - started
+        log = finished or evaluated is not None or _crossed(before, learner.steps, settings.steps / CURVE_POINTS)
+        if log:
+            progress.curve.append(_curve_row(learner, progress.seconds, evaluated))
+        if finished or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+            write_atomically(folder / "curve.csv", _as_csv(progress.curve))
+            checkpoint.write(folder / CHECKPOINT_FILE, learner)
+            saved_at = time.monotonic()
+        if log:
+            yield progress.curve[-1]
+
+
+def _crossed(before: int, after: int, period: float) -> bool:
+    return after // period > before // period
+
+
+def _curve_row(learner: Learner[Any], seconds: float, evaluated: float | None) -> CurveRow:
+    losses, learner.losses = learner.losses, []
+    returns = learner.games.recent_returns
+    return {
+        "step": learner.steps,
+        "episodes": learner.games.episodes,
+        "return": round(statistics.fmean(returns), 4) if returns else None,
+        "eval_return": evaluated,
+        "loss": float(f"{statistics.fmean(losses):.4g}") if losses else None,
+        "eps": round(schedules.eps_at(learner.settings, learner.steps), 4),
+        "seconds": round(seconds, 1),
+    }
+
+
+def _as_csv(rows: list[CurveRow]) -> str:
+    text = io.StringIO()
+    if rows:
+        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    return text.getvalue()

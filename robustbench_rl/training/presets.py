@@ -1,0 +1,74 @@
+"""Settings that work on a laptop, for each learner and kind of game. Imports no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from robustbench_rl.envs.names import family, game
+from robustbench_rl.errors import UsageError
+from robustbench_rl.networks.architecture import NATURE_CONVS
+from robustbench_rl.training.settings import LEARNER_SETTINGS, Settings, learner_name
+
+Values = Mapping[str, Any]
+
+NETWORKS: Mapping[str, Values] = {
+    "tiny": {"convs": ((16, 4, 2), (16, 3, 2)), "hidden": (64,)},
+    "narrow": {"convs": ((16, 8, 4), (16, 4, 2)), "hidden": (64,)},
+    "small": {"convs": ((16, 8, 4), (32, 4, 2)), "hidden": (128,)},
+    "nature": {"convs": NATURE_CONVS, "hidden": (512,)},
+    "impala": {"impala": (16, 32, 32), "hidden": (256,)},
+    "mlp": {"hidden": (128, 128)},
+}
+
+_QUICK_REPLAY = {"buffer_size": 20_000, "learning_starts": 1_000, "explore_steps": 10_000, "lr": 1e-3}
+
+# Keyed by learner, then "any", a family or a game. Later matches win.
+_BY_GAME: Mapping[str, Mapping[str, Values]] = {
+    "dqn": {
+        "catch": {**_QUICK_REPLAY, "network": "tiny", "steps": 25_000, "target_every": 400, "gamma": 0.9},
+        "gymnasium": {**_QUICK_REPLAY, "steps": 100_000, "target_every": 500},
+        "procgen": {"network": "impala"},
+        "atari": {"batch_size": 32, "lr": 3e-4},
+        "freeway": {"network": "narrow", "steps": 200_000, "explore_repeat": 10, "explore_steps": 40_000},
+    },
+    "ppo": {
+        "any": {"lr": 5e-4, "adam_eps": 1e-5, "max_grad_norm": 0.5, "batch_size": 256, "kappa": 0.5}
+        | {"ramp": "exponential", "ramp_start": 0.1, "ramp_end": 0.8},
+        "catch": {"network": "tiny", "steps": 150_000, "envs": 32, "rollout_steps": 22, "batch_size": 176}
+        | {"lr": 2e-3, "gamma": 0.9},
+        "gymnasium": {"steps": 150_000, "lr": 1e-3},
+        "atari": {"steps": 3_000_000, "envs": 16, "rewards": "clip"},
+        "procgen": {"network": "impala", "steps": 25_000_000, "envs": 64, "rollout_steps": 256}
+        | {"batch_size": 512, "gamma": 0.999, "lr_end": 1.0},
+    },
+    "distill": {
+        "any": {"steps": 200_000, "ramp": "linear", "ramp_end": 0.6, "lr": 5e-4, "lr_end": 0.02},
+        "catch": {**_QUICK_REPLAY, "steps": 20_000},
+    },
+}
+
+# A trained parent should go on playing well, not start again from random actions.
+_FROM_PARENT: Mapping[str, Values] = {
+    "dqn": {"explore_start": 0.01, "lr": 1.25e-4},
+    "distill": {"explore_start": 0.01},
+}
+
+
+def resolve_settings(agent: str, env_id: str, chosen: Values, *, has_parent: bool, images: bool) -> Settings:
+    """The user's `chosen` values on top of the presets."""
+    learner = learner_name(agent, chosen)
+    kind = LEARNER_SETTINGS[learner]
+    for key in chosen.keys() - kind.model_fields.keys():
+        if owners := [name for name, other in LEARNER_SETTINGS.items() if key in other.model_fields]:
+            raise UsageError(f"{key} is a setting of {' and '.join(owners)}, not of {learner}. Leave it out.")
+    if learner == "distill" and not has_parent:
+        raise UsageError("Distillation needs a teacher. Name one with --from.")
+    if has_parent and (fixed := sorted(chosen.keys() & {"network", "dueling"})):
+        raise UsageError(f"A parent brings its own network, so {fixed[0]} cannot be chosen. Leave it out.")
+    values: dict[str, Any] = {}
+    for key in ("any", family(env_id), game(env_id)):
+        values |= _BY_GAME[learner].get(key, {})
+    if not images:
+        values["network"] = "mlp"
+    if has_parent:
+        values |= _FROM_PARENT.get(learner, {})
+    return kind.parse(values | dict(chosen), "Training settings")

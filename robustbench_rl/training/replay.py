@@ -1,0 +1,69 @@
+"""A replay buffer that stores each observation once, as the environment gave it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robustbench_rl.training.games import Transitions
+
+
+class Batch(NamedTuple):
+    obs: NDArray[Any]
+    action: NDArray[np.int64]
+    reward: NDArray[np.float32]  # discounted sum over up to n steps
+    discount: NDArray[np.float32]  # weight of next_obs's value; 0 if the episode terminated
+    next_obs: NDArray[Any]
+
+
+class Replay:
+    """A ring of slots for each game.
+
+    A slot holds an observation and, once `_acted` is set, the step taken from it. The last
+    observation of an episode and the newest of a ring have no step, so n-step walks stop there.
+    """
+
+    def __init__(self, capacity: int, first_obs: NDArray[Any]) -> None:
+        games = len(first_obs)
+        shape = (games, max(capacity // games, 4))
+        self._obs = np.zeros(shape + first_obs.shape[1:], first_obs.dtype)
+        self._action = np.zeros(shape, np.int64)
+        self._reward = np.zeros(shape, np.float32)
+        self._terminated = np.zeros(shape, bool)
+        self._acted = np.zeros(shape, bool)
+        self._newest = np.zeros(games, np.int64)  # counts up without wrapping
+        self._slots = shape[1]
+        self._obs[:, 0] = first_obs
+
+    def add(self, action: NDArray[np.int64], step: Transitions, obs_now: NDArray[Any]) -> None:
+        """Record one step of every game. `obs_now` differs from `step.next_obs` after a reset."""
+        games = np.arange(len(action))
+        at = games, self._newest % self._slots
+        self._action[at], self._reward[at] = action, step.reward
+        self._terminated[at], self._acted[at] = step.terminated, True
+        self._push(games, step.next_obs)
+        self._push(games[step.ended], obs_now[step.ended])
+
+    def _push(self, games: NDArray[np.int64], obs: NDArray[Any]) -> None:
+        self._newest[games] += 1
+        at = games, self._newest[games] % self._slots
+        self._obs[at], self._acted[at] = obs, False
+
+    def _choose(self, size: int, rng: np.random.Generator) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        game, slot = np.zeros(size, np.int64), np.zeros(size, np.int64)
+        redraw = np.ones(size, bool)
+        while count := int(redraw.sum()):
+            game[redraw] = rng.integers(len(self._newest), size=count)
+            slot[redraw] = rng.integers(min(self._newest.max(), self._slots), size=count)
+            redraw = ~self._acted[game, slot]
+        return game, slot
+
+    def sample(self, size: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
+        game, first = self._choose(size, rng)
+        slot, reward, discount = first.copy(), np.zeros(size, np.float32), np.ones(size, np.float32)
+        for _ in range(n_step):
+            going = self._acted[game, slot]
+            reward += going * discount * self._reward[game, slot]
+            discount *= np.where(going, gamma * ~self._terminated[game, slot], 1).astype(np.float32)
+            slot = (slot + going) % self._slots
+        return Batch(self._obs[game, first], self._action[game, first], reward, discount, self._obs[game, slot])

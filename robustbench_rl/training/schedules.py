@@ -1,0 +1,42 @@
+"""How eps, kappa and other settings move over a run."""
+
+import math
+
+from robustbench_rl.training.settings import Settings
+
+_BEND = 0.25  # share of the ramp that is curved
+_EXPONENTIAL_RATE = 5.0  # e-foldings within the curved part
+
+
+def linear(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * min(max(progress, 0.0), 1.0)
+
+
+def ramp(shape: str, progress: float) -> float:
+    """Rises from 0 to 1: curved at first, then along the curve's tangent."""
+    t = min(max(progress, 0.0), 1.0)
+    if shape == "linear":
+        return t
+    u = min(t / _BEND, 1.0)
+    if shape == "quartic":
+        curve, slope = u**4, 4 / _BEND
+    else:
+        top = math.expm1(_EXPONENTIAL_RATE)
+        curve, slope = math.expm1(_EXPONENTIAL_RATE * u) / top, _EXPONENTIAL_RATE * (top + 1) / top / _BEND
+    return (curve + slope * max(t - _BEND, 0.0)) / (1 + slope * (1 - _BEND))
+
+
+def eps_at(settings: Settings, step: int) -> float:
+    """In units of 1/255."""
+    elapsed, span = step / settings.steps - settings.ramp_start, settings.ramp_end - settings.ramp_start
+    progress = elapsed / span if span else float(elapsed >= 0)
+    return linear(settings.eps_start, settings.eps, ramp(settings.ramp, progress))
+
+
+def kappa_at(settings: Settings, step: int) -> float:
+    end = settings.kappa if settings.kappa_end is None else settings.kappa_end
+    return linear(settings.kappa, end, step / settings.steps)
+
+
+def lr_at(settings: Settings, step: int) -> float:
+    return settings.lr * linear(1, settings.lr_end, step / settings.steps)

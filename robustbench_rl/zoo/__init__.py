@@ -1,0 +1,1 @@
+"""Model cards, downloads and importers."""

@@ -1,0 +1,65 @@
+"""Model cards: all that is needed to rebuild an agent from its weights. Imports no torch."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomlkit
+from pydantic import Field
+
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.files import write_atomically
+from robustbench_rl.networks.architecture import Architecture
+from robustbench_rl.schema import Record, read_toml
+
+CARD_FORMAT = 1
+
+
+class Download(Record):
+    """Where somebody else's checkpoint is published."""
+
+    url: str
+    commit: str
+    licence: str
+    credit: str
+    file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+    """Its name in the cache, or in a local folder of checkpoints."""
+
+
+class Training(Record):
+    """One training run on the way to a model."""
+
+    command: str
+    steps: int
+    seed: int
+    parent: str | None = None
+    note: str | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class Card(Record):
+    """Unless there is a `download`, the weights lie beside the card, as NAME.safetensors."""
+
+    format: Literal[1] = 1
+    agent: str
+    description: str = ""
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    env: EnvSpec
+    architecture: Architecture
+    download: Download | None = None
+    history: tuple[Training, ...] = ()
+    """Oldest first."""
+
+
+def read_card(path: Path) -> Card:
+    return Card.parse(read_toml(path, CARD_FORMAT), str(path))
+
+
+def write_card(path: Path, card: Card) -> None:
+    write_atomically(path, tomlkit.dumps(card.plain()))
+
+
+def zoo_cards() -> dict[str, Path]:
+    """The card of every model that can be asked for by name."""
+    folder = Path(str(resources.files("robustbench_rl.bundled_models")))
+    return dict(sorted((path.stem, path) for path in folder.glob("*.toml")))

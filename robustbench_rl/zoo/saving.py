@@ -1,0 +1,31 @@
+"""Writing a trained network as weights and a card."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.files import write_atomically
+from robustbench_rl.networks.network import Network
+from robustbench_rl.zoo.cards import Card, Training, write_card
+
+
+def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    return safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, metadata)
+
+
+def save_model(path: Path, network: Network, agent: str, env: EnvSpec, history: Sequence[Training]) -> None:
+    """Write the card at `path` and the weights beside it. The card goes last: it marks the model whole."""
+    weights = serialise(network.state_dict())
+    card = Card(
+        agent=agent,
+        sha256=hashlib.sha256(weights).hexdigest(),
+        env=env,
+        architecture=network.architecture,
+        history=tuple(history),
+    )
+    write_atomically(path.with_suffix(".safetensors"), weights)
+    write_card(path, card)

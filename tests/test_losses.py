@@ -1,0 +1,148 @@
+"""Each loss on numbers small enough to check by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import tensor
+
+from robustbench_rl.networks.architecture import Architecture
+from robustbench_rl.networks.network import Network
+from robustbench_rl.training import dqn_losses, ppo_losses, schedules
+from robustbench_rl.training.adversary import adversarial_examples
+from robustbench_rl.training.distill import Frames, distillation_loss
+from robustbench_rl.training.games import Transitions
+from robustbench_rl.training.replay import Replay
+from robustbench_rl.training.settings import Settings
+
+FIRST = tensor([0])
+GENERATOR = torch.Generator()
+
+
+def linear_network():
+    """Scores (2x + 1, x) for one input x."""
+    network = Network(Architecture(obs_shape=(1,), actions=2, head="plain"))
+    network.head[0].load_state_dict({"weight": tensor([[2.0], [1.0]]), "bias": tensor([1.0, 0.0])})
+    return network
+
+
+def test_td_loss():
+    q = tensor([[1.0, 9.0], [9.0, 0.0]])
+    assert dqn_losses.td_loss(q, tensor([0, 1]), tensor([1.5, -3.0])) == (0.25 + 3) / 2
+
+
+def test_interval_q_loss():
+    # Action 1 is 1 worse and may overtake by 0.5. Action 2 is better, and action 3 stays well behind.
+    q, overlap = tensor([[2.0, 1.0, 3.0, 0.0]], requires_grad=True), tensor([[0.0, 0.5, 4.0, -1.5]])
+    loss = dqn_losses.interval_q_loss(q, overlap, FIRST)
+    assert loss == 1 * (0.5 + 1 / 2)
+    assert not loss.requires_grad  # the gaps are held constant
+
+
+@pytest.mark.parametrize(
+    ("robust", "bounds", "expected"),
+    [
+        # At x = 0.5, Q = (2, 0.5). The attack lowers x to 0.1, where Q = (1.2, 0.1); the TD target is 3.
+        ("at", "margin", 1.8 + 0.4**2),
+        ("radial", "interval", 1.5 * (0.9 - 1.2 + 0.75)),
+        ("radial", "margin", 0.0),  # the gap x + 1 stays above half of 1.5
+    ],
+)
+def test_robust_dqn_losses_on_a_linear_network(robust, bounds, expected):
+    network, obs = linear_network(), tensor([[0.5]])
+    batch = dqn_losses.QBatch(network, linear_network().requires_grad_(False), obs, network(obs), FIRST, tensor([3.0]))
+    loss = dqn_losses.ROBUST_LOSSES[robust](batch, 0.4, Settings(bounds=bounds, inner_attack="pgd"), GENERATOR)
+    assert loss.item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("robust", "bounds", "leads"),
+    [
+        ("at", "margin", (1.2 - 0.5, 2 - 0.1)),
+        ("radial", "interval", (2.8 - 0.1, 1.2 - 0.9)),
+        ("radial", "margin", (1.9, 1.1)),
+    ],
+)
+@pytest.mark.parametrize("advantage", [1.0, -1.0])
+def test_robust_ppo_surrogates_on_a_linear_network(robust, bounds, leads, advantage):
+    """`leads` are the taken action's two leads over the other action, in logits."""
+    network, obs = linear_network(), tensor([[0.5]])
+    settings = Settings(bounds=bounds, inner_attack="pgd")
+    extremes = ppo_losses.ROBUST_LOGITS[robust](network, obs, network(obs).detach(), FIRST, 0.4, settings, GENERATOR)
+    choices = ppo_losses.Choices(FIRST, tensor([0.8]).log(), tensor([advantage]))
+    ratios = [1 / (1 + math.exp(-lead)) / 0.8 for lead in leads]
+    expected = min(ratios) if advantage > 0 else -max(ratios)
+    assert ppo_losses.robust_surrogate(extremes, choices, 0.2).item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_surrogate_and_the_value_loss_are_clipped():
+    choices = ppo_losses.Choices(tensor([0, 0]), tensor([0.25, 0.25]).log(), tensor([1.0, -1.0]))
+    assert ppo_losses.clipped_surrogate(torch.zeros(2, 2), choices, 0.2).tolist() == pytest.approx([1.2, -2])
+    assert ppo_losses.clipped_value_loss(tensor([1.0]), tensor([0.0]), tensor([1.0]), 0.2) == pytest.approx(0.32)
+
+
+def test_advantages_stop_at_the_end_of_an_episode():
+    reward, value, ended = (
+        tensor([[1.0], [2.0], [4.0]]),
+        tensor([[1.0], [1.0], [1.0], [8.0]]),
+        tensor([[False], [True], [False]]),
+    )
+    assert ppo_losses.advantages(reward, value, ended, 0.5, 0.5).flatten().tolist() == [0.5 + 0.25 * 1, 1, 7]
+
+
+def test_distillation_loss():
+    # The teacher's gaps are (0, 1, 2), of mean 1.
+    loss = distillation_loss(tensor([[0.0, -0.1, 0.05]]), tensor([[3.0, 2.0, 1.0]]), scale=20, gap_floor=0.5)
+    assert loss.item() == pytest.approx(math.log(1 + 1.5 * math.exp(-2) + 2.5 * math.exp(1)))
+
+
+@pytest.mark.parametrize("inner_attack", ["ri-fgsm", "pgd"])
+@pytest.mark.parametrize("inner_loss", ["value", "action"])
+def test_the_inner_attack_finds_the_worst_corner(inner_attack, inner_loss):
+    network, obs = linear_network(), tensor([[0.5], [0.05]])
+    settings = Settings(inner_attack=inner_attack, inner_loss=inner_loss)
+    found = adversarial_examples(network, obs, 0.1, network(obs).detach(), tensor([0, 0]), settings, GENERATOR)
+    assert found.flatten().tolist() == pytest.approx([0.4, 0.0], abs=1e-6)
+
+
+@pytest.mark.parametrize("shape", ["linear", "quartic", "exponential"])
+def test_the_ramp_rises_smoothly_between_its_ends(shape):
+    settings = Settings(
+        robust="at", eps_start=3, eps=4, steps=1000, ramp=shape, ramp_start=0.1, ramp_end=0.8, kappa=1, kappa_end=0.5
+    )
+    values = np.array([schedules.eps_at(settings, step) for step in range(1001)])
+    assert (values[:101] == 3).all()
+    assert values[800:] == pytest.approx(4)
+    assert 0 < np.diff(values[100:800]).min() <= np.diff(values).max() < 2 / 700
+    assert (values[200] < 3.05) == (shape != "linear")
+    assert schedules.kappa_at(settings, 500) == 0.75
+
+
+def test_replay_gives_n_step_returns_across_ends_and_the_wrap():
+    """Observations count up, and each step's reward is the observation that it was taken from."""
+    replay, now = Replay(20, np.zeros((1, 1), np.uint8)), 0
+    for _ in range(30):
+        terminated, ended = now + 1 == 20, now + 1 in (20, 26)
+        step = Transitions(np.float32([now]), np.array([terminated]), np.array([ended]), np.uint8([[now + 1]]))
+        now += 1 + ended
+        replay.add(np.array([now % 3]), step, np.uint8([[now]]))
+    batch = replay.sample(500, 3, 0.5, np.random.default_rng(0))
+    found = dict(
+        zip(
+            batch.obs[:, 0].tolist(),
+            zip(batch.reward.tolist(), batch.discount.tolist(), batch.next_obs[:, 0].tolist(), strict=True),
+            strict=True,
+        )
+    )
+    assert set(found) == set(range(13, 32)) - {20, 26}
+    assert found[13] == (13 + 14 / 2 + 15 / 4, 1 / 8, 16)
+    assert found[18] == (18 + 19 / 2, 0, 20)  # terminated
+    assert found[24] == (24 + 25 / 2, 1 / 4, 26)  # cut off, so it bootstraps
+    assert found[31] == (31, 1 / 2, 32)  # the newest step
+
+
+def test_distillation_keeps_each_frame_once_and_drops_the_stalest():
+    frames = Frames(3, np.zeros((1, 1), np.uint8))
+    frames.add(np.uint8([[1], [2], [3], [1], [4]]))
+    assert set(frames.obs[frames.choose(100, np.random.default_rng(0)), 0]) == {1, 3, 4}

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch import nn
+
+from robustbench_rl.agents.tiles import Tiles
+from robustbench_rl.attacks.ascent import cross_entropy, input_gradient
+from robustbench_rl.networks.architecture import Architecture
+from robustbench_rl.networks.frozen import search_copy
+from robustbench_rl.networks.layers import Conv
+from robustbench_rl.networks.network import Network
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "side"), [(1, 8, 4, 84), (4, 8, 4, 20), (3, 4, 2, 10), (1, 3, 3, 9), (1, 4, 2, 11)]
+)
+def test_the_folded_convolution_is_the_plain_one(channels, kernel, stride, side):
+    ours, plain = Conv(channels, 5, kernel, stride), nn.Conv2d(channels, 5, kernel, stride)
+    plain.load_state_dict(ours.state_dict())
+    obs = torch.rand(4, channels, side, side)[1:].requires_grad_()
+    results = [
+        (out := layer(obs), *torch.autograd.grad(out.square().sum(), [obs, layer.weight])) for layer in (ours, plain)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"head": "dueling", "convs": ((8, 4, 2), (6, 3, 2)), "hidden": (16,), "centred": True},
+        {"head": "actor-critic", "impala": (4, 6), "hidden": (16,)},
+        {"head": "plain", "hidden": (16, 16)},
+    ],
+)
+def test_the_search_copy_has_the_networks_gradients(shape):
+    network, obs = Network(Architecture(obs_shape=(3, 16, 16), actions=4, **shape)), torch.rand(5, 3, 16, 16)
+    action = network(obs).argmax(1)
+    slopes = [
+        input_gradient(net, lambda z: cross_entropy(z, action), obs)
+        for net in (network, search_copy(network, torch.float32))
+    ]
+    torch.testing.assert_close(*slopes, rtol=1e-3, atol=1e-7)
+    assert slopes[0].abs().max() > 1e-5
+
+
+def test_tiles_hide_a_kernel_that_rounds_by_batch_size():
+    def kernel(obs):
+        return obs + (1e-3 if len(obs) > 16 else 0)
+
+    tiles = Tiles.probe(kernel, torch.rand(8, 3))
+    assert tiles.sizes == (2, 4, 8, 12, 16)
+    for rows in range(1, 70):
+        obs = torch.rand(rows, 3)
+        assert torch.equal(tiles.map(kernel, obs), obs)
+
+
+def test_tiles_fall_back_to_single_rows_when_position_matters():
+    assert Tiles.probe(lambda obs: obs + torch.arange(len(obs))[:, None], torch.rand(8, 3)).sizes == (1,)

@@ -1,0 +1,145 @@
+import json
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from support import CPU, dueling_state
+
+import robustbench_rl as rb
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.training import loop
+from robustbench_rl.training.checkpoint import Checkpoint
+from robustbench_rl.training.run import LEARNERS, TrainingRun, settings_for
+
+
+def mean_return(model, **settings):
+    return rb.evaluate(model, **{"attack": "none", "episodes": 100, "workers": 1} | settings)["mean"].iloc[-1]
+
+
+@pytest.mark.parametrize(("agent", "steps"), [("dqn", "10000 --explore-steps 4000"), ("ppo", "40000")])
+def test_a_learner_learns_catch(cli, agent, steps):
+    cli(f"train --agent {agent} --env Catch --steps {steps} --eval-every 4000 --out run")
+    assert mean_return("run") >= 0.7  # random play scores about -0.5
+    curve = pd.read_csv("run/curve.csv")
+    assert curve["step"].is_monotonic_increasing
+    best = rb.load_model("run/best.toml")
+    assert best.history[-1].steps in curve.loc[curve["eval_return"] == curve["eval_return"].max(), "step"].tolist()
+
+
+@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+def test_the_command_on_a_card_makes_the_same_weights(cli, agent):
+    cli(f"train --agent {agent} --env CartPole-v1 --steps 400 --seed 3 --out first/run")
+    first = rb.load_model("first/run")
+    cli("", *shlex.split(first.history[-1].command)[1:])
+    cli(f"train --agent {agent} --env CartPole-v1 --steps 400 --seed 4 --out other")
+    assert rb.load_model("run").sha256 == first.sha256 != rb.load_model("other").sha256
+
+
+@pytest.mark.parametrize(("parent", "robust"), [("catch-dqn", "none"), ("catch-ppo", "none"), ("catch-dqn", "distill")])
+def test_a_checkpoint_restores_all_that_it_saved(monkeypatch, parent, robust):
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    parent = rb.load_model(parent)
+    settings = settings_for(
+        parent.agent, parent.env, parent, {"steps": 1500, "robust": robust, "eps": int(robust != "none")}
+    )
+    job = TrainingRun(parent.agent, parent.env, settings, parent, Path("run"), "", CPU)
+    stopped = job()
+    reached = next(row["step"] for row in stopped if row["loss"] is not None)
+    stopped.close()
+    saved = Checkpoint.read(Path("run/checkpoint.safetensors"))
+    learner = LEARNERS["distill" if robust == "distill" else parent.agent](
+        parent.policy.module, parent.env, settings, CPU, reached
+    )
+    saved.restore(learner)
+    saved.write(Path("again.safetensors"), learner)
+    again = Checkpoint.read(Path("again.safetensors"))
+    assert saved.optimiser
+    torch.testing.assert_close((again.modules, again.optimiser), (saved.modules, saved.optimiser), rtol=0, atol=0)
+    assert next(row["step"] for row in list(job())) > reached
+    assert pd.read_csv("run/curve.csv")["step"].is_unique
+
+
+def test_a_folder_takes_more_steps_and_no_other_change(cli):
+    line = "train --agent dqn --env Catch --out run"
+    cli(f"{line} --steps 80")
+    weights = rb.load_model("run").sha256
+    cli(f"{line} --steps 80")
+    assert rb.load_model("run").sha256 == weights
+    assert "lr was 0.001, now 0.5" in cli(f"{line} --steps 80 --lr 0.5", code=2).err
+    cli(f"{line} --steps 160")
+    assert rb.load_model("run").history[-1].steps == 160
+    assert "steps was 160, now 80" in cli(f"{line} --steps 80", code=2).err
+
+
+@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+def test_divergence_is_reported_and_leaves_no_model(cli, agent):
+    assert "diverged" in cli(f"train --agent {agent} --env Catch --steps 2000 --lr 1e30 --out run", code=1).err
+    assert not Path("run/model.toml").exists()
+
+
+@pytest.mark.parametrize(
+    ("parent", "robust", "steps"),
+    [("catch-dqn", "radial", 1200), ("catch-ppo", "radial", 4000), ("catch-dqn", "distill", 1200)],
+)
+def test_bound_training_raises_the_certification_rate(cli, parent, robust, steps):
+    cli(f"train --from {parent} --robust {robust} --eps 1 --steps {steps} --lr 1e-3 --out run")
+    rates = (
+        rb.certify([parent, "run"], figure="certification-rate", eps=1, workers=1)["certified_rate"].dropna().tolist()
+    )
+    assert rates[1] > rates[0] + 0.1
+    assert [step.parent for step in rb.load_model("run").history] == [None, parent]
+
+
+def test_adversarial_training_raises_the_attacked_return(cli):
+    cli("train --from catch-ppo --robust at --inner-attack pgd --inner-steps 3 --eps 5 --steps 7000 --out run")
+    assert mean_return("run", attack="pgd", eps=5) > mean_return("catch-ppo", attack="pgd", eps=5) + 0.3
+
+
+def test_the_authors_atari_training_command(cli):
+    torch.save(dueling_state(4)[0], "pong.pt")
+    cli("train --env PongNoFrameskip-v4 --robust --load-path pong.pt --linear-kappa --kappa-end 0.5 "
+        "--attack-epsilon-start 3.0 --lr 0.000000125 --adam-eps 0.00015 "
+        "--total-frames 8 --envs 2 --batch-size 2 --exp-name mine --threads 1")  # fmt: skip
+    settings = json.loads(Path("runs/mine/train.json").read_text())["settings"]
+    assert [settings[key] for key in ("robust", "eps_start", "eps", "kappa", "kappa_end", "lr")] == [
+        "at",
+        3,
+        4,
+        1,
+        0.5,
+        1.25e-7,
+    ]
+    assert rb.load_model("runs/mine").env == EnvSpec(id="PongNoFrameskip-v4", preprocessing="bcl")
+
+
+@pytest.mark.parametrize("robust", ["", "--robust radial"])
+def test_the_authors_procgen_training_command(cli, published, robust):
+    flags = f"--exp-name new --env-name=jumper --eps-start 1.0 --epsilon-end 3.92e-3 {robust}"
+    flags += " --steps 8 --envs 2 --threads 1"
+    cli(f"train {flags}", f"--model-file={published / 'Jumper_ppo.pt'}")
+    settings = rb.load_model("runs/new").history[-1].settings
+    assert (settings["eps_start"], settings["eps"]) == (1, 2)
+
+
+def test_ppo_trains_on_atari_from_scratch(cli):
+    cli("train --agent ppo --env ALE/Pong-v5 --preprocessing standard --steps 16 --envs 2 --out run")
+    assert rb.load_model("run").policy.module.architecture.obs_shape == (4, 84, 84)
+
+
+@pytest.mark.parametrize(("activation", "code"), [("ReLU", 0), ("Tanh", 2)])
+def test_a_users_module_is_a_parent_if_a_card_can_describe_it(cli, activation, code):
+    Path("mine.py").write_text(
+        f"from torch.nn import *\n"
+        f"def net(): return Sequential(Conv2d(1, 2, 4, 4), {activation}(), Flatten(), Linear(72, 3))"
+    )
+    result = cli("train --from mine.py:net --env Catch --agent ppo --steps 64 --out run", code=code)
+    assert ("cannot describe" in result.err) == (not Path("run/model.toml").exists()) == bool(code)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flags", ["catch-dqn --robust at", "catch-ppo --robust radial", "catch-dqn --robust distill"])
+def test_training_on_the_gpu(cli, flags):
+    cli(f"train --from {flags} --eps 0.1 --steps 1500 --device cuda --out run")
+    assert mean_return("run", device="cpu") > 0.5
