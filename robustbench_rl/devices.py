@@ -49,3 +49,13 @@ def repeatable(threads: int = 1) -> Iterator[None]:
     finally:
         torch.set_num_threads(before[0])
         torch.backends.cuda.matmul.allow_tf32 = before[1]
+
+
+@contextmanager
+def tiny_numbers_flushed() -> Iterator[None]:
+    """Adam's moments for idle weights decay into denormal numbers, on which some CPUs crawl."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)

@@ -16,17 +16,21 @@ from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
 
 SHAPES = {
-    "dueling": {"head": "dueling", "convs": ((4, 4, 2), (4, 2, 1)), "hidden": (8,), "centred": True},
+    "dueling": {"head": "dueling", "convs": ((4, 4, 2), (4, 2, 1)), "hidden": (8,), "inputs": "centred"},
     "plain": {"head": "plain", "convs": ((4, 4, 2),), "hidden": (8,)},
     "impala": {"head": "actor-critic", "impala": (3,), "hidden": (8,)},
-    "mlp": {"head": "dueling", "hidden": (8, 8), "centred": True},
+    "mlp": {"head": "dueling", "hidden": (8, 8), "inputs": "centred"},
+    "gated": {"head": "plain", "hidden": (8,), "inputs": "gated"},
 }
 
 
 def network(kind):
     built = Network(Architecture(obs_shape=(2, 8, 8), actions=4, **SHAPES[kind]))
-    if built.architecture.centred:
-        built.trunk[0].fit(torch.rand(20, 2, 8, 8))
+    if built.architecture.inputs == "centred":
+        built.trunk[0].fit(torch.rand(20, 2, 8, 8), torch.rand(2, 8, 8))
+    elif built.architecture.inputs == "gated":
+        built.trunk[0].background.uniform_()
+        built.trunk[0].width.fill_(0.2)
     return built
 
 

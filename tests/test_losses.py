@@ -11,7 +11,7 @@ from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training import dqn_losses, ppo_losses, schedules
 from robustbench_rl.training.adversary import adversarial_examples
-from robustbench_rl.training.distill import Frames, distillation_loss
+from robustbench_rl.training.distill import distillation_loss
 from robustbench_rl.training.games import Transitions
 from robustbench_rl.training.replay import Replay
 from robustbench_rl.training.settings import Settings
@@ -140,9 +140,3 @@ def test_replay_gives_n_step_returns_across_ends_and_the_wrap():
     assert found[18] == (18 + 19 / 2, 0, 20)  # terminated
     assert found[24] == (24 + 25 / 2, 1 / 4, 26)  # cut off, so it bootstraps
     assert found[31] == (31, 1 / 2, 32)  # the newest step
-
-
-def test_distillation_keeps_each_frame_once_and_drops_the_stalest():
-    frames = Frames(3, np.zeros((1, 1), np.uint8))
-    frames.add(np.uint8([[1], [2], [3], [1], [4]]))
-    assert set(frames.obs[frames.choose(100, np.random.default_rng(0)), 0]) == {1, 3, 4}

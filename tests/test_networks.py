@@ -26,7 +26,7 @@ def test_the_folded_convolution_is_the_plain_one(channels, kernel, stride, side)
 @pytest.mark.parametrize(
     "shape",
     [
-        {"head": "dueling", "convs": ((8, 4, 2), (6, 3, 2)), "hidden": (16,), "centred": True},
+        {"head": "dueling", "convs": ((8, 4, 2), (6, 3, 2)), "hidden": (16,), "inputs": "centred"},
         {"head": "actor-critic", "impala": (4, 6), "hidden": (16,)},
         {"head": "plain", "hidden": (16, 16)},
     ],

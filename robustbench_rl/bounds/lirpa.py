@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from robustbench_rl.bounds.interval import Interval, box, score_bounds
 from robustbench_rl.bounds.lirpa_compat import auto_lirpa
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.networks.layers import Centre, Conv
+from robustbench_rl.networks.layers import Centre, Conv, Gate
 
 
 class LirpaBounds:
@@ -17,7 +17,7 @@ class LirpaBounds:
         self._library, self._method = auto_lirpa(), method
         module = copy.deepcopy(module).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         self._before: list[nn.Module] = []
-        if type(module) is nn.Sequential and isinstance(module[0], Centre):  # maps a box to a box exactly
+        if type(module) is nn.Sequential and isinstance(module[0], Centre | Gate):  # maps a box to a box exactly
             self._before, module = [module[0]], module[1:]
         for layer in module.modules():
             if type(layer) is Conv:  # the same sums, in a form that can be traced

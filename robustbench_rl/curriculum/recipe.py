@@ -14,7 +14,7 @@ from robustbench_rl.errors import unknown
 from robustbench_rl.schema import Record, read_toml
 
 RECIPE_FORMAT = 1
-Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-radial-distill"]
+Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-distill", "bcl-radial-distill"]
 _SET_BY_THE_CURRICULUM = ("robust", "eps", "eps_start", "seed")
 
 

@@ -25,6 +25,7 @@ VARIANTS = {
     "bcl-mos": [_MOS],
     "bcl-radial": [_RADIAL],
     "bcl-radial-at": [_RADIAL, _MOS],
+    "bcl-distill": [Stage("distill", 1, 3)],
     "bcl-radial-distill": [_RADIAL, Stage("distill", 1, 3, direct=True)],
 }
 

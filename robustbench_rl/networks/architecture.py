@@ -22,5 +22,5 @@ class Architecture(Record):
     """Channels of each IMPALA stage."""
     hidden: tuple[PositiveInt, ...] = ()
     """Fully connected layers. A dueling network has the last one once in each stream."""
-    centred: bool = False
-    """Whether the input is first shifted and scaled by stored statistics."""
+    inputs: Literal["raw", "centred", "gated"] = "raw"
+    """What first happens to an observation: nothing, the layer Centre or the layer Gate."""

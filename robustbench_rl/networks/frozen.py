@@ -1,12 +1,14 @@
 """A copy of a network that is only good for finding input gradients, quickly."""
 
 import copy
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.networks.layers import Centre, Residual
+from robustbench_rl.networks import packed
+from robustbench_rl.networks.layers import Residual
 from robustbench_rl.networks.network import Network, channels_last
 
 
@@ -32,13 +34,10 @@ def search_copy(network: Network, dtype: torch.dtype) -> nn.Sequential:
     frozen = copy.deepcopy(network.decision_layers()).requires_grad_(False)
     channels_last(frozen)
     _flatten_without_copying(frozen)
-    for sequence in [frozen, *(layer for layer in frozen if isinstance(layer, Residual))]:
-        for before, layer in pairwise(sequence):
-            if isinstance(layer, nn.ReLU) and isinstance(before, nn.Conv2d | nn.Linear):
-                layer.inplace = True
     if dtype == torch.float32:
-        return frozen
-    first = int(isinstance(frozen[0], Centre))
+        example = torch.zeros(1, *network.architecture.obs_shape, device=next(frozen.parameters()).device)
+        return nn.Sequential(*_pack(list(frozen), example))
+    first = len(network.input_layers())
     layers = list(frozen)
     middle = [layer.to(dtype) for layer in layers[first:-1]]
     return nn.Sequential(*layers[:first], _Cast(dtype), *middle, _Cast(torch.float32), layers[-1])
@@ -55,3 +54,23 @@ def _flatten_without_copying(layers: nn.Sequential) -> None:
     columns = dense.weight.unflatten(1, (convs[-1].out_channels, -1))
     dense.weight.data = columns.transpose(1, 2).flatten(1).contiguous()
     layers[at] = _FlattenChannelsLast()
+
+
+def _pack(layers: list[nn.Module], example: Tensor) -> Iterator[nn.Module]:
+    """The same layers, packed where this CPU allows, each with the ReLU that follows it."""
+    fused = False
+    for layer, following in pairwise([*layers, nn.Identity()]):
+        if fused:
+            fused = False
+            continue
+        if isinstance(layer, Residual):
+            layer = Residual(*_pack(list(layer), example))
+        elif isinstance(layer, nn.Conv2d | nn.Linear) and packed.available(layer):
+            fused = isinstance(following, nn.ReLU)
+            layer = (
+                packed.PackedLinear(layer, fused)
+                if isinstance(layer, nn.Linear)
+                else packed.PackedConv(layer, fused, example)
+            )
+        example = layer(example)
+        yield layer

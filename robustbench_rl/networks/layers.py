@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Centre(nn.Module):
-    """Subtracts the average observation and scales up what is left, so that small sprites stand out."""
+    """Subtracts the usual observation and scales up what is left, so that small sprites stand out."""
 
     shift: Tensor
     scale: Tensor
@@ -18,14 +18,38 @@ class Centre(nn.Module):
         self.register_buffer("shift", torch.zeros(obs_shape))
         self.register_buffer("scale", torch.ones(obs_shape[0], *[1] * (len(obs_shape) - 1)))
 
-    def fit(self, obs: Tensor) -> None:
-        mean = obs.mean(0)
-        spread = (obs - mean).transpose(0, 1).flatten(1).std(1).view_as(self.scale)
+    def fit(self, obs: Tensor, usual: Tensor) -> None:
+        spread = (obs - usual).transpose(0, 1).flatten(1).std(1).view_as(self.scale)
         self.scale.copy_(1 / (spread + 1 / 8))  # at most 8, however still the screen is
-        self.shift.copy_(-mean * self.scale)
+        self.shift.copy_(-usual * self.scale)
 
     def forward(self, obs: Tensor) -> Tensor:
         return torch.addcmul(self.shift, obs, self.scale)
+
+
+class Gate(nn.Module):
+    """Marks each pixel as brighter than the background (1), darker (-1) or within `width` of it (0).
+
+    No perturbation up to `width` can make the background show, so interval bounds stay narrow.
+    """
+
+    RISE = 0.4  # the output goes from 0 to 1 over this share of the width
+    background: Tensor
+    width: Tensor
+
+    def __init__(self, obs_shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("background", torch.zeros(obs_shape))
+        self.register_buffer("width", torch.ones(()))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        change = obs.detach() - self.background
+        marks = (change - change.clamp(-self.width, self.width)).div_(self.RISE * self.width).clamp_(-1, 1)
+        # The true slope is nearly always zero, which would blind gradient attacks (Athalye et al., 2018).
+        return marks + (obs - obs.detach()) if obs.requires_grad else marks
+
+
+INPUT_LAYERS: dict[str, type[Centre | Gate]] = {"centred": Centre, "gated": Gate}
 
 
 class Residual(nn.Sequential):
@@ -57,7 +81,7 @@ class _SwapAxes(torch.autograd.Function):
         return _SwapAxes.forward(ctx, gradients[0])
 
 
-def _fold(images: Tensor, block: int) -> Tensor:
+def fold(images: Tensor, block: int) -> Tensor:
     """[N, C, H, W] to [N, block * block * C, H / block, W / block], channels last."""
     n, c, h, w = images.shape
     blocks = images.permute(0, 2, 3, 1).reshape(n, h // block, block, w // block, block * c)
@@ -65,17 +89,22 @@ def _fold(images: Tensor, block: int) -> Tensor:
     return folded.view(n, h // block, w // block, -1).permute(0, 3, 1, 2)
 
 
-def convolve(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Apply `layer` with the given parameters, as fast as we know how.
+def fold_size(layer: nn.Conv2d, images: Tensor) -> int:
+    """The size of the pixel blocks to fold into channels before `layer`, or 1 for none.
 
     Gradients of a strided convolution over few channels are very slow. Folding each stride-sized
-    block of pixels into channels gives the same sums as an unstrided convolution over many.
+    block gives the same sums as an unstrided convolution over many channels.
     """
     block = layer.stride[0]
-    sizes = (*images.shape[2:], *layer.kernel_size)
-    simple = (layer.stride, layer.padding, layer.dilation, layer.groups) == ((block, block), (0, 0), (1, 1), 1)
-    if simple and block > 1 and layer.in_channels < 8 and all(size % block == 0 for size in sizes):
-        return F.conv2d(_fold(images, block), _fold(weight, block), bias)
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    even = all(size % block == 0 for size in (*images.shape[2:], *layer.kernel_size))
+    return block if even and layer.in_channels < 8 and geometry == ((block, block), (0, 0), (1, 1), 1) else 1
+
+
+def convolve(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply `layer` with the given parameters in place of its own."""
+    if (block := fold_size(layer, images)) > 1:
+        return F.conv2d(fold(images, block), fold(weight, block), bias)
     return layer._conv_forward(images, weight, bias)
 
 

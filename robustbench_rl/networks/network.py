@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.networks.layers import Centre, Conv, Residual
+from robustbench_rl.networks.layers import INPUT_LAYERS, Conv, Residual
 
 
 class Network(nn.Module):
@@ -42,6 +42,10 @@ class Network(nn.Module):
         features = self.trunk(obs)
         return self.head(features), self.value(features).squeeze(1)
 
+    def input_layers(self) -> list[nn.Module]:
+        """The layer, if there is one, that treats each pixel on its own."""
+        return [] if self.architecture.inputs == "raw" else [self.trunk[0]]
+
     def decision_layers(self) -> nn.Sequential:
         """The layers that give the scores up to a constant for each row, which no choice depends on."""
         return nn.Sequential(*self.trunk, *self.head)
@@ -59,7 +63,8 @@ def _image_layers(architecture: Architecture) -> tuple[list[nn.Module], int]:
     channels, *size = architecture.obs_shape
     if (architecture.convs or architecture.impala) and len(size) != 2:
         raise UsageError("A convolutional network needs image observations. Use --network mlp.")
-    layers: list[nn.Module] = [Centre(architecture.obs_shape)] if architecture.centred else []
+    first = INPUT_LAYERS.get(architecture.inputs)
+    layers: list[nn.Module] = [first(architecture.obs_shape)] if first else []
     for outputs, kernel, stride in architecture.convs:
         layers += [Conv(channels, outputs, kernel, stride), nn.ReLU()]
         channels, size = outputs, [(side - kernel) // stride + 1 for side in size]

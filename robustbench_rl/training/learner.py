@@ -86,9 +86,9 @@ class OffPolicyLearner(Learner[R]):
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
         """Store the step that the games have just taken."""
 
-    def greedy_actions(self, obs: Tensor) -> Tensor:
-        scores: Tensor = self.network(obs)
-        return scores.argmax(1)
+    def greedy_actions(self) -> NDArray[np.int64]:
+        """For the frames that the games show now."""
+        return self.network(self.tensor(self.games.obs)).argmax(1).cpu().numpy()
 
     def advance(self) -> None:
         self._play()
@@ -110,7 +110,7 @@ class OffPolicyLearner(Learner[R]):
         self._held_action[starts] = self.rng.integers(self.games.actions, size=count)[starts]
         self._held_for[starts] = self.rng.geometric(1 / settings.explore_repeat, count)[starts]
         with torch.no_grad():
-            greedy = self.greedy_actions(self.tensor(self.games.obs)).cpu().numpy()
+            greedy = self.greedy_actions()
         action = np.where(self._held_for > 0, self._held_action, greedy)
         self._held_for = np.maximum(self._held_for - 1, 0)
         self.remember(action, self.games.step(action))

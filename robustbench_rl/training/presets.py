@@ -17,6 +17,7 @@ NETWORKS: Mapping[str, Values] = {
     "nature": {"convs": NATURE_CONVS, "hidden": (512,)},
     "impala": {"impala": (16, 32, 32), "hidden": (256,)},
     "mlp": {"hidden": (128, 128)},
+    "gated": {"inputs": "gated", "hidden": (96, 128)},
 }
 
 _QUICK_REPLAY = {"buffer_size": 20_000, "learning_starts": 1_000, "explore_steps": 10_000, "lr": 1e-3}

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 
 from robustbench_rl.agents.policy import ModulePolicy
-from robustbench_rl.devices import default_workers, repeatable
+from robustbench_rl.devices import default_workers, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.selection import selection_score
 from robustbench_rl.files import claim_folder, read_json, write_json
-from robustbench_rl.networks.architecture import NATURE_CONVS
+from robustbench_rl.networks.architecture import NATURE_CONVS, Head
 from robustbench_rl.networks.network import Network
 from robustbench_rl.schema import differences
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.distill import Distiller
 from robustbench_rl.training.dqn import DQN
-from robustbench_rl.training.fresh import fresh_network
+from robustbench_rl.training.fresh import architecture_for, fresh_network
 from robustbench_rl.training.learner import Learner
 from robustbench_rl.training.loop import CHECKPOINT_FILE, CurveRow, run_learner
 from robustbench_rl.training.parents import parent_network
@@ -61,13 +61,14 @@ class TrainingRun:
             network = self._first_network()
         large = bool(network.architecture.impala) or network.architecture.convs == NATURE_CONVS
         threads = self.threads or (default_workers(self.device) if large else 1)
-        with claim_folder(self.folder, MANIFEST), repeatable(threads):
+        with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
             self._record_request()
             yield from self._train(network, Checkpoint.read(self.folder / CHECKPOINT_FILE))
 
     def _train(self, network: Network, checkpoint: Checkpoint) -> Iterator[CurveRow]:
         kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
         learner = kind(network, self.env, self.settings, self.device, checkpoint.progress.steps)
+        network = learner.network  # a distilled student need not be the network that was given
         with closing(learner.games):
             checkpoint.restore(learner)
             best_saved = 0
@@ -81,7 +82,9 @@ class TrainingRun:
     def _first_network(self) -> Network:
         if self.parent:
             return parent_network(self.parent, self.agent)
-        return fresh_network(self.agent, describe(self.env), self.settings)
+        dueling = self.settings.plain().get("dueling")
+        head: Head = "actor-critic" if self.agent == "ppo" else "dueling" if dueling else "plain"
+        return fresh_network(architecture_for(self.settings.network, head, self.env), self.env, self.settings)
 
     def _record_request(self) -> None:
         request = {

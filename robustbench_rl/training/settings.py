@@ -111,6 +111,10 @@ class DQNSettings(ReplaySettings):
 
 
 class DistillSettings(ReplaySettings):
+    student: NetworkName | Literal["gated"] | None = None
+    """Distillation: the network to train (default: the parent's). It is new unless the parent is one."""
+    merge_frames: bool = False
+    """Distillation: give one action to frames that an attacker can make look alike. Slow beyond 20,000 frames."""
     margin_scale: PositiveFloat = 20.0
     """Distillation: factor on the bounded score gaps inside the cross-entropy."""
     gap_floor: NonNegativeFloat = 0.1
