@@ -71,14 +71,14 @@ class PackedConv(_Packed):
     def __init__(self, layer: nn.Conv2d, relu: bool, example: Tensor) -> None:
         super().__init__(layer, relu)
         self._block = fold_size(layer, example)
-        weight, self._stride, self._padding = layer.weight, list(layer.stride), list(layer.padding)
+        weight, self._stride, self._padding = layer.weight, list(layer.stride), [int(pad) for pad in layer.padding]
         if self._block > 1:
             weight, example, self._stride = fold(weight, self._block), fold(example, self._block), [1, 1]
         shape = [_TYPICAL_BATCH, *example.shape[1:]]
         self._forward_weight = _ops._reorder_convolution_weight(weight, self._padding, self._stride, [1, 1], 1, shape)
         # Rows and columns at the far edges that the stride never reaches.
         sides = zip(example.shape[2:], self._padding, weight.shape[2:], self._stride, strict=True)
-        self._unreached = [(side + 2 * int(pad) - kernel) % stride for side, pad, kernel, stride in sides]
+        self._unreached = [(side + 2 * pad - kernel) % stride for side, pad, kernel, stride in sides]
         shape = [_TYPICAL_BATCH, *self.outputs(example).shape[1:]]
         self._backward_weight = _ops._reorder_convolution_transpose_weight(
             weight, self._padding, self._unreached, self._stride, [1, 1], 1, shape

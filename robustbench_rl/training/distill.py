@@ -43,6 +43,8 @@ class Distiller(OffPolicyLearner[DistillSettings]):
         capacity = max(settings.buffer_size, settings.envs)
         appearance = self._appearance if settings.merge_frames else None
         self._lessons = Lessons(capacity, self.games.obs, self.games.actions, appearance)
+        self._since_reward: list[list[int]] = [[] for _ in range(settings.envs)]  # each game's slots
+        self._slips = np.zeros(settings.envs, np.int64)
 
     def _appearance(self, frames: NDArray[Any]) -> tuple[Floats, Floats]:
         lower, upper = score_bounds(self.network.input_layers(), box(self.tensor(frames), self.settings.eps / 255))
@@ -51,13 +53,28 @@ class Distiller(OffPolicyLearner[DistillSettings]):
     def greedy_actions(self) -> NDArray[np.int64]:
         obs = self.games.obs
         slots = self._lessons.visit(obs, lambda frames: self.teacher(self.tensor(frames)).cpu().numpy())
+        for path, slot in zip(self._since_reward, slots, strict=True):
+            path.append(slot)
         actions: NDArray[np.int64] = self._lessons.scores[slots].argmax(1)
         if own := int(len(obs) * self.settings.student_share):
             actions[:own] = self.network(self.tensor(obs[:own])).argmax(1).cpu().numpy()
         return actions
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
-        """The frames were stored when their actions were chosen."""
+        """The frames are stored already. What is left is to mend the damage that merging them does.
+
+        Merged frames push the teacher off its path, and a game without chance can repeat a slip for ever.
+        So from an episode's second negative reward on, we try another action on the way to it.
+        """
+        self._slips += step.reward < 0
+        for game in np.flatnonzero((step.reward != 0) | step.ended):
+            path = self._since_reward[game]
+            if step.reward[game] > 0:
+                self._lessons.settle(path)
+            elif step.reward[game] < 0 and self._slips[game] > 1 and self.settings.merge_frames:
+                self._lessons.reconsider(path, self.rng)
+            path.clear()
+        self._slips[step.ended] = 0
 
     def loss(self) -> Tensor:
         settings, layers = self.settings, self.network.decision_layers()

@@ -45,6 +45,6 @@ def fresh_network(architecture: Architecture, env: EnvSpec, settings: Settings) 
 
 def random_play(env: EnvSpec, settings: Settings) -> Tensor:
     rng = np.random.default_rng(derive(settings.seed, "calibration"))
-    with closing(Games(env, 4, settings.levels, rng)) as games:
+    with closing(Games(env, 4, settings, rng)) as games:
         seen = [games.step(rng.integers(games.actions, size=4)).next_obs for _ in range(_CALIBRATION_STEPS)]
     return to_tensor(np.concatenate(seen))

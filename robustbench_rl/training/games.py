@@ -10,6 +10,7 @@ from robustbench_rl import seeds
 from robustbench_rl.envs.base import EnvSpec, Observation
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.training.settings import Settings
 
 
 class Transitions(NamedTuple):
@@ -22,9 +23,10 @@ class Transitions(NamedTuple):
 
 
 class Games:
-    def __init__(self, spec: EnvSpec, count: int, levels: int, rng: np.random.Generator) -> None:
+    def __init__(self, spec: EnvSpec, count: int, settings: Settings, rng: np.random.Generator) -> None:
         self._envs = [make_env(spec) for _ in range(count)]
-        self._seeds = range(levels) if family(spec.id) == "procgen" else seeds.TRAINING
+        self._max_steps = settings.max_steps or self._envs[0].max_steps
+        self._seeds = range(settings.levels) if family(spec.id) == "procgen" else seeds.TRAINING
         self._rng = rng
         self._returns, self._lengths = [0.0] * count, [0] * count
         self.actions = self._envs[0].actions
@@ -44,7 +46,7 @@ class Games:
         for index, step in enumerate(steps):
             self._returns[index] += step.reward
             self._lengths[index] += 1
-            if step.terminated or step.truncated or self._lengths[index] >= self._envs[index].max_steps:
+            if step.terminated or step.truncated or self._lengths[index] >= self._max_steps:
                 ended[index] = True
                 self.episodes += 1
                 self.recent_returns.append(self._returns[index])

@@ -35,7 +35,7 @@ class Learner(ABC, Generic[S]):
         # Keyed by the step too, so that a resumed run does not replay its first games.
         self.rng = np.random.default_rng(derive(settings.seed, steps, "learner"))
         self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
-        self.games = Games(env, settings.envs, settings.levels, self.rng)
+        self.games = Games(env, settings.envs, settings, self.rng)
         self.losses: list[float] = []
 
     @abstractmethod

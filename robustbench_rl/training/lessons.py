@@ -25,6 +25,7 @@ class Lessons:
         self.obs = np.zeros((capacity, *like.shape[1:]), like.dtype)
         self.scores = np.zeros((capacity, actions), np.float32)
         self.loss, self._visits = np.zeros(capacity), np.zeros(capacity)
+        self._settled = np.zeros(capacity, bool)  # merged with another frame, or seen to lead to a reward
         self._slots: dict[bytes, int] = {}  # oldest first
         self._appearance = appearance
         # The maxima of each row of the two appearances rule out most pairs cheaply.
@@ -48,15 +49,29 @@ class Lessons:
     def _store(self, key: bytes, obs: NDArray[Any], scores: Floats) -> None:
         count = len(self._slots)
         slot = self._slots.pop(next(iter(self._slots))) if count == len(self.obs) else count
+        self._settled[slot] = False
         if self._appearance:
             low, high = self._appearance(obs[None])
             outline = np.stack([low.max(-1).ravel(), high.max(-1).ravel()])
             near = np.flatnonzero(_overlap(*self._outlines[:, :count], *outline))
             if len(near) and len(alike := near[_overlap(*self._appearance(self.obs[near]), low, high)]):
                 scores = self.scores[alike[self._visits[alike].argmax()]]
+                self._settled[[slot, *alike]] = True
             self._outlines[:, slot] = outline
         self.obs[slot], self.scores[slot], self.loss[slot], self._visits[slot] = obs, scores, 1.0, 0
         self._slots[key] = slot
+
+    def settle(self, slots: list[int]) -> None:
+        self._settled[slots] = True
+
+    def reconsider(self, slots: list[int], rng: np.random.Generator) -> None:
+        """Give another action to one of these frames, if there is one on which nothing depends."""
+        if free := [slot for slot in slots if not self._settled[slot]]:
+            slot = free[rng.integers(len(free))]
+            ranking = np.argsort(-self.scores[slot], kind="stable")
+            swapped = [ranking[0], rng.choice(ranking[1:])]
+            self.scores[slot, swapped] = self.scores[slot, swapped[::-1]]
+            self.loss[slot] = 1.0
 
     def choose(self, size: int, rng: np.random.Generator) -> NDArray[np.int64]:
         count = len(self._slots)

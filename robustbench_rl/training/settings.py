@@ -27,6 +27,8 @@ class Settings(Record):
     """Games played side by side."""
     levels: PositiveInt = 200
     """Procgen: train on levels 0 to this number less one."""
+    max_steps: PositiveInt | None = None
+    """Cut training episodes off after this many steps (default: the game's own limit, or 10000)."""
     batch_size: PositiveInt = 64
     """Samples in one update."""
     lr: PositiveFloat = 4e-4
