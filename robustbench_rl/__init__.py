@@ -10,13 +10,17 @@ if TYPE_CHECKING:
     from robustbench_rl.agents.policy import Policy
     from robustbench_rl.api import certify, evaluate, load_model
     from robustbench_rl.attacks.base import Attack, Victim
+    from robustbench_rl.envs.pushblock_gym import PushBlockEnv
+    from robustbench_rl.training.intrinsic import IntrinsicReward
     from robustbench_rl.zoo.model import Model
 
 __all__ = [
     "Attack",
     "Draws",
+    "IntrinsicReward",
     "Model",
     "Policy",
+    "PushBlockEnv",
     "RunError",
     "UsageError",
     "Victim",
@@ -29,8 +33,10 @@ __all__ = [
 _HOMES = {
     "Attack": "attacks.base",
     "Draws": "agents.draws",
+    "IntrinsicReward": "training.intrinsic",
     "Model": "zoo.model",
     "Policy": "agents.policy",
+    "PushBlockEnv": "envs.pushblock_gym",
     "Victim": "attacks.base",
     "certify": "api",
     "evaluate": "api",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 
 import pandas as pd
 
+from robustbench_rl.agents.options import ActOptions
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.attacks.registry import resolve_attacks
@@ -18,6 +19,7 @@ from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import Plan, plan_attacks, plan_certificates
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure
 from robustbench_rl.schema import Record
+from robustbench_rl.zoo.acting import with_acting
 from robustbench_rl.zoo.loading import Source, load, load_models
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions
@@ -29,9 +31,12 @@ Folder = str | os.PathLike[str]
 def load_model(source: Source, *, name: str | None = None, **options: Any) -> Model:
     """Load a zoo model, a checkpoint, a training folder, `file.py:factory`, or a module of your own.
 
-    `options` are `env`, `preprocessing`, `obs_low`, `obs_high` and `checkpoints`.
+    `options` are `env`, `preprocessing`, `frames`, `obs_low`, `obs_high` and `checkpoints`, and the ways
+    to act: `search`, `simulations` and `quantiles`.
     """
-    return load(source, LoadOptions.parse(options, "load_model"), name)
+    _refuse_unknown(options, LoadOptions, ActOptions)
+    (model,) = with_acting([load(source, _pick(LoadOptions, options))], _pick(ActOptions, options))
+    return model if name is None else load(model, LoadOptions(), name)
 
 
 def evaluate(
@@ -50,11 +55,11 @@ def evaluate(
     results are kept in that folder and a repeated call resumes. `settings` are the other flags of
     the `evaluate` command, such as `env`, `episodes`, `seed` and `workers`.
     """
-    _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions)
+    _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions, ActOptions)
     chosen, grid = _pick(EvalSettings, settings), _grid(eps)
     device = choose_device(chosen.device)
     attacks = resolve_attacks(_many(attack), _pick(AttackOptions, settings))
-    models = load_models(_many(model), _pick(LoadOptions, settings))
+    models = _models(model, settings)
     return _run(plan_attacks(models, attacks, grid, chosen, device), out, per_episode, progress)
 
 
@@ -69,14 +74,18 @@ def certify(
     **settings: Any,
 ) -> pd.DataFrame:
     """Like `evaluate`, with bounds in place of attacks. Both can write to the same `out`."""
-    _refuse_unknown(settings, CertifySettings, LoadOptions)
+    _refuse_unknown(settings, CertifySettings, LoadOptions, ActOptions)
     chosen, grid = _pick(CertifySettings, settings), _grid(eps)
     figures = list(dict.fromkeys(name.lower() for name in _many(figure)))
     for name in set(figures) - set(get_args(Figure)):
         raise unknown("figure", name, get_args(Figure))
     device = choose_device(chosen.device)
-    models = load_models(_many(model), _pick(LoadOptions, settings))
+    models = _models(model, settings)
     return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
+
+
+def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, Any]) -> list[Model]:
+    return with_acting(load_models(_many(sources), _pick(LoadOptions, settings)), _pick(ActOptions, settings))
 
 
 def _run(plan: Plan, out: Folder | None, per_episode: bool, progress: bool) -> pd.DataFrame:

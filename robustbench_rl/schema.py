@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +72,20 @@ def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     check_format(values.get("format", 1), newest_format, path)
     return values
+
+
+def bundled_files(package: str, folder: str = "") -> dict[str, Path]:
+    """The TOML files that ship as `robustbench_rl.bundled_<package>`, by name."""
+    root = Path(str(resources.files(f"robustbench_rl.bundled_{package}")), folder)
+    return dict(sorted((path.stem, path) for path in root.glob("*.toml")))
+
+
+def read_recipe(reference: str, bundled: Mapping[str, Path], newest_format: int) -> dict[str, Any]:
+    """The unvalidated contents of a bundled recipe or a file, to which flags may still be added."""
+    path = bundled.get(reference.lower(), Path(reference))
+    if not path.suffix and not path.is_file():
+        raise unknown("recipe", reference, bundled)
+    return read_toml(path, newest_format)
 
 
 def _lower_keys(value: Any, path: Path) -> Any:

@@ -34,6 +34,17 @@ def test_frames_that_can_look_alike_share_their_scores():
     assert lessons.scores[slots, 0].tolist() == [10, 11, 30]
 
 
+def test_only_a_frame_that_nothing_depends_on_gets_another_action():
+    def within_five(frames):
+        return np.float32(frames) - 5, np.float32(frames) + 5
+
+    lessons = Lessons(9, np.zeros((1, 1), np.uint8), 2, within_five)
+    slots = lessons.visit(np.uint8([[10], [12], [50], [90]]), lambda frames: np.float32([[1, 0]] * len(frames)))
+    lessons.settle([slots[2]])
+    lessons.reconsider(slots, np.random.default_rng(0))
+    assert lessons.scores[slots].argmax(1).tolist() == [0, 0, 0, 1]
+
+
 def test_a_gate_marks_what_stands_out_from_the_background():
     gate = Gate((5,))
     gate.background.fill_(0.5)

@@ -28,7 +28,25 @@ def test_a_learner_learns_catch(cli, agent, steps):
     assert best.history[-1].steps in curve.loc[curve["eval_return"] == curve["eval_return"].max(), "step"].tolist()
 
 
-@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+@pytest.mark.parametrize(
+    ("agent", "flags"),
+    [
+        ("iqn", "--steps 6000 --explore-steps 3000 --batch-size 32 --train-quantiles 8"),
+        ("rnd-ppo", "--steps 10000"),
+        ("muzero", "--steps 8000 --simulations 8"),
+        (
+            "world-model",
+            "--steps 20000 --rollout-frames 1000 --vae-updates 200 --memory-updates 20 "
+            "--trials 2 --latents 4 --memory-size 4",
+        ),
+    ],
+)
+def test_a_learner_learns_to_balance(cli, agent, flags):
+    cli(f"train --agent {agent} --env CartPole-v0 {flags} --out run")
+    assert mean_return("run", episodes=20) >= 60  # random play scores about 22
+
+
+@pytest.mark.parametrize("agent", ["dqn", "ppo", "iqn", "rnd-ppo", "muzero"])
 def test_the_command_on_a_card_makes_the_same_weights(cli, agent):
     cli(f"train --agent {agent} --env CartPole-v1 --steps 400 --seed 3 --out first/run")
     first = rb.load_model("first/run")
@@ -37,7 +55,10 @@ def test_the_command_on_a_card_makes_the_same_weights(cli, agent):
     assert rb.load_model("run").sha256 == first.sha256 != rb.load_model("other").sha256
 
 
-@pytest.mark.parametrize(("parent", "robust"), [("catch-dqn", "none"), ("catch-ppo", "none"), ("catch-dqn", "distill")])
+@pytest.mark.parametrize(
+    ("parent", "robust"),
+    [*((f"catch-{agent}", "none") for agent in ("dqn", "ppo", "rnd-ppo", "muzero")), ("catch-dqn", "distill")],
+)
 def test_a_checkpoint_restores_all_that_it_saved(monkeypatch, parent, robust):
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     parent = rb.load_model(parent)

@@ -49,13 +49,11 @@ class ModulePolicy(Policy):
         return scores
 
 
-class SampledPolicy(Policy):
-    """Draws each action from the softmax of a greedy policy's scores."""
+class _Wrapper(Policy):
+    """Another policy's scores and memory."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        if not acts_greedily(policy):
-            raise UsageError(f"{type(policy).__name__} chooses its actions itself. Leave out --actions sampled.")
         self.policy = policy
 
     def scores(self, obs: Tensor, state: State) -> Tensor:
@@ -64,9 +62,32 @@ class SampledPolicy(Policy):
     def initial_state(self) -> State:
         return self.policy.initial_state()
 
+
+class SampledPolicy(_Wrapper):
+    """Draws each action from the softmax of a greedy policy's scores."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        if not acts_greedily(policy):
+            raise UsageError(f"{type(policy).__name__} chooses its actions itself. Leave out --actions sampled.")
+
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
         cumulative = self.scores(obs, state).softmax(1).cumsum(1)
         return (cumulative[:, :-1] <= rng.uniform(1) * cumulative[:, -1:]).sum(1), state
+
+
+class ExploringPolicy(_Wrapper):
+    """Takes a random action with some chance."""
+
+    def __init__(self, policy: Policy, chance: float) -> None:
+        super().__init__(policy)
+        self.chance = chance
+
+    def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
+        actions = self.scores(obs, state).shape[1]
+        action, state = self.policy.act(obs, state, rng)
+        explores, which = rng.uniform(2).unbind(1)
+        return action.where(explores >= self.chance, (which * actions).long()), state
 
 
 def as_policy(candidate: object, source: str) -> Policy:
@@ -90,8 +111,10 @@ def own_network(policy: Policy) -> Network | None:
 
 def decision_module(policy: Policy) -> nn.Module:
     """A module whose highest output is the action that the policy takes."""
-    if not (acts_greedily(policy) and policy.stateless):
-        raise UnsupportedError("Bounds need a policy without memory that always takes its best-scored action.")
+    if not policy.stateless:
+        raise UnsupportedError("Bounds cannot follow an agent with memory. Attack it instead.")
+    if not acts_greedily(policy):
+        raise UnsupportedError("Bounds cannot pass through a tree search or a random choice. Attack it instead.")
     if network := own_network(policy):
         return network.decision_layers()
     return policy.module if isinstance(policy, ModulePolicy) else _Scores(policy)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.policy import Policy, State, acts_greedily, own_network
+from robustbench_rl.agents.kinds import card_network
+from robustbench_rl.agents.policy import Policy, SampledPolicy, State, acts_greedily, own_network
 from robustbench_rl.agents.tiles import Tiles, padded
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.frozen import search_copy
@@ -34,8 +35,9 @@ class Runner:
             parameter.requires_grad_(False)
         self.sample = torch.rand(_SAMPLE_ROWS, *obs_shape, generator=torch.Generator().manual_seed(0)).to(device)
         self._search: Callable[[Tensor, State], Tensor] = self.policy.scores
+        if weights := card_network(self.policy):
+            channels_last(weights)
         if network := own_network(self.policy):
-            channels_last(network)
             frozen = search_copy(network, search_dtype)
             self._search = lambda obs, state: frozen(obs)
 
@@ -56,6 +58,12 @@ class Runner:
 
         with torch.no_grad():
             return Tiles.probe(outputs, self.sample)
+
+    @cached_property
+    def _act_tiles(self) -> Tiles:
+        """Only a state shows what `act` computes, so without one it always gets the same batch size."""
+        hidden = self.policy.stateless and not isinstance(self.policy, SampledPolicy)
+        return Tiles(self._tiles.sizes[-1:]) if hidden else self._tiles
 
     @cached_property
     def _search_tiles(self) -> Tiles:
@@ -83,7 +91,7 @@ class Runner:
         if acts_greedily(self.policy):
             return scores, scores.argmax(1), state
         actions, states = [], []
-        for span, size in self._tiles.cover(len(obs)):
+        for span, size in self._act_tiles.cover(len(obs)):
             tile, rows = padded(obs, span, size), range(span.start, span.stop)
             assert tile is not None
             action, after = self.policy.act(tile, padded(state, span, size), rng.rows(rows)._padded(size))

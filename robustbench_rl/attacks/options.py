@@ -1,13 +1,12 @@
 """What users can set on an attack, and the suite files that list attacks. Imports no torch."""
 
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.schema import Record, read_toml
+from robustbench_rl.schema import Record, bundled_files, read_toml
 
 SUITE_FORMAT = 1
 
@@ -47,5 +46,4 @@ def read_suite(path: Path) -> Suite:
 
 
 def bundled_suites() -> dict[str, Path]:
-    folder = Path(str(resources.files("robustbench_rl.bundled_attacks")))
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    return bundled_files("attacks")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.networks.layers import Centre, Conv, Gate, Residual, convolve
+from robustbench_rl.networks.layers import Centre, Conv, Gate, MeanOverQuantiles, Quantiles, Residual, convolve
 
 
 class Interval(NamedTuple):
@@ -97,7 +97,7 @@ _RULES: dict[type, Callable[[Any, Interval], Interval]] = {
     nn.Conv2d: _conv,
     Conv: _conv,
     Centre: _centre,
-    Gate: _rising,
+    **dict.fromkeys((Gate, Quantiles, MeanOverQuantiles), _rising),
     Residual: _residual,
     nn.Sequential: score_bounds,
     **dict.fromkeys((nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d, nn.AvgPool2d, nn.Flatten, nn.Identity), _rising),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from robustbench_rl.agents.options import ActOptions
 from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.cli import aliases
 from robustbench_rl.cli.flags import Arguments, Parser
@@ -29,6 +30,7 @@ def add_shared_flags(parser: Parser) -> None:
     )  # fmt: skip
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"Output folder. Default: {DEFAULT_OUT}.")
     parser.add_record("loading models", LoadOptions)
+    parser.add_record("ways to act", ActOptions)
 
 
 def configure(parser: Parser) -> None:

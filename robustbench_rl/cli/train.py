@@ -9,8 +9,9 @@ from robustbench_rl.cli import aliases
 from robustbench_rl.cli.flags import Arguments, Parser, command_line, take
 from robustbench_rl.eps import parse_typed_eps
 from robustbench_rl.errors import UsageError
-from robustbench_rl.schema import Record
-from robustbench_rl.training.settings import AGENTS, LEARNER_SETTINGS, Settings
+from robustbench_rl.schema import Record, bundled_files, read_recipe
+from robustbench_rl.training.agent_settings import AGENTS, LEARNER_SETTINGS
+from robustbench_rl.training.settings import Settings
 from robustbench_rl.zoo.options import LoadOptions
 
 
@@ -21,7 +22,19 @@ class Machine(Record):
     """CPU threads (default: every core for the nature and impala networks, else one)."""
 
 
+RECIPE_FORMAT = 1
+_NOT_SETTINGS = {"agent": str, "from": str, "out": Path}
+
+
+def _recipes() -> dict[str, Path]:
+    return bundled_files("recipes", "train")
+
+
 def configure(parser: Parser) -> None:
+    parser.add_argument(
+        "recipe", nargs="?", metavar="RECIPE",
+        help=f"A TOML file with any of these flags as keys, or one of: {', '.join(_recipes())}. Flags override it.",
+    )  # fmt: skip
     parser.add_argument("--agent", metavar="{" + ",".join(AGENTS) + "}", help="The learner. Default: the parent's.")
     parser.add_argument("--from", metavar="M", help="A parent model to go on from.")
     parser.add_argument("--out", type=Path, metavar="DIR", help="Output folder. The same command resumes in it.")
@@ -46,8 +59,17 @@ def configure(parser: Parser) -> None:
     aliases.add_aliases(parser, "train")
 
 
+def _recipe_arguments(reference: str) -> Arguments:
+    values = read_recipe(reference, _recipes(), RECIPE_FORMAT)
+    for key in ("format", "description"):
+        values.pop(key, None)
+    return values | {key: kind(str(values[key])) for key, kind in _NOT_SETTINGS.items() if key in values}
+
+
 def run(arguments: Arguments) -> None:
     aliases.complete_training(arguments, aliases.translate(arguments, "train"))
+    if "recipe" in arguments:
+        arguments = _recipe_arguments(arguments.pop("recipe")) | arguments
     if "out" not in arguments:
         raise UsageError("Say where to keep the run with --out DIR.")
     if "eps" in arguments:

@@ -13,9 +13,10 @@ from robustbench_rl.envs.names import game
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.jobs import Method, UnderAttack, UnderBounds
 from robustbench_rl.leaderboard.columns import GREEDY_WORST_CASE
+from robustbench_rl.training.agent_settings import LEARNER_SETTINGS
 from robustbench_rl.training.parents import agent_for, parent_network
 from robustbench_rl.training.run import settings_for
-from robustbench_rl.training.settings import LEARNER_SETTINGS, Settings
+from robustbench_rl.training.settings import Settings
 from robustbench_rl.zoo.loading import Source, load
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions

@@ -1,7 +1,6 @@
 """Recipes: a whole curriculum as one TOML file. Imports no torch."""
 
 from collections.abc import Mapping
-from importlib import resources
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,8 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from robustbench_rl import seeds
 from robustbench_rl.eps import Eps
-from robustbench_rl.errors import unknown
-from robustbench_rl.schema import Record, read_toml
+from robustbench_rl.schema import Record, bundled_files, read_recipe
 
 RECIPE_FORMAT = 1
 Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-distill", "bcl-radial-distill"]
@@ -112,13 +110,8 @@ class Recipe(Schedule):
 
 
 def bundled_recipes() -> Mapping[str, Path]:
-    folder = Path(str(resources.files("robustbench_rl.bundled_recipes")))
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    return bundled_files("recipes")
 
 
 def recipe_values(reference: str) -> dict[str, Any]:
-    """The unvalidated contents of a bundled recipe or a file, to which flags may still be added."""
-    path = bundled_recipes().get(reference.lower(), Path(reference))
-    if not path.suffix and not path.is_file():
-        raise unknown("recipe", reference, bundled_recipes())
-    return read_toml(path, RECIPE_FORMAT)
+    return read_recipe(reference, bundled_recipes(), RECIPE_FORMAT)

@@ -52,7 +52,7 @@ class Atari(Env):
         self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
         self._buttons = self._ale.getMinimalActionSet()
         self.actions = self._pipeline.actions.get(self._rom, len(self._buttons))
-        self.obs_shape = self._pipeline.obs_shape
+        self.obs_shape = (spec.frames or self._pipeline.obs_shape[0], *self._pipeline.obs_shape[1:])
 
     def reset(self, seed: int) -> Observation:
         self._rng = np.random.default_rng(seed)

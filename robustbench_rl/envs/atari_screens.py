@@ -31,6 +31,10 @@ def _standard_frame(screen: Image, rom: str) -> Image:
     return cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
 
 
+def _pfrl_frame(screen: Image, rom: str) -> Image:
+    return _standard_frame(cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY), rom)
+
+
 @dataclass(frozen=True)
 class Pipeline:
     frame: Callable[[Image, str], Image]
@@ -45,4 +49,5 @@ PIPELINES = {
     "bcl": Pipeline(_bcl_frame, (1, 84, 84), actions={"pong": 4, "bank_heist": 6, "road_runner": 6}),
     "v1": Pipeline(_v1_frame, (1, 80, 80), pooled=3),
     "standard": Pipeline(_standard_frame, (4, 84, 84), colour=False, fire=False),
+    "pfrl": Pipeline(_pfrl_frame, (4, 84, 84), fire=False),
 }

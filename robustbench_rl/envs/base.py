@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.schema import Record
 
 # Channels first; uint8 for 0..255, or float32 for 0..1.
 Observation = NDArray[np.uint8] | NDArray[np.float32]
-Preprocessing = Literal["bcl", "v1", "standard"]
+Preprocessing = Literal["bcl", "v1", "standard", "pfrl"]
+FrameCount = Annotated[int, Field(ge=1, le=16)]
 
 
 class EnvSpec(Record):
@@ -21,6 +23,8 @@ class EnvSpec(Record):
     id: str
     preprocessing: Preprocessing | None = None
     """Atari only: how screens become observations."""
+    frames: FrameCount | None = None
+    """Atari only: how many frames are stacked, if not as many as the preprocessing has."""
     low: tuple[float, ...] | None = None
     """Vector observations only: the values that map to 0."""
     high: tuple[float, ...] | None = None
@@ -40,6 +44,7 @@ class Env(ABC):
     actions: int
     obs_shape: tuple[int, ...]
     max_steps: int = 10_000
+    extra_inputs: int = 0  # the last channels of an image that each hold just one number
     typical_steps: int = 500  # only for estimating the time left
 
     def __init__(self, spec: EnvSpec) -> None:
@@ -54,6 +59,10 @@ class Env(ABC):
     def start_key(self, seed: int) -> Hashable:
         """Seeds with equal keys give the same game, so a deterministic run need play only one."""
         return seed
+
+    def potential(self) -> float:
+        """How promising the state is. Training may add its changes to the reward; evaluation never does."""
+        raise UnsupportedError(f"{self.spec.id} has no potential to shape rewards with. Leave out --shaping.")
 
     def snapshot(self) -> Any:
         """The game's state, for `restore`. States that will play out alike may compare equal."""

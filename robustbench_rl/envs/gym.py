@@ -1,5 +1,6 @@
 """Any Gymnasium environment with discrete actions."""
 
+import warnings
 from typing import Any
 
 import gymnasium
@@ -22,7 +23,9 @@ class Gym(Env):
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__(spec)
         try:
-            self._env = gymnasium.make(spec.id, disable_env_checker=True)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*is out of date")  # the version was asked for by name
+                self._env = gymnasium.make(spec.id, disable_env_checker=True)
         except (gymnasium.error.Error, ImportError) as error:
             raise UsageError(f"Cannot make {spec.id}: {error}") from None
         action_space, space = self._env.action_space, self._env.observation_space

@@ -5,7 +5,7 @@ from functools import cache
 
 from robustbench_rl.errors import UsageError, unknown
 
-OWN_GAMES = ("Catch",)
+OWN_GAMES = ("Catch", "PushBlock", "PushBlock:extras")
 PROCGEN_GAMES = (
     "bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot",
     "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",
@@ -16,17 +16,17 @@ _ATARI_ID = re.compile(r"(\w+)NoFrameskip-v4|ALE/(\w+)-v5")
 def family(env_id: str) -> str:
     """`atari`, `procgen`, `gymnasium`, or the lower-case name of one of our own games."""
     if env_id in OWN_GAMES:
-        return env_id.lower()
+        return env_id.lower().split(":")[0]
     if env_id.startswith("procgen:"):
         return "procgen"
     return "atari" if _ATARI_ID.fullmatch(env_id) else "gymnasium"
 
 
 def game(env_id: str) -> str:
-    """The game in lower case, whatever the variant: sticky actions or not, easy or hard."""
+    """The game in lower case, whatever the variant: sticky actions or not, easy or hard, v0 or v1."""
     if match := _ATARI_ID.fullmatch(env_id):
         return (match[1] or match[2]).lower()
-    return env_id.split(":")[1] if family(env_id) == "procgen" else env_id.lower()
+    return env_id.split(":")[1] if family(env_id) == "procgen" else re.sub(r"-v\d+$", "", env_id.lower())
 
 
 def atari_rom(env_id: str) -> str:
@@ -76,5 +76,5 @@ def canonical(env_id: str) -> str:
         "environment",
         env_id,
         sorted(set(_spellings().values())),
-        "Ids look like PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch or CartPole-v1.",
+        "Ids look like PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch, PushBlock or CartPole-v1.",
     )

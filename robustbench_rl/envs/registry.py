@@ -15,6 +15,7 @@ FAMILIES = {
     "catch": "robustbench_rl.envs.catch:Catch",
     "gymnasium": "robustbench_rl.envs.gym:Gym",
     "procgen": "robustbench_rl.envs.procgen:Procgen",
+    "pushblock": "robustbench_rl.envs.pushblock:PushBlock",
 }
 
 
@@ -24,6 +25,7 @@ class EnvInfo(NamedTuple):
     obs_shape: tuple[int, ...]
     max_steps: int
     typical_steps: int
+    extra_inputs: int
 
 
 def make_env(spec: EnvSpec) -> Env:
@@ -35,11 +37,11 @@ def make_env(spec: EnvSpec) -> Env:
 def describe(spec: EnvSpec) -> EnvInfo:
     """Check that the environment can be made here, and say what it is like."""
     spec = spec.model_copy(update={"id": canonical(spec.id)})
-    if spec.preprocessing and family(spec.id) != "atari":
-        raise UsageError(f"--preprocessing is for Atari games, and {spec.id} is not one. Leave it out.")
+    if (spec.preprocessing or spec.frames) and family(spec.id) != "atari":
+        raise UsageError(f"--preprocessing and --frames are for Atari games, and {spec.id} is not one. Leave them out.")
     if (spec.low is None) != (spec.high is None):
         raise UsageError("Give both --obs-low and --obs-high, or neither.")
     with closing(make_env(spec)) as env:
         if spec.low is not None and len(env.obs_shape) > 1:
             raise UsageError(f"--obs-low and --obs-high are for vectors, and {spec.id} shows images.")
-        return EnvInfo(env.spec, env.actions, env.obs_shape, env.max_steps, env.typical_steps)
+        return EnvInfo(env.spec, env.actions, env.obs_shape, env.max_steps, env.typical_steps, env.extra_inputs)

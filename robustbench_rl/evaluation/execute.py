@@ -25,11 +25,11 @@ def execute(plan: Plan, folder: Path, show_progress: bool) -> tuple[pd.DataFrame
     with claim_folder(folder, MANIFEST):
         store = Store(folder)
         device = torch.cuda.get_device_name(plan.device) if plan.device.type == "cuda" else "cpu"
-        store.admit(plan.identity, list(plan.cells), plan.settings.episodes, device)
+        store.admit(plan.identity, list(plan.cells), plan.settings.episodes, device, plan.inapplicable)
         try:
             _play(plan, store, show_progress)
         finally:
-            leaderboard = store.publish(plan.remarks)
+            leaderboard = store.publish()
         return leaderboard, store.whole_sets()
 
 

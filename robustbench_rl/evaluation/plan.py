@@ -18,7 +18,7 @@ from robustbench_rl.evaluation.jobs import Job, Method, UnderAttack, UnderBounds
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
 from robustbench_rl.evaluation.store import RUN_FORMAT, model_key
 from robustbench_rl.leaderboard import columns
-from robustbench_rl.leaderboard.columns import Cell
+from robustbench_rl.leaderboard.columns import Cell, Inapplicable
 from robustbench_rl.schema import differences
 from robustbench_rl.zoo.model import Model
 
@@ -31,7 +31,7 @@ class Plan:
     device: torch.device
     cells: dict[Cell, Job] = field(default_factory=dict)  # each job holds all the cell's episodes
     identity: dict[str, dict[str, Any]] = field(default_factory=lambda: {"envs": {}, "models": {}, "attacks": {}})
-    remarks: list[str] = field(default_factory=list)
+    inapplicable: list[Inapplicable] = field(default_factory=list)
 
     def protocol(self, env_id: str) -> str:
         """Equal for rows that can be compared: the same game, seeds, step limit and way of acting."""
@@ -50,7 +50,7 @@ def plan_attacks(
         if attack.label.split(":")[0] in (columns.CLEAN, columns.WORST, *columns.CERTIFICATES):
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
     if settings.actions == "sampled":
-        if valued := [model.name for model in models if model.agent == "dqn"]:
+        if valued := [model.name for model in models if model.agent in ("dqn", "iqn")]:
             log.warning(f"Q-values are not logits: sampling from those of {', '.join(valued)} is close to random play.")
         models = [replace(model, policy=SampledPolicy(model.policy)) for model in models]
     methods = [
@@ -94,7 +94,7 @@ def _plan(
 ) -> Plan:
     plan = Plan(settings, device)
     plan.identity["attacks"] = {method.label: method.definition for method in methods}
-    refusals = []
+    refusals = plan.inapplicable
     for model in models:
         clean = _add_model(plan, model, actions)
         for method in methods:
@@ -102,7 +102,7 @@ def _plan(
                 with repeatable():
                     method.check(replace(clean, method=method))
             except UnsupportedError as error:
-                refusals.append(f"{method.label} is not applicable to {model.name}: {error}")
+                refusals.append(Inapplicable(model.env.id, model.name, method.label, str(error)))
                 continue
             for eps in grid:
                 if eps > 0:  # at 0 it is the clean row
@@ -110,10 +110,9 @@ def _plan(
                         clean, method=method, eps=eps
                     )
     if refusals and len(refusals) == len(models) * len(methods):
-        raise UnsupportedError(refusals[0])
+        raise UnsupportedError(refusals[0].message)
     for refusal in refusals:
-        log.warning(refusal)
-    plan.remarks = refusals
+        log.warning(refusal.message)
     return plan
 
 
@@ -128,7 +127,7 @@ def _add_model(plan: Plan, model: Model, actions: str) -> Job:
         raise UsageError(
             f"{model.name} scales {env.id} differently from the other models ({changes[0]}). Evaluate it apart."
         )
-    weights = {"weights": model.sha256, "preprocessing": env.preprocessing}
+    weights = {"weights": model.sha256, "preprocessing": env.preprocessing, "frames": env.frames}
     if plan.identity["models"].setdefault(model_key(model.name, env.id), weights) != weights:
         raise UsageError(f"Two different models are called {model.name}. Name them, as in --model a=x.pt b=y.pt.")
     job = Job(model, UnderAttack(), 0, range(first, first + settings.episodes), max_steps, plan.device, settings.cache)

@@ -12,10 +12,10 @@ import pandas as pd
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import read_json, write_atomically, write_json
-from robustbench_rl.leaderboard.columns import CELL, EPISODE_COLUMNS, Cell
+from robustbench_rl.leaderboard.columns import CELL, EPISODE_COLUMNS, Cell, Inapplicable
 from robustbench_rl.leaderboard.csv_files import read_episodes, write_table
 from robustbench_rl.leaderboard.summary import summarise
-from robustbench_rl.leaderboard.tables import as_markdown
+from robustbench_rl.leaderboard.tables import INAPPLICABLE, as_markdown
 from robustbench_rl.schema import differences
 
 log = logging.getLogger(__name__)
@@ -52,10 +52,13 @@ class Store:
         self._played = {Cell(*key): set(rows) for key, rows in self._rows.groupby(CELL)["episode"]}
         if strangers := self._played.keys() - self._asked.keys():
             raise UsageError(f"{self._path} has rows that {MANIFEST} does not know: {min(strangers)}. Remove them.")
+        self._inapplicable = [Inapplicable(**entry) for entry in self._manifest.get("inapplicable", [])]
         self._new: list[dict[str, Any]] = []
         self._next_save = 0.0
 
-    def admit(self, identity: Identity, cells: list[Cell], episodes: int, device: str) -> None:
+    def admit(
+        self, identity: Identity, cells: list[Cell], episodes: int, device: str, inapplicable: list[Inapplicable]
+    ) -> None:
         """Record a request, or refuse it if its rows could not stand beside those already here."""
         self._forget_unplayed()
         changes = [
@@ -74,6 +77,8 @@ class Store:
         for cell in cells:
             self._asked[cell] = sorted({*self._asked.get(cell, []), episodes})
         self._manifest["cells"] = [cell._asdict() | {"episodes": sizes} for cell, sizes in sorted(self._asked.items())]
+        self._inapplicable = sorted({*self._inapplicable, *inapplicable})
+        self._manifest["inapplicable"] = [entry._asdict() for entry in self._inapplicable]
         machine = {"device": device, "python": platform.python_version(), "packages": _versions()}
         if machine not in self._manifest["machines"]:
             self._manifest["machines"].append(machine)
@@ -120,16 +125,14 @@ class Store:
         limit = [sizes[cell] for cell in self._rows[CELL].itertuples(index=False, name=None)]
         return self._rows[self._rows["episode"] < limit].reset_index(drop=True)
 
-    def publish(self, remarks: list[str]) -> pd.DataFrame:
+    def publish(self) -> pd.DataFrame:
         """Save the episodes, and rewrite the leaderboard files from them."""
         self.save()
-        leaderboard = summarise(self.whole_sets())
+        leaderboard, remarks = summarise(self.whole_sets()), []
+        leaderboard.attrs[INAPPLICABLE] = self._inapplicable
         if unfinished := sum(bool(self.missing(cell, max(sizes))) for cell, sizes in self._asked.items()):
-            remarks = [
-                *remarks,
-                f"{unfinished} rows have unfinished episodes, and wait for their command to be run again.",
-            ]
-            log.warning(remarks[-1])
+            remarks = [f"{unfinished} rows have unfinished episodes, and wait for their command to be run again."]
+            log.warning(remarks[0])
         if len(leaderboard):
             write_table(self._folder / "leaderboard.csv", leaderboard)
             write_atomically(self._folder / "leaderboard.md", as_markdown(leaderboard, remarks))

@@ -41,3 +41,16 @@ class Cell(NamedTuple):
 
 
 CELL = list(Cell._fields)
+
+
+class Inapplicable(NamedTuple):
+    """An attack or certificate that was asked of a model which cannot have it."""
+
+    env: str
+    model: str
+    attack: str
+    reason: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.attack} is not applicable to {self.model}: {self.reason}"

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 from robustbench_rl.eps import format_eps
-from robustbench_rl.leaderboard.columns import ABSOLUTE_WORST_CASE, CERTIFICATES, CLEAN, WORST
+from robustbench_rl.leaderboard.columns import ABSOLUTE_WORST_CASE, CERTIFICATES, CLEAN, WORST, Inapplicable
 
 Table = list[list[str]]  # the first row is the header
 
+INAPPLICABLE = "inapplicable"  # the key in a leaderboard's attrs for the cells that have no rows
 _LEGEND = "Mean return ± standard error. eps is in units of 1/255."
 _KIND_NOTES = {
     "rate": "certification-rate: the share of clean steps at which no attack can change the action (a lower bound).",
@@ -38,24 +39,33 @@ def _attack_order(attack: str) -> tuple[int, str]:
     return (2 + CERTIFICATES.index(name) if name in CERTIFICATES else int(attack == WORST)), attack
 
 
+def _inapplicable(rows: pd.DataFrame) -> list[Inapplicable]:
+    return list(rows.attrs.get(INAPPLICABLE, []))
+
+
 def _game_table(rows: pd.DataFrame) -> Table:
     grid = sorted(set(rows["eps"]) - {0})
     table = [["model", "attack", "episodes", "clean", *(f"eps {format_eps(eps)}" for eps in grid)]]
     for model in _model_order(rows):
         own = rows[rows["model"] == model]
         hidden = {CLEAN, WORST} if own.loc[own["kind"] == "attack", "attack"].nunique() <= 2 else {CLEAN}
-        for attack in sorted(set(own["attack"]) - hidden, key=_attack_order) or [CLEAN]:
+        refused = {cell.attack for cell in _inapplicable(own) if (cell.env, cell.model) == (own["env"].iloc[0], model)}
+        for attack in sorted(set(own["attack"]) - hidden | refused, key=_attack_order) or [CLEAN]:
             line = own[own["attack"].isin([attack, CLEAN])]
             figures = {row["eps"]: _figure(row) for _, row in line.iterrows()}
             counts = line["episodes"].astype(str)
             episodes = counts.iloc[0] if counts.nunique() == 1 else "/".join(counts)
-            table.append([model, attack, episodes, *(figures.get(eps, "-") for eps in (0, *grid))])
+            blank = "n/a" if attack in refused else "-"
+            table.append([model, attack, episodes, *(figures.get(eps, blank) for eps in (0, *grid))])
     return table
 
 
 def _notes(leaderboard: pd.DataFrame) -> Iterator[str]:
     yield _LEGEND
     yield from (note for kind, note in _KIND_NOTES.items() if (leaderboard["kind"] == kind).any())
+    if leaderboard["env"].str.startswith("PushBlock").any():
+        yield "On PushBlock the mean return is the share of episodes solved. It is never shaped."
+    yield from (f"n/a: {cell.message}" for cell in _inapplicable(leaderboard))
     searched = leaderboard[leaderboard["attack"].str.startswith(ABSOLUTE_WORST_CASE)]
     if (searched["kind"] == "estimate").any():
         yield f"{ABSOLUTE_WORST_CASE} is an estimate where its search ran out of --budget."

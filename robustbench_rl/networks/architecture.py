@@ -1,15 +1,38 @@
 """The description of a network that a model card stores. Imports no torch."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from robustbench_rl.schema import Record
 
 Conv = tuple[PositiveInt, PositiveInt, PositiveInt]  # channels, kernel, stride
-Head = Literal["dueling", "plain", "actor-critic"]
+Head = Literal["dueling", "plain", "actor-critic", "quantile", "muzero", "world-model"]
 
 NATURE_CONVS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+MAX_SIMULATIONS = 1000
+
+
+class Planner(Record):
+    """What MuZero has beyond its trunk."""
+
+    state_size: PositiveInt
+    width: PositiveInt
+    """Hidden units of the dynamics and prediction networks."""
+    support: PositiveInt
+    """Squashed values and rewards are distributions over the whole numbers from minus this to this."""
+    gamma: Annotated[float, Field(ge=0, le=1)]
+    simulations: Annotated[int, Field(ge=1, le=MAX_SIMULATIONS)]
+
+
+class World(Record):
+    """What a World Model has beyond its trunk."""
+
+    latents: PositiveInt
+    memory_size: PositiveInt
+    mixtures: PositiveInt
+    extra_inputs: NonNegativeInt = 0
+    """The last channels that each hold one number. They go to the controller directly."""
 
 
 class Architecture(Record):
@@ -21,6 +44,19 @@ class Architecture(Record):
     impala: tuple[PositiveInt, ...] = ()
     """Channels of each IMPALA stage."""
     hidden: tuple[PositiveInt, ...] = ()
-    """Fully connected layers. A dueling network has the last one once in each stream."""
+    """Fully connected layers. The last one comes once for each dueling stream or each quantile."""
     inputs: Literal["raw", "centred", "gated"] = "raw"
     """What first happens to an observation: nothing, the layer Centre or the layer Gate."""
+    planner: Planner | None = None
+    world: World | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        for head, part in (("muzero", "planner"), ("world-model", "world")):
+            if (self.head == head) != (getattr(self, part) is not None):
+                raise ValueError(f'architecture.{part} goes with head = "{head}", and each needs the other.')
+        return self
+
+    def encoder(self, outputs: int) -> "Architecture":
+        """The same trunk, ending in one linear layer."""
+        return self.model_copy(update={"head": "plain", "actions": outputs, "planner": None, "world": None})

@@ -46,11 +46,10 @@ def search_copy(network: Network, dtype: torch.dtype) -> nn.Sequential:
 def _flatten_without_copying(layers: nn.Sequential) -> None:
     """Reorder the first dense layer's columns to match features that lie channels last."""
     convs = [layer for layer in layers.modules() if isinstance(layer, nn.Conv2d)]
-    if not convs:
-        return
     at = next(index for index, layer in enumerate(layers) if isinstance(layer, nn.Flatten))
     dense = layers[at + 1]
-    assert isinstance(dense, nn.Linear)
+    if not (convs and isinstance(dense, nn.Linear)):
+        return
     columns = dense.weight.unflatten(1, (convs[-1].out_channels, -1))
     dense.weight.data = columns.transpose(1, 2).flatten(1).contiguous()
     layers[at] = _FlattenChannelsLast()

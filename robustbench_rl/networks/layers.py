@@ -58,6 +58,31 @@ class Residual(nn.Sequential):
         return input + output
 
 
+def even_quantiles(count: int, device: torch.device) -> Tensor:
+    return (torch.arange(count, device=device) + 0.5) / count
+
+
+class Quantiles(nn.Module):
+    """Features [B, F] to [B, K, F], scaled by a non-negative embedding of each quantile (Dabney et al., 2018)."""
+
+    COSINES = 64
+    ACTING = 32  # quantiles that an agent averages to act
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(self.COSINES, features)
+
+    def forward(self, features: Tensor, taus: Tensor | None = None) -> Tensor:
+        taus = even_quantiles(self.ACTING, features.device) if taus is None else taus
+        frequencies = torch.pi * torch.arange(1, self.COSINES + 1, device=taus.device)
+        return features[:, None] * self.embed((taus[..., None] * frequencies).cos().to(features.dtype)).relu()
+
+
+class MeanOverQuantiles(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return values.mean(1)
+
+
 _WIDE_TYPES = {16: torch.complex128, 8: torch.int64, 4: torch.int32}  # by size in bytes
 
 

@@ -7,27 +7,36 @@ from torch import Tensor, nn
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.networks.layers import INPUT_LAYERS, Conv, Residual
+from robustbench_rl.networks.layers import INPUT_LAYERS, Conv, MeanOverQuantiles, Quantiles, Residual
 
 
-class Network(nn.Module):
-    """Maps observations [B, ...] in [0, 1] to scores [B, A]: Q-values or logits."""
+class CardNetwork(nn.Module):
+    """Weights that a model card can describe."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
+
+
+class Network(CardNetwork):
+    """Maps observations [B, ...] in [0, 1] to scores [B, A]: Q-values or logits."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
         layers, width = _image_layers(architecture)
         hidden = architecture.hidden
-        shared = len(hidden) - (architecture.head == "dueling" and bool(hidden))
-        layers += _dense(width, hidden[:shared])
+        shared = len(hidden) - (architecture.head in ("dueling", "quantile") and bool(hidden))
+        layers += dense(width, hidden[:shared])
         width, own = (width, *hidden)[shared], hidden[shared:]
 
         def stream(outputs: int) -> nn.Sequential:
-            return nn.Sequential(*_dense(width, own), nn.Linear((width, *own)[-1], outputs))
+            return nn.Sequential(*dense(width, own), nn.Linear((width, *own)[-1], outputs))
 
         self.trunk = nn.Sequential(*layers)
         self.head = stream(architecture.actions)
-        self.value = None if architecture.head == "plain" else stream(1)
+        self.value = stream(1) if architecture.head in ("dueling", "actor-critic") else None
+        if architecture.head == "quantile":  # the last layer is linear, so the mean may come before it
+            self.head.insert(0, Quantiles(width)).insert(-1, MeanOverQuantiles())
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.trunk(obs)
@@ -42,6 +51,14 @@ class Network(nn.Module):
         features = self.trunk(obs)
         return self.head(features), self.value(features).squeeze(1)
 
+    def quantile_values(self, obs: Tensor, taus: Tensor) -> Tensor:
+        """[B, K, A]: the return of each action at the quantiles `taus`, which are [B, K] or [K]."""
+        spread, *hidden, _, last = self.head
+        values = spread(self.trunk(obs), taus)
+        for layer in hidden:
+            values = layer(values)
+        return last(values)
+
     def input_layers(self) -> list[nn.Module]:
         """The layer, if there is one, that treats each pixel on its own."""
         return [] if self.architecture.inputs == "raw" else [self.trunk[0]]
@@ -51,7 +68,7 @@ class Network(nn.Module):
         return nn.Sequential(*self.trunk, *self.head)
 
 
-def _dense(width: int, sizes: tuple[int, ...]) -> list[nn.Module]:
+def dense(width: int, sizes: tuple[int, ...]) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for inputs, outputs in zip((width, *sizes), sizes, strict=False):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
@@ -85,6 +102,14 @@ def _block(channels: int) -> Residual:
     return Residual(
         nn.ReLU(), Conv(channels, channels, 3, padding=1), nn.ReLU(), Conv(channels, channels, 3, padding=1)
     )
+
+
+def he_initialise(module: nn.Module) -> None:
+    """With torch's own initialisation the biases drown small sprites, and every unit dies."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+            nn.init.zeros_(layer.bias)
 
 
 def channels_last(module: nn.Module) -> None:

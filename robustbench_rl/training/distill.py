@@ -11,10 +11,10 @@ from torch import Tensor
 from robustbench_rl.bounds.interval import box, gap_bounds, score_bounds
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.network import Network
+from robustbench_rl.training.agent_settings import DistillSettings
 from robustbench_rl.training.games import Transitions
 from robustbench_rl.training.learner import OffPolicyLearner
 from robustbench_rl.training.lessons import Floats, Lessons
-from robustbench_rl.training.settings import DistillSettings
 from robustbench_rl.training.students import keep_background_silent, student_of
 
 
@@ -32,6 +32,8 @@ def distillation_loss(overlap: Tensor, teacher_scores: Tensor, scale: float, gap
 
 class Distiller(OffPolicyLearner[DistillSettings]):
     """The teacher plays most games. The student plays the rest, so that it learns to mend its own slips."""
+
+    network: Network
 
     def __init__(
         self, network: Network, env: EnvSpec, settings: DistillSettings, device: torch.device, steps: int

@@ -1,6 +1,7 @@
 """Double DQN with n-step returns."""
 
 import copy
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -9,15 +10,30 @@ from torch import Tensor
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.network import Network
+from robustbench_rl.training.agent_settings import QSettings
 from robustbench_rl.training.dqn_losses import ROBUST_LOSSES, QBatch, td_loss
 from robustbench_rl.training.games import Transitions
 from robustbench_rl.training.learner import OffPolicyLearner
 from robustbench_rl.training.replay import Replay
-from robustbench_rl.training.settings import DQNSettings
+
+Q = TypeVar("Q", bound=QSettings)
 
 
-class DQN(OffPolicyLearner[DQNSettings]):
-    def __init__(self, network: Network, env: EnvSpec, settings: DQNSettings, device: torch.device, steps: int) -> None:
+class Sample(NamedTuple):
+    """A replay batch on the device, with the action to bootstrap from."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_obs: Tensor
+    next_action: Tensor
+
+
+class DQN(OffPolicyLearner[Q]):
+    network: Network
+
+    def __init__(self, network: Network, env: EnvSpec, settings: Q, device: torch.device, steps: int) -> None:
         super().__init__(network, env, settings, device, steps)
         self.target = self.saved["target"] = copy.deepcopy(network).requires_grad_(False)
         self.replay = Replay(settings.buffer_size, self.games.obs)
@@ -39,12 +55,16 @@ class DQN(OffPolicyLearner[DQNSettings]):
             torch.from_numpy(values).to(self.device) for values in (batch.action, batch.reward, batch.discount)
         )
         with torch.no_grad():
-            best = self.network(next_obs).argmax(1, keepdim=True)
-            td_target = reward + discount * self.target(next_obs).gather(1, best).squeeze(1)
-        q = self.network(obs)
-        standard = td_loss(q, action, td_target)
+            next_action = (self.network if settings.double else self.target)(next_obs).argmax(1)
+        standard, q, td_target = self.standard_loss(Sample(obs, action, reward, discount, next_obs, next_action))
         if settings.robust == "none":
             return standard
-        sample = QBatch(self.network, self.target, obs, q, action, td_target)
+        sample = QBatch(self.network, self.target, obs, self.network(obs) if q is None else q, action, td_target)
         robust = ROBUST_LOSSES[settings.robust](sample, self.eps, settings, self.generator)
         return self.kappa * standard + (1 - self.kappa) * robust
+
+    def standard_loss(self, sample: Sample) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The loss, the Q-values if it computed them, and their TD targets."""
+        ahead = self.target(sample.next_obs).gather(1, sample.next_action[:, None]).squeeze(1)
+        q, td_target = self.network(sample.obs), sample.reward + sample.discount * ahead
+        return td_loss(q, sample.action, td_target), q, td_target

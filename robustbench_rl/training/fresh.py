@@ -1,46 +1,57 @@
 """Untrained networks."""
 
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robustbench_rl.agents.kinds import build_network
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
-from robustbench_rl.networks.architecture import Architecture, Head
+from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.layers import Centre
-from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.seeds import derive
 from robustbench_rl.training.games import Games
 from robustbench_rl.training.presets import NETWORKS
 from robustbench_rl.training.settings import Settings
 
 _CALIBRATION_STEPS = 250
+_QUANTILE_UNITS = 64
 
 
-def architecture_for(name: str, head: Head, env: EnvSpec) -> Architecture:
-    info = describe(env)
-    return Architecture(
-        obs_shape=info.obs_shape, actions=info.actions, head=head, **{"inputs": "centred", **NETWORKS[name]}
-    )
+def architecture_for(name: str, head: Mapping[str, Any], env: EnvSpec) -> Architecture:
+    info, trunk = describe(env), {"inputs": "centred", **NETWORKS[name]}
+    if head["head"] == "quantile" and name != "nature":  # a layer of its own, since it runs once for each quantile
+        trunk["hidden"] = (*trunk.get("hidden", ()), _QUANTILE_UNITS)
+    return Architecture(obs_shape=info.obs_shape, actions=info.actions, **head, **trunk)
 
 
-def fresh_network(architecture: Architecture, env: EnvSpec, settings: Settings) -> Network:
+def fresh_network(env: EnvSpec, settings: Settings) -> CardNetwork:
     """Seeded weights, with the input centred on what random play sees."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive(settings.seed, "weights"))
-        network = Network(architecture)
+    architecture = architecture_for(settings.network, settings.head(describe(env).extra_inputs), env)
+    with seeded(settings.seed, "weights"):
+        network = build_network(architecture)
     if architecture.head == "actor-critic":  # start close to the uniform policy
-        last = network.head[-1]
+        last = network.get_submodule("head.0")
         assert isinstance(last, nn.Linear)
         last.weight.data *= 0.01
         nn.init.zeros_(last.bias)
-    centre, seen = network.trunk[0], random_play(env, settings)
-    assert isinstance(centre, Centre)
-    centre.fit(seen, seen.mean(0))
+    seen = random_play(env, settings)
+    next(layer for layer in network.modules() if isinstance(layer, Centre)).fit(seen, seen.mean(0))
     return network
+
+
+@contextmanager
+def seeded(*key: int | str) -> Iterator[None]:
+    """For building layers, which draw from torch's global generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive(*key))
+        yield
 
 
 def random_play(env: EnvSpec, settings: Settings) -> Tensor:

@@ -1,6 +1,8 @@
 """The seam between the training loop and the algorithms."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,11 +13,14 @@ from torch import Tensor, nn
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.errors import DivergedError
-from robustbench_rl.networks.network import Network, channels_last
+from robustbench_rl.networks.network import CardNetwork, channels_last
 from robustbench_rl.seeds import derive
 from robustbench_rl.training import schedules
-from robustbench_rl.training.games import Games, Transitions
-from robustbench_rl.training.settings import ReplaySettings, Settings
+from robustbench_rl.training.agent_settings import ReplaySettings
+from robustbench_rl.training.games import Games, RandomActions, Transitions
+from robustbench_rl.training.settings import Settings
+
+CURVE_POINTS = 100
 
 S = TypeVar("S", bound=Settings)
 R = TypeVar("R", bound=ReplaySettings)
@@ -27,7 +32,7 @@ class Learner(ABC, Generic[S]):
     A checkpoint holds `self.saved`, the optimiser and `self.steps`.
     """
 
-    def __init__(self, network: Network, env: EnvSpec, settings: S, device: torch.device, steps: int) -> None:
+    def __init__(self, network: CardNetwork, env: EnvSpec, settings: S, device: torch.device, steps: int) -> None:
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
         channels_last(network)
         self.saved = nn.ModuleDict({"network": network})
@@ -42,6 +47,19 @@ class Learner(ABC, Generic[S]):
     def advance(self) -> None:
         """Play some steps, add them to `self.steps`, and learn from them."""
 
+    def open(self, folder: Path) -> None:
+        """Called once the checkpoint is restored, with the run's folder."""
+
+    def finish(self) -> None:
+        """Called once the last checkpoint is written."""
+
+    def milestone(self) -> Hashable:
+        """Changes whenever the learning curve should get a row."""
+        return self.steps * CURVE_POINTS // self.settings.steps
+
+    def curve_columns(self) -> dict[str, Any]:
+        return {}
+
     @property
     def eps(self) -> float:
         """The ramp's value now, on the [0, 1] scale."""
@@ -54,12 +72,14 @@ class Learner(ABC, Generic[S]):
     def tensor(self, obs: NDArray[Any]) -> Tensor:
         return to_tensor(obs, self.device)
 
-    def descend(self, loss: Tensor) -> None:
+    def descend(self, loss: Tensor, progress: float | None = None) -> None:
+        """One update. The learning rate falls with `progress`, by default the share of the steps taken."""
         self.optimiser.zero_grad()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.max_grad_norm, foreach=True)
         self.require_finite(loss + norm)
-        self.optimiser.param_groups[0]["lr"] = schedules.lr_at(self.settings, self.steps)
+        progress = self.steps / self.settings.steps if progress is None else progress
+        self.optimiser.param_groups[0]["lr"] = self.settings.lr * schedules.linear(1, self.settings.lr_end, progress)
         self.optimiser.step()
         self.losses.append(loss.item())
 
@@ -71,10 +91,9 @@ class Learner(ABC, Generic[S]):
 class OffPolicyLearner(Learner[R]):
     """Plays greedily with some exploration, and updates from stored steps."""
 
-    def __init__(self, network: Network, env: EnvSpec, settings: R, device: torch.device, steps: int) -> None:
+    def __init__(self, network: CardNetwork, env: EnvSpec, settings: R, device: torch.device, steps: int) -> None:
         super().__init__(network, env, settings, device, steps)
-        self._held_action = np.zeros(settings.envs, np.int64)
-        self._held_for = np.zeros(settings.envs, np.int64)
+        self._exploration = RandomActions(self.games, settings.explore_repeat, self.rng)
         # Checkpoints leave the buffer out, so a resumed run first refills part of it, uncounted.
         self._refill = min(steps, settings.buffer_size // 2)
 
@@ -102,15 +121,9 @@ class OffPolicyLearner(Learner[R]):
                 self.descend(self.loss())
 
     def _play(self) -> None:
-        settings, count = self.settings, self.settings.envs
+        settings = self.settings
         share = schedules.linear(settings.explore_start, settings.explore_end, self.steps / settings.explore_steps)
-        # The chance of starting to hold a random action that makes `share` of all steps random.
-        chance = share / (share + settings.explore_repeat * (1 - share))
-        starts = (self._held_for == 0) & (self.rng.random(count) < chance)
-        self._held_action[starts] = self.rng.integers(self.games.actions, size=count)[starts]
-        self._held_for[starts] = self.rng.geometric(1 / settings.explore_repeat, count)[starts]
+        random = self._exploration.draw(share)
         with torch.no_grad():
-            greedy = self.greedy_actions()
-        action = np.where(self._held_for > 0, self._held_action, greedy)
-        self._held_for = np.maximum(self._held_for - 1, 0)
+            action = np.where(random < 0, self.greedy_actions(), random)
         self.remember(action, self.games.step(action))

@@ -10,37 +10,36 @@ from pathlib import Path
 from typing import Any
 
 from robustbench_rl.files import write_atomically
-from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.training import schedules
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.learner import Learner
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CHECKPOINT_SECONDS = 20.0
-CURVE_POINTS = 100
 
 CurveRow = dict[str, Any]
 
 
 def run_learner(
-    learner: Learner[Any], checkpoint: Checkpoint, folder: Path, score: Callable[[Network], float]
+    learner: Learner[Any], checkpoint: Checkpoint, folder: Path, score: Callable[[CardNetwork], float]
 ) -> Iterator[CurveRow]:
     """Train to the step budget, yielding each new row of the learning curve."""
     settings, progress = learner.settings, checkpoint.progress
     saved_at = time.monotonic()
     started = saved_at - progress.seconds
     while learner.steps < settings.steps:
-        before = learner.steps
+        before, milestone = learner.steps, learner.milestone()
         learner.advance()
         finished = learner.steps >= settings.steps
         evaluated = None
-        if settings.eval_every and (finished or _crossed(before, learner.steps, settings.eval_every)):
+        if settings.eval_every and (finished or learner.steps // settings.eval_every > before // settings.eval_every):
             evaluated = score(learner.network)
             if progress.best_return is None or evaluated >= progress.best_return:
                 progress.best_return, progress.best_steps = evaluated, learner.steps
                 checkpoint.best = copy.deepcopy(learner.network.state_dict())
         progress.seconds = time.monotonic() - started
-        log = finished or evaluated is not None or _crossed(before, learner.steps, settings.steps / CURVE_POINTS)
+        log = finished or evaluated is not None or learner.milestone() != milestone
         if log:
             progress.curve.append(_curve_row(learner, progress.seconds, evaluated))
         if finished or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
@@ -49,10 +48,6 @@ def run_learner(
             saved_at = time.monotonic()
         if log:
             yield progress.curve[-1]
-
-
-def _crossed(before: int, after: int, period: float) -> bool:
-    return after // period > before // period
 
 
 def _curve_row(learner: Learner[Any], seconds: float, evaluated: float | None) -> CurveRow:
@@ -66,6 +61,7 @@ def _curve_row(learner: Learner[Any], seconds: float, evaluated: float | None) -
         "loss": float(f"{statistics.fmean(losses):.4g}") if losses else None,
         "eps": round(schedules.eps_at(learner.settings, learner.steps), 4),
         "seconds": round(seconds, 1),
+        **learner.curve_columns(),
     }
 
 

@@ -5,11 +5,13 @@ import copy
 import torch
 from torch import nn
 
-from robustbench_rl.agents.policy import ModulePolicy, own_network
+from robustbench_rl.agents.kinds import card_network
+from robustbench_rl.agents.policy import ModulePolicy
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.network import CardNetwork, Network
+from robustbench_rl.training.agent_settings import AGENTS
 from robustbench_rl.zoo.model import Model
 
 
@@ -17,7 +19,9 @@ def agent_for(parent: Model | None, asked: str | None) -> str:
     """The kind of agent to train: the parent's, unless it has none."""
     if parent is None or parent.agent == "own":
         if asked is None:
-            raise UsageError("Say which learner to use with --agent dqn or --agent ppo.")
+            raise UsageError(f"Say which learner to use with --agent: {', '.join(AGENTS)}.")
+        return asked.lower()
+    if asked and {asked.lower(), parent.agent} == {"ppo", "rnd-ppo"}:  # the same network
         return asked.lower()
     if asked and asked.lower() != parent.agent:
         raise UsageError(
@@ -26,9 +30,11 @@ def agent_for(parent: Model | None, asked: str | None) -> str:
     return parent.agent
 
 
-def parent_network(parent: Model, agent: str) -> Network:
-    if network := own_network(parent.policy):
-        return copy.deepcopy(network).requires_grad_()
+def parent_network(parent: Model, agent: str) -> CardNetwork:
+    if (ours := card_network(parent.policy)) and parent.agent != "own":
+        return copy.deepcopy(ours).requires_grad_()
+    if agent not in ("dqn", "ppo", "rnd-ppo"):
+        raise UnsupportedError(f"{agent} cannot go on from a module of your own. Use --agent dqn or ppo.")
     module = parent.policy.module if isinstance(parent.policy, ModulePolicy) else parent.policy
     if network := _rebuilt(module, parent, agent):
         return network
@@ -46,7 +52,7 @@ def _rebuilt(module: nn.Module, parent: Model, agent: str) -> Network | None:
     architecture = Architecture(
         obs_shape=env.obs_shape,
         actions=env.actions,
-        head="actor-critic" if agent == "ppo" else "plain",
+        head="actor-critic" if agent.endswith("ppo") else "plain",
         convs=tuple((layer.out_channels, layer.kernel_size[0], layer.stride[0]) for layer in convs),
         hidden=tuple(layer.out_features for layer in dense[:-1]),
     )

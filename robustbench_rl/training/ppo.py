@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training import ppo_losses
+from robustbench_rl.training.agent_settings import PPOSettings
 from robustbench_rl.training.games import Transitions
+from robustbench_rl.training.intrinsic import Curiosity, IntrinsicReward, own_reward
 from robustbench_rl.training.learner import Learner
 from robustbench_rl.training.ppo_losses import Choices
-from robustbench_rl.training.settings import PPOSettings
-
-_MAX_NORMALISED_REWARD = 10.0
+from robustbench_rl.training.reward_scale import RewardScale
 
 
 class Rollout(NamedTuple):
@@ -26,31 +26,18 @@ class Rollout(NamedTuple):
     value: Tensor
 
 
-class RewardScale(nn.Module):
-    """Divides rewards by the running standard deviation of the discounted return."""
-
-    moments: Tensor
-
-    def __init__(self, games: int, gamma: float) -> None:
-        super().__init__()
-        self.register_buffer("moments", torch.tensor([1e-4, 0.0, 1e-4], dtype=torch.float64))  # count, sum, squares
-        self._returns, self._gamma = np.zeros(games), gamma
-
-    def forward(self, reward: Tensor, ended: Tensor) -> Tensor:
-        """Both are [T, N]."""
-        for step_reward, step_ended in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
-            self._returns = self._gamma * self._returns + step_reward
-            self.moments += torch.tensor([len(step_reward), self._returns.sum(), (self._returns**2).sum()])
-            self._returns[step_ended] = 0
-        count, total, squares = self.moments.tolist()
-        deviation = max(squares / count - (total / count) ** 2, 1e-8) ** 0.5
-        return (reward / deviation).clamp(-_MAX_NORMALISED_REWARD, _MAX_NORMALISED_REWARD)
-
-
 class PPO(Learner[PPOSettings]):
+    network: Network
+
     def __init__(self, network: Network, env: EnvSpec, settings: PPOSettings, device: torch.device, steps: int) -> None:
         super().__init__(network, env, settings, device, steps)
         self._reward_scale = self.saved["reward_scale"] = RewardScale(settings.envs, settings.gamma)
+        self._curiosity = None
+        if source := self.intrinsic_reward():
+            self._curiosity = self.saved["curiosity"] = Curiosity(source, settings, device)
+
+    def intrinsic_reward(self) -> IntrinsicReward | None:
+        return own_reward(self.settings.intrinsic) if self.settings.intrinsic else None
 
     def advance(self) -> None:
         with torch.no_grad():
@@ -65,23 +52,30 @@ class PPO(Learner[PPOSettings]):
         settings = self.settings
         length = min(settings.rollout_steps, -(-(settings.steps - self.steps) // settings.envs))
         obs = np.empty((length, *self.games.obs.shape), self.games.obs.dtype)
-        records = []
+        records, last_frames = [], dict[int, NDArray[Any]]()
         for t in range(length):
             obs[t] = self.games.obs
             logits, value = self.network.logits_and_value(self.tensor(obs[t]))
             self.require_finite(logits)
             action = torch.multinomial(logits.softmax(1), 1, generator=self.generator).squeeze(1)
             step = self.games.step(action.cpu().numpy())
+            last_frames |= {t * settings.envs + i: step.next_obs[i].copy() for i in np.flatnonzero(step.ended).tolist()}
             outcome = (torch.from_numpy(values).to(self.device) for values in (step.reward, step.ended))
             records.append((action, ppo_losses.log_prob(logits, action), value, *outcome, self._value_if_cut_off(step)))
         action, log_prob, value, reward, ended, cut_off_value = map(torch.stack, zip(*records, strict=True))
         reward = self._scaled(reward, ended) + settings.gamma * cut_off_value
+        flat_obs = obs.reshape(-1, *obs.shape[2:])
+        if self._curiosity:
+            next_obs = np.concatenate([flat_obs[settings.envs :], self.games.obs])
+            for row, frame in last_frames.items():
+                next_obs[row] = frame
+            reward += self._curiosity.rewards(flat_obs, action, next_obs, self.steps, self.rng)
         last_value = self.network.logits_and_value(self.tensor(self.games.obs))[1]
         advantage = ppo_losses.advantages(
             reward, torch.cat([value, last_value[None]]), ended, settings.gamma, settings.gae_lambda
         )
         choices = Choices(action.flatten(), log_prob.flatten(), advantage.flatten())
-        return Rollout(obs.reshape(-1, *obs.shape[2:]), choices, value.flatten())
+        return Rollout(flat_obs, choices, value.flatten())
 
     def _value_if_cut_off(self, step: Transitions) -> Tensor:
         """An episode that ends only for lack of time would have gone on to earn this."""

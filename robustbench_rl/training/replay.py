@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from robustbench_rl.training.games import Transitions
 
@@ -16,6 +16,18 @@ class Batch(NamedTuple):
     next_obs: NDArray[Any]
 
 
+class Walk(NamedTuple):
+    """Consecutive steps [B, L]. Where the episode or the stored steps end, `acted` does."""
+
+    obs: NDArray[Any]  # only the first few
+    action: NDArray[np.int64]
+    reward: NDArray[np.float32]  # 0 where not acted
+    notes: NDArray[np.float32]  # [B, L, n]; 0 where not acted
+    acted: NDArray[np.bool_]
+    terminated: NDArray[np.bool_]  # [B]: whether the last step acted ended the episode for good
+    next_obs: NDArray[Any]  # after that step
+
+
 class Replay:
     """A ring of slots for each game.
 
@@ -23,23 +35,25 @@ class Replay:
     observation of an episode and the newest of a ring have no step, so n-step walks stop there.
     """
 
-    def __init__(self, capacity: int, first_obs: NDArray[Any]) -> None:
+    def __init__(self, capacity: int, first_obs: NDArray[Any], notes: int = 0) -> None:
+        """`notes` is how many numbers of its own the learner keeps with each step."""
         games = len(first_obs)
         shape = (games, max(capacity // games, 4))
         self._obs = np.zeros(shape + first_obs.shape[1:], first_obs.dtype)
         self._action = np.zeros(shape, np.int64)
         self._reward = np.zeros(shape, np.float32)
+        self._notes = np.zeros((*shape, notes), np.float32)
         self._terminated = np.zeros(shape, bool)
         self._acted = np.zeros(shape, bool)
         self._newest = np.zeros(games, np.int64)  # counts up without wrapping
         self._slots = shape[1]
         self._obs[:, 0] = first_obs
 
-    def add(self, action: NDArray[np.int64], step: Transitions, obs_now: NDArray[Any]) -> None:
+    def add(self, action: NDArray[np.int64], step: Transitions, obs_now: NDArray[Any], notes: ArrayLike = 0) -> None:
         """Record one step of every game. `obs_now` differs from `step.next_obs` after a reset."""
         games = np.arange(len(action))
         at = games, self._newest % self._slots
-        self._action[at], self._reward[at] = action, step.reward
+        self._action[at], self._reward[at], self._notes[at] = action, step.reward, notes
         self._terminated[at], self._acted[at] = step.terminated, True
         self._push(games, step.next_obs)
         self._push(games[step.ended], obs_now[step.ended])
@@ -58,12 +72,21 @@ class Replay:
             redraw = ~self._acted[game, slot]
         return game, slot
 
-    def sample(self, size: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
+    def walk(self, size: int, length: int, rng: np.random.Generator, frames: int = 1) -> Walk:
         game, first = self._choose(size, rng)
-        slot, reward, discount = first.copy(), np.zeros(size, np.float32), np.ones(size, np.float32)
-        for _ in range(n_step):
-            going = self._acted[game, slot]
-            reward += going * discount * self._reward[game, slot]
-            discount *= np.where(going, gamma * ~self._terminated[game, slot], 1).astype(np.float32)
-            slot = (slot + going) % self._slots
-        return Batch(self._obs[game, first], self._action[game, first], reward, discount, self._obs[game, slot])
+        at = game[:, None], (first[:, None] + np.arange(length)) % self._slots
+        acted = np.logical_and.accumulate(self._acted[at], 1)
+        return Walk(
+            self._obs[at[0], at[1][:, :frames]],
+            self._action[at],
+            self._reward[at] * acted,
+            self._notes[at] * acted[..., None],
+            acted,
+            np.asarray((self._terminated[at] & acted).any(1)),
+            self._obs[game, (first + acted.sum(1)) % self._slots],
+        )
+
+    def sample(self, size: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
+        walk, powers = self.walk(size, n_step, rng), np.float32(gamma) ** np.arange(n_step + 1, dtype=np.float32)
+        discount = powers[walk.acted.sum(1)] * ~walk.terminated
+        return Batch(walk.obs[:, 0], walk.action[:, 0].copy(), walk.reward @ powers[:-1], discount, walk.next_obs)

@@ -9,33 +9,46 @@ from typing import Any
 
 import torch
 
-from robustbench_rl.agents.policy import ModulePolicy
+from robustbench_rl.agents.kinds import policy_of
 from robustbench_rl.devices import default_workers, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.selection import selection_score
 from robustbench_rl.files import claim_folder, read_json, write_json
-from robustbench_rl.networks.architecture import NATURE_CONVS, Head
-from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.architecture import NATURE_CONVS
+from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.schema import differences
+from robustbench_rl.training.agent_settings import learner_name
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.distill import Distiller
 from robustbench_rl.training.dqn import DQN
-from robustbench_rl.training.fresh import architecture_for, fresh_network
+from robustbench_rl.training.fresh import fresh_network
+from robustbench_rl.training.iqn import IQN
 from robustbench_rl.training.learner import Learner
 from robustbench_rl.training.loop import CHECKPOINT_FILE, CurveRow, run_learner
+from robustbench_rl.training.muzero import MuZero
 from robustbench_rl.training.parents import parent_network
+from robustbench_rl.training.periodic import periodic_score
 from robustbench_rl.training.ppo import PPO
 from robustbench_rl.training.presets import resolve_settings
-from robustbench_rl.training.settings import Settings, learner_name
+from robustbench_rl.training.rnd import RNDPPO
+from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.world_model.learner import WorldModel
 from robustbench_rl.zoo.cards import Training
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.saving import save_model
 
 TRAIN_FORMAT = 1
 MANIFEST = "train.json"
-LEARNERS: Mapping[str, type[Learner[Any]]] = {"dqn": DQN, "ppo": PPO, "distill": Distiller}
+LEARNERS: Mapping[str, type[Learner[Any]]] = {
+    "dqn": DQN,
+    "ppo": PPO,
+    "iqn": IQN,
+    "rnd-ppo": RNDPPO,
+    "muzero": MuZero,
+    "world-model": WorldModel,
+    "distill": Distiller,
+}
 
 
 def settings_for(agent: str, env: EnvSpec, parent: Model | None, chosen: Mapping[str, Any]) -> Settings:
@@ -58,35 +71,30 @@ class TrainingRun:
 
     def __call__(self) -> Iterator[CurveRow]:
         with repeatable():
-            network = self._first_network()
-        large = bool(network.architecture.impala) or network.architecture.convs == NATURE_CONVS
+            network = parent_network(self.parent, self.agent) if self.parent else fresh_network(self.env, self.settings)
+        large = bool(network.architecture.impala) or len(network.architecture.convs) >= len(NATURE_CONVS)
         threads = self.threads or (default_workers(self.device) if large else 1)
         with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
-            self._record_request()
-            yield from self._train(network, Checkpoint.read(self.folder / CHECKPOINT_FILE))
+            request, checkpoint = self._checked_request(), Checkpoint.read(self.folder / CHECKPOINT_FILE)
+            kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
+            learner = kind(network, self.env, self.settings, self.device, checkpoint.progress.steps)
+            with closing(learner.games):
+                write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
+                yield from self._train(learner, checkpoint)
 
-    def _train(self, network: Network, checkpoint: Checkpoint) -> Iterator[CurveRow]:
-        kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
-        learner = kind(network, self.env, self.settings, self.device, checkpoint.progress.steps)
-        network = learner.network  # a distilled student need not be the network that was given
-        with closing(learner.games):
-            checkpoint.restore(learner)
-            best_saved = 0
-            for row in run_learner(learner, checkpoint, self.folder, self._score):
-                if checkpoint.progress.best_steps != best_saved:
-                    best_saved = self._save_best(network, checkpoint)
-                yield row
+    def _train(self, learner: Learner[Any], checkpoint: Checkpoint) -> Iterator[CurveRow]:
+        network, best_saved = learner.network, 0  # a distilled student need not be the network that was given
+        checkpoint.restore(learner)
+        learner.open(self.folder)
+        for row in run_learner(learner, checkpoint, self.folder, self._score):
+            if checkpoint.progress.best_steps != best_saved:
+                best_saved = self._save_best(network, checkpoint)
+            yield row
+        learner.finish()
         self._save_best(network, checkpoint)
         self._save("model", network, learner.steps)
 
-    def _first_network(self) -> Network:
-        if self.parent:
-            return parent_network(self.parent, self.agent)
-        dueling = self.settings.plain().get("dueling")
-        head: Head = "actor-critic" if self.agent == "ppo" else "dueling" if dueling else "plain"
-        return fresh_network(architecture_for(self.settings.network, head, self.env), self.env, self.settings)
-
-    def _record_request(self) -> None:
+    def _checked_request(self) -> dict[str, Any]:
         request = {
             "format": TRAIN_FORMAT,
             "agent": self.agent,
@@ -102,13 +110,13 @@ class TrainingRun:
             raise UsageError(
                 f"{self.folder} already holds a model, which training would replace. Choose another --out."
             )
-        write_json(self.folder / MANIFEST, request)
+        return request
 
-    def _score(self, network: Network) -> float:
-        model = Model(self.folder.name, self.env, ModulePolicy(network), self.agent, "")
-        return selection_score(model, self.settings.eval_episodes, self.device)
+    def _score(self, network: CardNetwork) -> float:
+        model = Model(self.folder.name, self.env, policy_of(network), self.agent, "")
+        return periodic_score(model, self.settings, self.device)
 
-    def _save_best(self, network: Network, checkpoint: Checkpoint) -> int:
+    def _save_best(self, network: CardNetwork, checkpoint: Checkpoint) -> int:
         progress = checkpoint.progress
         if checkpoint.best:
             best = copy.deepcopy(network)
@@ -116,7 +124,7 @@ class TrainingRun:
             self._save("best", best, progress.best_steps, "The weights that scored best in the periodic evaluations.")
         return progress.best_steps
 
-    def _save(self, stem: str, network: Network, steps: int, note: str | None = None) -> None:
+    def _save(self, stem: str, network: CardNetwork, steps: int, note: str | None = None) -> None:
         entry = Training(
             command=self.command,
             steps=steps,

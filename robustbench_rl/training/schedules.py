@@ -36,7 +36,3 @@ def eps_at(settings: Settings, step: int) -> float:
 def kappa_at(settings: Settings, step: int) -> float:
     end = settings.kappa if settings.kappa_end is None else settings.kappa_end
     return linear(settings.kappa, end, step / settings.steps)
-
-
-def lr_at(settings: Settings, step: int) -> float:
-    return settings.lr * linear(1, settings.lr_end, step / settings.steps)

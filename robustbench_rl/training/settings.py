@@ -1,21 +1,22 @@
-"""Every training setting, with its default and its help text. Imports no torch."""
+"""The training settings that all learners share, with defaults and help texts. Imports no torch."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from robustbench_rl.eps import Eps
-from robustbench_rl.errors import unknown
 from robustbench_rl.schema import Record
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Robust = Literal["none", "at", "radial", "distill"]
-NetworkName = Literal["tiny", "narrow", "small", "nature", "impala", "mlp"]
+NetworkName = Literal["tiny", "narrow", "small", "nature", "impala", "vae", "mlp"]
 
 
 class Settings(Record):
     """What all learners share."""
+
+    ROBUST: ClassVar[bool] = True  # whether the learner has robust losses
+    SHAPE: ClassVar[tuple[str, ...]] = ("network",)  # settings that a parent's network fixes
 
     steps: PositiveInt = 500_000
     """Environment steps to train for."""
@@ -28,7 +29,7 @@ class Settings(Record):
     levels: PositiveInt = 200
     """Procgen: train on levels 0 to this number less one."""
     max_steps: PositiveInt | None = None
-    """Cut training episodes off after this many steps (default: the game's own limit, or 10000)."""
+    """Step limit of episodes in training and its evaluations (default: the game's own limit, or 10000)."""
     batch_size: PositiveInt = 64
     """Samples in one update."""
     lr: PositiveFloat = 4e-4
@@ -41,10 +42,16 @@ class Settings(Record):
     """Gradients are scaled down to this norm."""
     gamma: Share = 0.99
     """Discount."""
+    shaping: NonNegativeFloat = 0
+    """PushBlock: weight of the potential-based shaping added to the rewards that are learnt from."""
     eval_every: NonNegativeInt = 0
     """Steps between greedy evaluations that choose the `best` weights; 0 for none."""
     eval_episodes: PositiveInt = 30
     """Episodes in each of those evaluations."""
+    eval_steps: PositiveInt | None = None
+    """In place of eval_episodes: count the episodes that, one after another, end within this many steps."""
+    eval_explore: Share = 0
+    """Chance of a random action in those evaluations."""
 
     robust: Robust = "none"
     """Robust loss: adversarial examples, interval bounds, or distilling the parent through bounds."""
@@ -83,71 +90,6 @@ class Settings(Record):
             raise ValueError("ramp_start is after ramp_end. Swap them.")
         return self
 
-
-class ReplaySettings(Settings):
-    """What learners that train from stored steps share."""
-
-    buffer_size: Annotated[int, Field(ge=100)] = 100_000
-    """Steps that the replay buffer holds."""
-    learning_starts: PositiveInt = 5_000
-    """Steps collected before the first update."""
-    train_every: PositiveFloat = 4
-    """Environment steps for each update."""
-    explore_start: Share = 1.0
-    """Chance of a random action at the start."""
-    explore_end: Share = 0.01
-    """Chance of a random action after explore_steps."""
-    explore_steps: PositiveInt = 60_000
-    """Steps over which exploration falls."""
-    explore_repeat: Annotated[float, Field(ge=1)] = 1
-    """Mean number of steps for which a random action is held."""
-
-
-class DQNSettings(ReplaySettings):
-    n_step: PositiveInt = 3
-    """Rewards summed before bootstrapping."""
-    target_every: PositiveInt = 2_000
-    """Environment steps between copies to the target network."""
-    dueling: bool = True
-    """Whether a new network has value and advantage streams."""
-
-
-class DistillSettings(ReplaySettings):
-    student: NetworkName | Literal["gated"] | None = None
-    """Distillation: the network to train (default: the parent's). It is new unless the parent is one."""
-    merge_frames: bool = False
-    """Distillation: give one action to frames that an attacker can make look alike. Slow beyond 20,000 frames."""
-    margin_scale: PositiveFloat = 20.0
-    """Distillation: factor on the bounded score gaps inside the cross-entropy."""
-    gap_floor: NonNegativeFloat = 0.1
-    """Distillation: least weight of a wrong action, relative to the teacher's mean gap."""
-    student_share: Share = 0.25
-    """Distillation: share of the games that the student plays."""
-
-
-class PPOSettings(Settings):
-    rollout_steps: PositiveInt = 128
-    """Steps of each game between updates."""
-    epochs: PositiveInt = 3
-    """Passes over each rollout."""
-    gae_lambda: Share = 0.95
-    """Lambda of generalised advantage estimation."""
-    clip: PositiveFloat = 0.2
-    """Clip range of the probability ratio and of the value."""
-    entropy_weight: NonNegativeFloat = 0.01
-    """Weight of the entropy bonus."""
-    value_weight: NonNegativeFloat = 0.5
-    """Weight of the value loss."""
-    rewards: Literal["normalise", "clip", "raw"] = "normalise"
-    """How rewards are scaled for learning."""
-
-
-AGENTS: Mapping[str, type[Settings]] = {"dqn": DQNSettings, "ppo": PPOSettings}
-LEARNER_SETTINGS: Mapping[str, type[Settings]] = {**AGENTS, "distill": DistillSettings}
-
-
-def learner_name(agent: str, values: Mapping[str, Any]) -> str:
-    """Distillation trains any kind of agent in the same way, so it is a learner of its own."""
-    if agent not in AGENTS:
-        raise unknown("agent", agent, AGENTS)
-    return "distill" if values.get("robust") == "distill" else agent
+    def head(self, extra_inputs: int) -> dict[str, Any]:
+        """The fields of a new network's Architecture that go beyond its trunk."""
+        return {"head": "plain"}

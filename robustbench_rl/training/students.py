@@ -10,12 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.networks.architecture import Head
 from robustbench_rl.networks.layers import Centre, Gate
-from robustbench_rl.networks.network import Network
-from robustbench_rl.seeds import derive
-from robustbench_rl.training.fresh import architecture_for, random_play
-from robustbench_rl.training.settings import DistillSettings
+from robustbench_rl.networks.network import Network, he_initialise
+from robustbench_rl.training.agent_settings import DistillSettings
+from robustbench_rl.training.fresh import architecture_for, random_play, seeded
 
 _FILTER_WEIGHT = 0.5
 
@@ -24,10 +22,9 @@ def student_of(parent: Network, env: EnvSpec, settings: DistillSettings) -> Netw
     """The parent itself, unless the settings ask for another kind of network."""
     student = parent
     if settings.student:
-        head: Head = "actor-critic" if parent.architecture.head == "actor-critic" else "plain"
+        head = {"head": "plain" if parent.architecture.head == "dueling" else parent.architecture.head}
         if (architecture := architecture_for(settings.student, head, env)) != parent.architecture:
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
-                torch.manual_seed(derive(settings.seed, "weights"))
+            with seeded(settings.seed, "weights"), torch.no_grad():
                 student = Network(architecture)
                 _initialise(student, random_play(env, settings), settings.eps_start / 255)
     if isinstance(gate := student.trunk[0], Gate):
@@ -36,11 +33,7 @@ def student_of(parent: Network, env: EnvSpec, settings: DistillSettings) -> Netw
 
 
 def _initialise(student: Network, seen: Tensor, eps: float) -> None:
-    for layer in student.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-            # With torch's own initialisation the biases drown small sprites, and every unit dies.
-            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
-            nn.init.zeros_(layer.bias)
+    he_initialise(student)
     first, second = student.trunk[0], student.trunk[1]
     background = seen.median(0).values
     if isinstance(first, Gate):

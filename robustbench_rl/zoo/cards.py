@@ -1,6 +1,5 @@
 """Model cards: all that is needed to rebuild an agent from its weights. Imports no torch."""
 
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,7 +9,7 @@ from pydantic import Field
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.schema import Record, read_toml
+from robustbench_rl.schema import Record, bundled_files, read_toml
 
 CARD_FORMAT = 1
 
@@ -61,5 +60,4 @@ def write_card(path: Path, card: Card) -> None:
 
 def zoo_cards() -> dict[str, Path]:
     """The card of every model that can be asked for by name."""
-    folder = Path(str(resources.files("robustbench_rl.bundled_models")))
-    return dict(sorted((path.stem, path) for path in folder.glob("*.toml")))
+    return bundled_files("models")

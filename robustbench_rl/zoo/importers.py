@@ -7,7 +7,7 @@ from torch import Tensor
 
 from robustbench_rl.envs.base import Preprocessing
 from robustbench_rl.errors import UsageError
-from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
+from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture, Head
 from robustbench_rl.networks.network import Network
 
 Tensors = Mapping[str, Tensor]
@@ -66,11 +66,29 @@ def _procgen(tensors: Tensors) -> Imported:
     return Imported(_fill(architecture, split, [*layers, "model.14", "logits", "value"]), "ppo", "procgen", None)
 
 
+def _pfrl(tensors: Tensors, head: Head, layers: list[str]) -> Network:
+    actions, hidden = tensors[f"{layers[-1]}.weight"].shape
+    architecture = Architecture(obs_shape=(4, 84, 84), actions=actions, head=head, convs=NATURE_CONVS, hidden=(hidden,))
+    return _fill(architecture, tensors, layers)
+
+
+def _pfrl_iqn(tensors: Tensors) -> Imported:
+    layers = ["psi.0", "psi.2", "psi.4", "phi.0.linear", "f.0", "f.2"]
+    return Imported(_pfrl(tensors, "quantile", layers), "iqn", "atari", "pfrl")
+
+
+def _pfrl_dqn(tensors: Tensors) -> Imported:
+    layers = ["0.layers.0", "0.layers.1", "0.layers.2", "0.output", "1"]
+    return Imported(_pfrl(tensors, "plain", layers), "dqn", "atari", "pfrl")
+
+
 # By a key that only this format has.
 IMPORTERS: dict[str, tuple[str, Callable[[Tensors], Imported]]] = {
     "cnn.0.weight": ("Atari dueling", _atari_dueling),
     "model.9.weight": ("Atari v1", _atari_v1),
     "model.16.weight": ("Procgen", _procgen),
+    "psi.0.weight": ("PFRL IQN", _pfrl_iqn),
+    "0.layers.0.weight": ("PFRL DQN", _pfrl_dqn),
 }
 
 

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from robustbench_rl import factories
-from robustbench_rl.agents.policy import ModulePolicy, as_policy
+from robustbench_rl.agents.kinds import build_network, policy_of
+from robustbench_rl.agents.policy import as_policy
 from robustbench_rl.envs.base import EnvSpec, Preprocessing
 from robustbench_rl.envs.names import canonical, family, game
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError, unknown
-from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import file_hash, read_tensors
 from robustbench_rl.zoo.importers import import_checkpoint
@@ -27,6 +28,7 @@ Source = str | os.PathLike[str] | nn.Module | Model
 # A file with such a name is better known by its folder.
 _GENERIC_STEMS = {"model", "model_final"}
 _MAX_NAME_LENGTH = 200
+_RUN_WEIGHTS = {"best": "best.toml", "final": "model.toml"}
 
 
 def load_models(sources: Iterable[Source], options: LoadOptions) -> list[Model]:
@@ -89,6 +91,10 @@ def _load(source: Source, options: LoadOptions) -> Model:
         if os.path.exists(path / "model.toml") and read_card(path / "model.toml").sha256 != read_card(card).sha256:
             raise UsageError(f"'{text}' is both a zoo model and a folder. Write ./{text} for the folder.")
         return _from_card(card, card.stem, options)
+    if path.name in _RUN_WEIGHTS and not os.path.exists(path) and os.path.exists(path.parent / "train.json"):
+        path = path.with_name(_RUN_WEIGHTS[path.name])
+        if not path.exists():
+            raise UsageError(f"There is no {path}. Best weights need --eval-every, and final ones a finished run.")
     if os.path.isdir(path):
         if not (path / "model.toml").exists():
             raise UsageError(f"The folder {path} has no model.toml. If it is a training run, let that finish first.")
@@ -121,17 +127,17 @@ def _from_file(path: Path, options: LoadOptions) -> Model:
             raise UsageError(f"{path} needs --preprocessing {imported.preprocessing}. Leave that option out.")
     architecture = imported.network.architecture
     check_fit(str(path), architecture.obs_shape, architecture.actions, env)
-    return Model(name, env, ModulePolicy(imported.network), imported.agent, sha256)
+    return Model(name, env, policy_of(imported.network), imported.agent, sha256)
 
 
 def _from_card(path: Path, name: str, options: LoadOptions) -> Model:
     card = read_card(path)
     env = _adapted(name, card.env, options)
     check_fit(name, card.architecture.obs_shape, card.architecture.actions, env)
-    return Model(name, env, ModulePolicy(_network(path, card, options)), card.agent, card.sha256, card.history)
+    return Model(name, env, policy_of(_network(path, card, options)), card.agent, card.sha256, card.history)
 
 
-def _network(path: Path, card: Card, options: LoadOptions) -> Network:
+def _network(path: Path, card: Card, options: LoadOptions) -> CardNetwork:
     weights = path.with_suffix(".safetensors")
     if card.download:
         from robustbench_rl.zoo.downloads import fetch
@@ -143,7 +149,7 @@ def _network(path: Path, card: Card, options: LoadOptions) -> Network:
     if card.download:
         return import_checkpoint(tensors, str(weights)).network
     with torch.device("meta"):  # allocate nothing until the weights have shown the card to be true
-        network = Network(card.architecture)
+        network = build_network(card.architecture)
     try:
         network.load_state_dict({key: value.float().clone() for key, value in tensors.items()}, assign=True)
     except RuntimeError:
@@ -164,7 +170,10 @@ def new_env(options: LoadOptions, atari_default: Preprocessing | None, who: str)
         raise UsageError(f"{who} does not say which game it plays. Name one with --env.")
     env_id = canonical(options.env)
     preprocessing = options.preprocessing or (atari_default if family(env_id) == "atari" else None)
-    return describe(EnvSpec(id=env_id, preprocessing=preprocessing, low=options.obs_low, high=options.obs_high)).spec
+    spec = EnvSpec(
+        id=env_id, preprocessing=preprocessing, frames=options.frames, low=options.obs_low, high=options.obs_high
+    )
+    return describe(spec).spec
 
 
 def _adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
@@ -173,7 +182,7 @@ def _adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
     if game(env_id) != game(own.id):
         raise UsageError(f"{name} was trained on {own.id}, not on {env_id}. Leave out --env, or pass that game.")
     spec = describe(own.model_copy(update={"id": env_id})).spec
-    asked = options.preprocessing or options.obs_low or options.obs_high
+    asked = options.preprocessing or options.frames or options.obs_low or options.obs_high
     if asked and new_env(options.model_copy(update={"env": env_id}), own.preprocessing, name) != spec:
-        raise UsageError(f"{name} has its own preprocessing. Leave out --preprocessing, --obs-low and --obs-high.")
+        raise UsageError(f"{name} has its own preprocessing. Leave out the options that set it.")
     return spec

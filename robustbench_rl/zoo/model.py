@@ -24,7 +24,7 @@ class Model:
     name: str
     env: EnvSpec
     policy: Policy
-    agent: str  # "dqn", "ppo", or "own" for a user's policy
+    agent: str  # as `train --agent` names it, or "own" for a user's policy
     sha256: str
     history: tuple[Training, ...] = ()
 

@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
-from robustbench_rl.envs.base import Preprocessing
+from robustbench_rl.envs.base import FrameCount, Preprocessing
 from robustbench_rl.schema import Record
 
 
 class LoadOptions(Record):
     env: str | None = None
-    """The game: PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch or a Gymnasium id. A card supplies it."""
+    """The game: PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch, PushBlock or a Gymnasium id."""
     preprocessing: Preprocessing | None = None
     """Atari frames for your own policy (default: standard) or a new network (default: bcl)."""
+    frames: FrameCount | None = None
+    """Atari: how many of those frames are stacked (default: 4 for standard and pfrl, else 1)."""
     obs_low: tuple[float, ...] | None = None
     """Vector observations: the value that maps to 0, or one for each entry."""
     obs_high: tuple[float, ...] | None = None

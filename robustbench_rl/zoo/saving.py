@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
-from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.zoo.cards import Card, Training, write_card
 
 
@@ -17,7 +17,7 @@ def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = N
     return safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, metadata)
 
 
-def save_model(path: Path, network: Network, agent: str, env: EnvSpec, history: Sequence[Training]) -> None:
+def save_model(path: Path, network: CardNetwork, agent: str, env: EnvSpec, history: Sequence[Training]) -> None:
     """Write the card at `path` and the weights beside it. The card goes last: it marks the model whole."""
     weights = serialise(network.state_dict())
     card = Card(

@@ -1,0 +1,30 @@
+"""Implicit quantile networks (Dabney et al., 2018): DQN with another loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robustbench_rl.networks.network import Network
+from robustbench_rl.training.agent_settings import IQNSettings
+from robustbench_rl.training.dqn import DQN, Sample
+
+
+def quantile_huber_loss(predicted: Tensor, taus: Tensor, targets: Tensor, huber: float) -> Tensor:
+    """`predicted` [B, N] are the returns at the quantiles `taus` [B, N], and `targets` [B, M] are samples."""
+    predicted, targets = torch.broadcast_tensors(predicted[:, :, None], targets[:, None, :])
+    weight = (taus[:, :, None] - (targets < predicted).float()).abs()
+    return (weight * F.smooth_l1_loss(predicted, targets, reduction="none", beta=huber)).mean(2).sum(1).mean()
+
+
+class IQN(DQN[IQNSettings]):
+    def standard_loss(self, sample: Sample) -> tuple[Tensor, Tensor | None, Tensor]:
+        rows = torch.arange(len(sample.obs), device=self.device)
+
+        def returns(network: Network, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+            taus = torch.rand(len(obs), self.settings.train_quantiles, generator=self.generator, device=self.device)
+            return network.quantile_values(obs, taus)[rows, :, action], taus
+
+        ahead, _ = returns(self.target, sample.next_obs, sample.next_action)
+        targets = sample.reward[:, None] + sample.discount[:, None] * ahead
+        predicted, taus = returns(self.network, sample.obs, sample.action)
+        return quantile_huber_loss(predicted, taus, targets, self.settings.huber), None, targets.mean(1)

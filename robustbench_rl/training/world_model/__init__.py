@@ -1,0 +1,1 @@
+"""Training a World Model, stage by stage."""
