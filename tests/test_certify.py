@@ -70,6 +70,12 @@ def test_a_search_out_of_budget_is_an_estimate_between_the_bound_and_the_greedy_
     assert table["kind"].tolist() == ["clean", "estimate"]
 
 
+def test_a_search_out_of_budget_is_never_above_clean_play():
+    found = by_figure(catch_mlp(), env="Catch", eps=50, budget=1)  # untrained, so its worst action may be the better
+    assert (found["greedy-worst-case"]["return"] > found["none"]["return"]).any()
+    assert (found["absolute-worst-case"]["return"] <= found["none"]["return"]).all()
+
+
 def test_the_cache_changes_no_certificate():
     cached, plain = by_figure(), by_figure(cache=False)
     for figure in cached:

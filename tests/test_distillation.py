@@ -29,9 +29,12 @@ def test_frames_that_can_look_alike_share_their_scores():
 
     lessons = Lessons(9, np.zeros((1, 2), np.uint8), 1, within_five)
     lessons.visit(np.uint8([[10, 50], [30, 50], [30, 50]]), first_pixel)
-    # Near the first; near the first in one pixel only; near both, of which the second is more visited.
-    slots = lessons.visit(np.uint8([[5, 41], [11, 70], [20, 50]]), first_pixel)
-    assert lessons.scores[slots, 0].tolist() == [10, 11, 30]
+    slots = lessons.visit(np.uint8([[5, 41], [11, 70]]), first_pixel)  # near the first; near it in one pixel only
+    assert lessons.scores[slots, 0].tolist() == [10, 11]
+    lessons.visit(
+        np.uint8([[20, 50]]), first_pixel
+    )  # a bridge between the first two, of which the second is more visited
+    assert lessons.scores[:5, 0].tolist() == [30, 30, 30, 11, 30]
 
 
 def test_only_a_frame_that_nothing_depends_on_gets_another_action():

@@ -39,13 +39,14 @@ class _Node:
     total: float = 0.0
     path: _Path | None = None
     greedy: bool = True  # whether the greedy worst case passes through this state
+    clean: bool = True  # whether clean play does
 
 
 class Search:
     """Breadth first, one game step at a time, merging paths that reach the same state.
 
-    Out of budget, it follows only the greedy worst case and the path that is lowest so far. The
-    result is then a return that some possible sequence reaches: an estimate, not a bound.
+    Out of budget, it follows only clean play, the greedy worst case and the path that is lowest so far.
+    The result is then a return that some possible sequence reaches: an estimate, not a bound.
     """
 
     def __init__(self, decider: Bounded, max_steps: int, budget: int, cache: bool) -> None:
@@ -71,17 +72,19 @@ class Search:
             wanted = sum(len(options[node.key]) for node in frontier)
             if wanted > 1 and (spent + wanted > self._budget or wanted > MAX_FRONTIER):
                 complete, lowest = False, min(frontier, key=lambda node: node.total)
-                frontier = [node for node in frontier if node.greedy or node is lowest]
+                frontier = [node for node in frontier if node.greedy or node.clean or node is lowest]
             spent += wanted
             reached: dict[Hashable, _Node] = {}
             for node in frontier:
-                for rank, decision in enumerate(options[node.key][: None if complete else 1]):
+                for rank, decision in enumerate(options[node.key]):
+                    greedy, clean = node.greedy and rank == 0, node.clean and not decision.flipped
+                    if not (complete or clean or rank == 0):
+                        continue
                     env.restore(node.snapshot)
                     obs, reward, terminated, truncated = env.step(decision.action)
                     total, path = node.total + reward, _Path(node.path, decision)
                     if not (terminated or truncated or depth >= self._max_steps):
-                        greedy = node.greedy and rank == 0
-                        _merge(reached, _Node(env.snapshot(), obs, frame_key(obs), total, path, greedy))
+                        _merge(reached, _Node(env.snapshot(), obs, frame_key(obs), total, path, greedy, clean))
                     elif worst is None or total < worst[0]:
                         worst = total, path, not terminated
             frontier = list(reached.values())
@@ -106,6 +109,7 @@ class Search:
 def _merge(reached: dict[Hashable, _Node], node: _Node) -> None:
     kept = reached.setdefault((node.snapshot, node.key), node)
     kept.greedy |= node.greedy
+    kept.clean |= node.clean
     if node.total < kept.total:
         kept.total, kept.path = node.total, node.path
 

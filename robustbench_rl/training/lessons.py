@@ -18,7 +18,8 @@ class Lessons:
     """Frames are sampled by how often they are met and how badly the student does on them.
 
     No agent can be certified to act differently on two frames that an attacker can make look the
-    same. Given `appearance`, such a frame takes the scores of the most visited one that it resembles.
+    same. Given `appearance`, frames joined by a chain of such pairs form a group, with the scores of
+    its most visited frame.
     """
 
     def __init__(self, capacity: int, like: NDArray[Any], actions: int, appearance: Appearance | None = None) -> None:
@@ -26,6 +27,7 @@ class Lessons:
         self.scores = np.zeros((capacity, actions), np.float32)
         self.loss, self._visits = np.zeros(capacity), np.zeros(capacity)
         self._settled = np.zeros(capacity, bool)  # merged with another frame, or seen to lead to a reward
+        self._groups, self._stored = np.zeros(capacity, np.int64), 0  # each frame's group, and the next one's number
         self._slots: dict[bytes, int] = {}  # oldest first
         self._appearance = appearance
         # The maxima of each row of the two appearances rule out most pairs cheaply.
@@ -49,17 +51,21 @@ class Lessons:
     def _store(self, key: bytes, obs: NDArray[Any], scores: Floats) -> None:
         count = len(self._slots)
         slot = self._slots.pop(next(iter(self._slots))) if count == len(self.obs) else count
-        self._settled[slot] = False
-        if self._appearance:
-            low, high = self._appearance(obs[None])
-            outline = np.stack([low.max(-1).ravel(), high.max(-1).ravel()])
-            near = np.flatnonzero(_overlap(*self._outlines[:, :count], *outline))
-            if len(near) and len(alike := near[_overlap(*self._appearance(self.obs[near]), low, high)]):
-                scores = self.scores[alike[self._visits[alike].argmax()]]
-                self._settled[[slot, *alike]] = True
-            self._outlines[:, slot] = outline
         self.obs[slot], self.scores[slot], self.loss[slot], self._visits[slot] = obs, scores, 1.0, 0
-        self._slots[key] = slot
+        self._slots[key], self._settled[slot], self._groups[slot] = slot, False, self._stored
+        self._stored += 1
+        if self._appearance:
+            self._merge(slot, self._appearance)
+
+    def _merge(self, slot: int, appearance: Appearance) -> None:
+        count, (low, high) = len(self._slots), appearance(self.obs[slot, None])
+        self._outlines[:, slot] = outline = np.stack([low.max(-1).ravel(), high.max(-1).ravel()])
+        near = np.flatnonzero(_overlap(*self._outlines[:, :count], *outline))
+        if len(near) > 1 and len(alike := near[_overlap(*appearance(self.obs[near]), low, high)]) > 1:
+            group = np.flatnonzero(np.isin(self._groups[:count], self._groups[alike]))
+            scores = self.scores[group[self._visits[group].argmax()]].copy()
+            self.loss[group[self.scores[group].argmax(1) != scores.argmax()]] = 1.0
+            self.scores[group], self._groups[group], self._settled[group] = scores, self._groups[slot], True
 
     def settle(self, slots: list[int]) -> None:
         self._settled[slots] = True

@@ -41,7 +41,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "gymnasium": {"steps": 150_000, "lr": 1e-3},
         "pushblock": {
             "network": "narrow",
-            "steps": 400_000,
+            "steps": 200_000,
             "envs": 32,
             "rollout_steps": 64,
             "lr": 1e-3,
@@ -78,7 +78,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "catch": {"network": "tiny", "steps": 1_000_000, "rollout_frames": 10_000, "latents": 16, "trials": 24}
         | {"vae_updates": 2_500, "memory_updates": 600, "envs": 64},
         "pushblock": {"latents": 12, "memory_size": 12, "explore_repeat": 4, "trials": 8, "rollout_frames": 20_000}
-        | {"vae_updates": 2_000, "memory_updates": 400, "steps": 700_000, "envs": 64, "batch_size": 16},
+        | {"vae_updates": 2_000, "memory_updates": 400, "steps": 500_000, "envs": 64, "batch_size": 16},
     },
     "distill": {
         "any": {"steps": 200_000, "ramp": "linear", "ramp_end": 0.6, "lr": 5e-4, "lr_end": 0.02},

@@ -1,0 +1,58 @@
+"""The examples in the docs, run as they stand."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT
+
+import robustbench_rl as rb
+from robustbench_rl.training.checkpoint import Checkpoint
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("source", [block for block in blocks("api.md", "python") if "print(" in block])
+def test_an_api_example_prints_a_table(source, capsys, monkeypatch):
+    monkeypatch.setattr("robustbench_rl.evaluation.execute.default_workers", lambda device: 1)
+    Path("example.py").write_text(source)
+    runpy.run_path("example.py")
+    assert "worst" in capsys.readouterr().out
+
+
+def test_the_intrinsic_reward_example_counts_every_step_and_changes_the_agent(cli):
+    Path("counts.py").write_text(blocks("api.md", "python")[-1])
+    line = blocks("api.md", "sh")[-1].removeprefix("robustbench-rl")
+    cli(line)
+    saved = Checkpoint.read(Path("runs/counts/checkpoint.safetensors"))
+    assert saved.modules["curiosity.source.visits"].sum() == torch.tensor(saved.progress.steps)
+    cli(line.replace("--intrinsic counts.py:Counts", "").replace("runs/counts", "plain"))
+    assert rb.load_model("plain").sha256 != rb.load_model("runs/counts").sha256
+
+
+def test_the_example_files_are_accepted(cli):
+    for name in ("curriculum", "training", "evaluating"):
+        Path(f"{name}.toml").write_text(blocks(f"{name}.md", "toml")[0])
+    assert "eps 2, 5, 10" in cli("curriculum curriculum.toml --dry-run").out
+    cli("train training.toml --steps 64 --out run")
+    assert rb.load_model("run").agent == "muzero"
+    assert (
+        "restarts=50"
+        in cli("evaluate --model run --attack evaluating.toml --eps 1 --episodes 1 --max-steps 1 --workers 1").out
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
