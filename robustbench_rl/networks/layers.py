@@ -83,35 +83,33 @@ class MeanOverQuantiles(nn.Module):
         return values.mean(1)
 
 
-_WIDE_TYPES = {16: torch.complex128, 8: torch.int64, 4: torch.int32}  # by size in bytes
+class _Reorder(torch.autograd.Function):
+    """A contiguous copy with all axes but the last in another order.
 
-
-class _SwapAxes(torch.autograd.Function):
-    """A contiguous copy with axes 2 and 3 of five swapped.
-
-    The last axis is short, and copying it as a few wide numbers is many times faster.
+    The last axis is short. On a CPU, NumPy copies it as one wide item many times faster than torch does.
     """
 
     @staticmethod
-    def forward(ctx: Any, blocks: Tensor) -> Tensor:
-        run = blocks.shape[-1] * blocks.element_size()
-        offset = blocks.storage_offset() * blocks.element_size()
-        wide = next((kind for size, kind in _WIDE_TYPES.items() if run % size == offset % size == 0), blocks.dtype)
-        n, rows, a, b, last = blocks.shape
-        swapped = blocks.reshape(-1).view(wide).view(n, rows, a, b, -1).transpose(2, 3)
-        return swapped.reshape(-1).view(blocks.dtype).view(n, rows, b, a, last)
+    def forward(ctx: Any, blocks: Tensor, order: tuple[int, ...]) -> Tensor:
+        ctx.order = order
+        if blocks.device.type != "cpu":
+            return blocks.permute(*order, -1).contiguous()
+        data = blocks.detach().contiguous().view(torch.uint8).numpy()
+        result = blocks.new_empty(*(blocks.shape[axis] for axis in order), blocks.shape[-1])
+        item = f"V{data.shape[-1]}"
+        result.view(torch.uint8).numpy().view(item)[...] = data.view(item).transpose(*order, -1)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return _SwapAxes.forward(ctx, gradients[0])
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _Reorder.apply(gradients[0], tuple(map(ctx.order.index, range(len(ctx.order))))), None
 
 
 def fold(images: Tensor, block: int) -> Tensor:
-    """[N, C, H, W] to [N, block * block * C, H / block, W / block], channels last."""
+    """[N, C, H, W] to [N, C * block * block, H / block, W / block], channels last."""
     n, c, h, w = images.shape
-    blocks = images.permute(0, 2, 3, 1).reshape(n, h // block, block, w // block, block * c)
-    folded: Tensor = _SwapAxes.apply(blocks)
-    return folded.view(n, h // block, w // block, -1).permute(0, 3, 1, 2)
+    folded: Tensor = _Reorder.apply(images.reshape(n, c, h // block, block, w // block, block), (0, 2, 4, 1, 3))
+    return folded.flatten(3).permute(0, 3, 1, 2)
 
 
 def fold_size(layer: nn.Conv2d, images: Tensor) -> int:
