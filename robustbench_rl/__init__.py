@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from robustbench_rl.api import certify, evaluate, load_model
     from robustbench_rl.attacks.base import Attack, Victim
     from robustbench_rl.envs.pushblock_gym import PushBlockEnv
+    from robustbench_rl.results_api import compare, merge_results
     from robustbench_rl.training.intrinsic import IntrinsicReward
     from robustbench_rl.zoo.model import Model
 
@@ -25,8 +26,10 @@ __all__ = [
     "UsageError",
     "Victim",
     "certify",
+    "compare",
     "evaluate",
     "load_model",
+    "merge_results",
 ]
 
 # Imported on first use, so that --help does not wait for torch.
@@ -39,8 +42,10 @@ _HOMES = {
     "PushBlockEnv": "envs.pushblock_gym",
     "Victim": "attacks.base",
     "certify": "api",
+    "compare": "results_api",
     "evaluate": "api",
     "load_model": "api",
+    "merge_results": "results_api",
 }
 
 

@@ -14,10 +14,11 @@ from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.devices import choose_device
 from robustbench_rl.eps import DEFAULT_GRID, parse_typed_eps
-from robustbench_rl.errors import unknown
+from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import Plan, plan_attacks, plan_certificates
-from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure
+from robustbench_rl.evaluation.rollout import Episode
+from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure, WatchSettings
 from robustbench_rl.schema import Record
 from robustbench_rl.zoo.acting import with_acting
 from robustbench_rl.zoo.loading import Source, load, load_models
@@ -84,13 +85,25 @@ def certify(
     return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
 
 
+def watch(model: Source, *, attack: str, eps: float | str, out: Path, **settings: Any) -> Episode:
+    """For the command of that name. Not exported."""
+    from robustbench_rl.evaluation.watch import write_gif
+
+    chosen, attacks, grid = _pick(WatchSettings, settings), resolve_attacks([attack]), _grid(eps)
+    models = _models(model, settings)
+    if len(attacks) != 1 or len(models) != 1 or grid == [0]:
+        raise UsageError("watch shows one model under one attack, such as pgd or lookahead, at an eps above 0.")
+    _, job = plan_attacks(models, attacks, grid, chosen, choose_device(chosen.device)).cells.values()
+    return write_gif(job, out)
+
+
 def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, Any]) -> list[Model]:
     return with_acting(load_models(_many(sources), _pick(LoadOptions, settings)), _pick(ActOptions, settings))
 
 
 def _run(plan: Plan, out: Folder | None, per_episode: bool, progress: bool) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as scratch:
-        leaderboard, episodes = execute(plan, Path(scratch if out is None else out), progress)
+        leaderboard, episodes = execute(plan, Path(scratch if out is None else out), progress, report=out is not None)
     return episodes if per_episode else leaderboard
 
 

@@ -14,7 +14,12 @@ from robustbench_rl.errors import RunError, UsageError
 from robustbench_rl.schema import check_format
 
 # The file by which each kind of output folder is known.
-MANIFESTS = {"run.json": "an evaluation", "train.json": "a training run", "curriculum.json": "a curriculum"}
+MANIFESTS = {
+    "run.json": "an evaluation",
+    "train.json": "a training run",
+    "curriculum.json": "a curriculum",
+    "leaderboard.json": "a merged leaderboard",
+}
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

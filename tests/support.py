@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -13,6 +14,7 @@ from robustbench_rl.agents.policy import as_policy
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.base import Victim
 from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.leaderboard.columns import EPISODE_COLUMNS
 from robustbench_rl.leaderboard.csv_files import read_episodes
 
 CPU = torch.device("cpu")
@@ -74,6 +76,16 @@ def frames_of(model, count, every=1):
             obs = env.reset(seed)
     env.close()
     return torch.cat(seen[::every])
+
+
+def episodes(*cells):
+    """Made-up episode rows, from (model, attack, eps, returns)."""
+    rows = [
+        (model, "Catch", attack, eps, i, i, value, 10, False, 2 * bool(eps), None, None, None, "", f"t{value}", "p1")
+        for model, attack, eps, returns in cells
+        for i, value in enumerate(returns)
+    ]
+    return pd.DataFrame(rows, columns=list(EPISODE_COLUMNS)).astype(EPISODE_COLUMNS)
 
 
 def episodes_in(folder):

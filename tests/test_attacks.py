@@ -8,7 +8,8 @@ from support import flip_rate, frames_of, perturb, plain_pgd, runner_for
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.attacks.ascent import cross_entropy, input_gradient
+from robustbench_rl.attacks.ascent import input_gradient
+from robustbench_rl.attacks.losses import cross_entropy
 from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.attacks.registry import ATTACKS, resolve_attacks
 

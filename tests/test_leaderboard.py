@@ -1,25 +1,19 @@
+import html
 import json
+import re
+from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import episodes_in
+from markdown_it import MarkdownIt
+from support import episodes, episodes_in
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard.columns import EPISODE_COLUMNS
 from robustbench_rl.leaderboard.csv_files import read_episodes, write_table
-from robustbench_rl.leaderboard.summary import confidence_interval, summarise
-from robustbench_rl.leaderboard.tables import as_markdown
-
-
-def episodes(*cells):
-    rows = [
-        (model, "Catch", attack, eps, index, index, value, 10, False, 2 * bool(eps), None, None, f"t{value}", "p1")
-        for model, attack, eps, returns in cells
-        for index, value in enumerate(returns)
-    ]
-    return pd.DataFrame(rows, columns=list(EPISODE_COLUMNS)).astype(EPISODE_COLUMNS)
+from robustbench_rl.leaderboard.summary import suites, summarise
 
 
 def test_a_worked_example():
@@ -36,22 +30,95 @@ def test_a_worked_example():
     assert table.xs("none", level="attack")["rank"].tolist() == [1, 1]
 
 
+def one_row(returns):
+    return summarise(episodes(("a", "none", 0, returns))).iloc[0]
+
+
 @pytest.mark.parametrize("count", [400, 5000])
 def test_the_interval_matches_the_normal_one_for_large_samples(count):
     returns = np.random.default_rng(0).normal(3, 2, count)
     half = 1.96 * returns.std() / count**0.5
-    assert confidence_interval(returns) == pytest.approx((returns.mean() - half, returns.mean() + half), abs=half / 8)
+    expected = [returns.mean() - half, returns.mean() + half]
+    assert one_row(returns)[["ci_low", "ci_high"]].tolist() == pytest.approx(expected, abs=half / 8)
 
 
-@pytest.mark.parametrize("name", ["=1+1", "a|b", "<script>", "'=x", "-3", "NA", "007", 'say "hi", twice; ok'])
-def test_names_stay_text_and_read_back_unchanged(name):
-    rows = episodes((name, "none", 0, [0.1 + 0.2, -1]))
+def test_the_interval_of_a_rare_win_is_the_binomials():
+    # 1 in 20: no win in 36% of resamples, at most 2 in 92.5%, at most 3 in 98.4%.
+    assert one_row([1] + [0] * 19)[["ci_low", "ci_high"]].tolist() == pytest.approx([0, 3 / 20])
+
+
+@pytest.mark.parametrize(
+    ("returns", "iqm"), [([100, 1, 2, -50], 1.5), ([0, 0, 1, 2, 3, 4, 9, 90], 2.5), ([7], 7), ([0, 1, 8], 2)]
+)
+def test_the_interquartile_mean(returns, iqm):
+    assert one_row(returns)["iqm"] == pytest.approx(iqm)
+
+
+def test_share_kept_and_area_with_negative_returns():
+    rows = episodes(("a", "none", 0, [-5, -5]), ("a", "pgd", 10, [-10, -8]), ("a", "pgd", 40, [-21, -21]))
+    rows.loc[0, "random_return"] = -21
+    table = summarise(rows).query("attack != 'worst'")
+    assert table["kept"].tolist() == [1, 0.75, 0]
+    assert table["auc"].tolist()[1:] == [-7, (10 * -7 + 30 * -15) / 40]
+    rows.loc[0, "random_return"] = -5
+    assert summarise(rows)["kept"].isna().all()
+
+
+def test_ranks_show_ties():
+    returns = {"a": [9, 10] * 10, "b": [0, 8] * 10, "c": [3, 4] * 10, "d": [-5, -5]}
+    table = summarise(
+        episodes(*((name, "none", 0, values) for name, values in returns.items()), ("a", "pgd", 1, [-9, -9]))
+    )
+    ranks = table[["rank", "rank_low", "rank_high"]].to_numpy().tolist()
+    assert ranks == [[1, 1, 1]] * 3 + [[2, 2, 3], [3, 2, 3], [4, 4, 4]]
+
+
+def test_a_suite_has_a_row_only_when_all_its_attacks_do():
+    cells = [("a", name, 10, [value] * 2) for value, name in enumerate(reversed(suites()["bcl"]), 1)]
+    table = summarise(episodes(*cells, ("a", "fgsm", 10, [0, 0]), ("b", "pgd", 10, [0, 0]))).query("strongest != ''")
+    expected = [["a", "bcl", 1, "ri-fgsm-multi-t"], ["a", "worst", 0, "fgsm"], ["b", "worst", 0, "pgd"]]
+    assert table[["model", "attack", "mean", "strongest"]].to_numpy().tolist() == expected
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_names_stay_text_in_every_output_and_read_back_unchanged():
+    names = ["=1+1", "a|b", "<script>", "'=x", "-3", "NA", "007", 'say "hi", twice; ok', r"_$\x{%&$"]
+    rows = episodes(
+        *((name, attack, eps, [0.1 + 0.2, -1]) for name in names for attack, eps in (("none", 0), ("pgd", 1)))
+    )
     write_table(Path("rows.csv"), rows)
     assert read_episodes(Path("rows.csv")).equals(rows)
-    assert pd.read_csv("rows.csv", dtype=str, na_filter=False)["model"][0][0] not in "=+-@"
-    line = next(line for line in as_markdown(summarise(rows), []).splitlines() if "none" in line)
-    assert "<" not in line
-    assert line.replace("\\|", "").count("|") == 5
+    assert set(rb.merge_results("rows.csv", out="out")["model"]) == set(names)
+    for file in ("rows.csv", "out/episodes.csv", "out/leaderboard.csv"):
+        assert not pd.read_csv(file, dtype=str, na_filter=False)["model"].str.contains("^[-=+@]").any()
+    assert set(rb.compare("out", "out/leaderboard.csv").dropna(subset=["mean_a", "mean_b"])["model"]) == set(names)
+
+    cells = re.findall(
+        "<td[^>]*>(.*)</td>", MarkdownIt().enable("table").render(Path("out/leaderboard.md").read_text())
+    )
+    assert set(names) <= set(map(html.unescape, cells))
+    assert not any("<" in cell for cell in cells)
+    page = Page("out/index.html")
+    assert set(names) <= set(page.texts)
+    assert page.tags.count("script") == 1
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+    assert set(names) <= set(ElementTree.parse("out/plot-catch.svg").getroot().itertext())
+    latex = Path("out/leaderboard.tex").read_text()
+    assert r"\_\$\textbackslash{}x\{\%\&\$" in latex
+    assert r"a\textbar{}b" in latex
 
 
 SAMPLE = episodes(("a", "pgd", 2.5, [1.5, -2]))
@@ -81,6 +148,8 @@ def test_a_file_that_went_through_a_spreadsheet(resave):
         (lambda text: text + text.splitlines()[1], "line 4: this episode is listed twice"),
         (lambda text: text.replace("flips", "flops"), "one column 'flips'"),
         (lambda text: text[:-12], "line 3"),
+        (lambda text: text.replace(",10,", ",0,"), "line 2: length must be at least 1"),
+        (lambda text: text.replace(",1,1,", ",1,0,"), "line 3: this seed is listed twice"),
         (lambda text: "", "no header row"),
     ],
 )

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from robustbench_rl.agents.tiles import Tiles
-from robustbench_rl.attacks.ascent import cross_entropy, input_gradient
+from robustbench_rl.attacks.ascent import input_gradient
+from robustbench_rl.attacks.losses import cross_entropy
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.frozen import search_copy
 from robustbench_rl.networks.layers import Conv

@@ -47,6 +47,10 @@ class Draws:
         """The same streams for some of the rows. Drawing from them advances the originals."""
         return Draws([self._streams[index] for index in indices], self._device)
 
+    @property
+    def _used(self) -> bool:
+        return any(stream._generator is not None for stream in self._streams)
+
     def _padded(self, size: int) -> "Draws":
         filler = [_Stream(("padding",))] * (size - len(self._streams))
         return Draws([*self._streams, *filler], self._device)

@@ -10,6 +10,8 @@ from robustbench_rl.networks.network import Network
 
 
 class SampledQuantiles(Policy):
+    averaged = True
+
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.module = network

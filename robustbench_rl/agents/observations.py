@@ -14,3 +14,8 @@ def to_tensor(batch: NDArray[Any], device: torch.device | str = "cpu") -> Tensor
         return torch.from_numpy(np.divide(batch, 255, dtype=np.float32))  # several times faster than torch
     obs = torch.from_numpy(batch).to(device)
     return obs.float().div_(255) if obs.dtype == torch.uint8 else obs
+
+
+def to_whole_pixels(obs: Tensor) -> Tensor:
+    """The nearest observations that a screen of bytes can show."""
+    return (obs.detach() * 255).round_().div_(255)

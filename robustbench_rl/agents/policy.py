@@ -15,6 +15,9 @@ class Policy(nn.Module):
     Observations are float32 in [0, 1], of shape [B, ...]. Rows must not affect each other.
     """
 
+    averaged: bool = False
+    """If `act` draws at random: whether `scores` are the mean over its draws. If not, results are flagged."""
+
     def scores(self, obs: Tensor, state: State) -> Tensor:
         """Differentiable [B, A]: Q-values or logits. Attacks work on these."""
         raise NotImplementedError(f"{type(self).__name__} must define scores(obs, state)")
@@ -65,6 +68,8 @@ class _Wrapper(Policy):
 
 class SampledPolicy(_Wrapper):
     """Draws each action from the softmax of a greedy policy's scores."""
+
+    averaged = True
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)

@@ -1,4 +1,4 @@
-"""The one gradient loop, shared by every gradient attack and by adversarial training."""
+"""Sign steps within the box, shared by the BCL attacks and adversarial training."""
 
 from collections.abc import Callable
 
@@ -32,12 +32,6 @@ def ascend(
     return point
 
 
-def cross_entropy(scores: Tensor, action: Tensor) -> Tensor:
-    """The log-odds against `action`, a rising function of its cross-entropy.
-
-    The gradient points the same way as the cross-entropy's, so sign steps are the same. It does
-    not round to zero when the policy is very sure of itself, as the cross-entropy's does.
-    """
-    chosen = action[:, None]
-    others = scores.scatter(1, chosen, torch.finfo(scores.dtype).min)
-    return others.logsumexp(1) - scores.gather(1, chosen).squeeze(1)
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """[B] in the shape that broadcasts against `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1))

@@ -1,15 +1,18 @@
 """The seam between the evaluator and attacks."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.observations import to_whole_pixels
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.ascent import Loss, input_gradient
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.effects import effects_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Victim:
     """[B, A]; False where bounds prove that no perturbation leads to the action."""
     _runner: Runner
     _state: State
+    _env: EnvSpec | None = None
+    _whole_pixels: bool = False
     # Summed on the device and looked at once, after the attack, so that a GPU never has to wait.
     _gradient_sums: list[Tensor] = field(default_factory=list)
 
@@ -30,9 +35,15 @@ class Victim:
         """[B], the best-scored action on the true observations."""
         return self.clean_scores.argmax(1)
 
+    @property
+    def effects(self) -> Tensor:
+        """[A], a number for each action that is equal for actions which do the same in the game."""
+        numbers = effects_of(self._env) if self._env else range(self.clean_scores.shape[1])
+        return torch.tensor(numbers, device=self.clean_scores.device)
+
     def scores(self, obs: Tensor) -> Tensor:
         """The agent's float32 scores [B, A] for these observations."""
-        return self._runner.scores(obs, self._state)
+        return self._runner.scores(self._shown(obs), self._state)
 
     def gradient(self, obs: Tensor, loss: Loss) -> Tensor:
         """The gradient of `loss(scores)`, one value a row, with respect to `obs`.
@@ -40,15 +51,26 @@ class Victim:
         This is the fast path: `loss` sees scores that may be in reduced precision and shifted by a
         constant for each row.
         """
-        slope = input_gradient(lambda point: self._runner.search_scores(point, self._state), loss, obs)
-        total = slope.sum()
-        self._gradient_sums[:] = [sum(self._gradient_sums, total)]
-        return slope
+        return self._scores_and_gradient(obs, loss)[1]
 
     def rows(self, index: Tensor) -> "Victim":
         """The victim for some of the rows. Repeat an index to try several candidates at once."""
         state = None if self._state is None else self._state[index]
-        return Victim(self.clean_scores[index], self.possible[index], self._runner, state, self._gradient_sums)
+        return replace(self, clean_scores=self.clean_scores[index], possible=self.possible[index], _state=state)
+
+    def _scores_and_gradient(self, obs: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
+        found = []
+
+        def scores(point: Tensor) -> Tensor:
+            found.append(self._runner.search_scores(point, self._state))
+            return found[0]
+
+        slope = input_gradient(scores, loss, self._shown(obs))
+        self._gradient_sums[:] = [sum(self._gradient_sums, slope.sum())]
+        return found[0].detach(), slope
+
+    def _shown(self, obs: Tensor) -> Tensor:
+        return to_whole_pixels(obs) if self._whole_pixels else obs
 
     def _check_gradients(self) -> None:
         for total in self._gradient_sums:

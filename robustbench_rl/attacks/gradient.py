@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.ascent import ascend, cross_entropy, limits
+from robustbench_rl.attacks.ascent import ascend, limits
 from robustbench_rl.attacks.base import Attack, Victim
+from robustbench_rl.attacks.losses import cross_entropy
 from robustbench_rl.attacks.restarts import any_other_action, best_of_restarts
 
 

@@ -13,11 +13,13 @@ SUITE_FORMAT = 1
 
 class AttackOptions(Record):
     steps: PositiveInt | None = None
-    """Gradient steps from each start."""
+    """Gradient steps from each start; for square, queries."""
     step_size: PositiveFloat | None = None
     """A share of eps for fgsm and pgd; on the [0, 1] scale for the ri-fgsm attacks."""
     restarts: PositiveInt | None = None
     """Starts to try for each observation."""
+    horizon: PositiveInt | None = None
+    """Game steps for which lookahead holds to one way of steering."""
 
 
 class Entry(AttackOptions):

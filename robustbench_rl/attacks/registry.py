@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from robustbench_rl import factories
+from robustbench_rl.attacks.apgd import APGD_ATTACKS
 from robustbench_rl.attacks.ascent import RI_FGSM_STEP
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.gradient import SignAttack
 from robustbench_rl.attacks.noise import UniformNoise
 from robustbench_rl.attacks.options import AttackOptions, Entry, bundled_suites, read_suite, split_options
 from robustbench_rl.attacks.restarts import lowest_scored_action
+from robustbench_rl.attacks.square import Square
+from robustbench_rl.attacks.steering import Lookahead, Steer
 from robustbench_rl.errors import UsageError, unknown
 
 _RI_FGSM = SignAttack(steps=1, step_size=RI_FGSM_STEP, relative=False, clean_start=False)
@@ -23,12 +26,16 @@ ATTACKS: dict[str, Any] = {
     "ri-fgsm-multi": dataclasses.replace(_RI_FGSM, restarts=1000),
     "ri-fgsm-multi-t": dataclasses.replace(_RI_FGSM, restarts=1000, merit=lowest_scored_action),
     "random": UniformNoise(),
+    **APGD_ATTACKS,
+    "square": Square(),
+    "effect": Steer(),
+    "lookahead": Lookahead(),
 }
 
 
 class NamedAttack(NamedTuple):
     label: str  # as result files show it; includes each setting that is not the default
-    attack: Attack
+    attack: Attack | Lookahead
     definition: dict[str, Any]  # changes whenever the same label would mean another attack
 
 
@@ -84,7 +91,7 @@ def _built_in(entry: Entry, overrides: dict[str, Any]) -> NamedAttack:
 
 def _own(attack: Attack, fallback_label: str, definition: dict[str, Any]) -> NamedAttack:
     label = str(getattr(attack, "name", fallback_label))
-    if _normal(label.split(":")[0]) in ATTACKS:
+    if _normal(label.split(":")[0]) in (*ATTACKS, *bundled_suites()):
         label = f"own-{label}"  # never to be mistaken for the benchmark's attack of that name
     settings = {key: repr(value) for key, value in vars(attack).items() if isinstance(value, int | float | str)}
     return NamedAttack(label, attack, settings | definition)

@@ -36,8 +36,9 @@ def add_shared_flags(parser: Parser) -> None:
 def configure(parser: Parser) -> None:
     parser.add_argument(
         "--attack", nargs="+", action="extend", metavar="A",
-        help="fgsm, pgd, ri-fgsm, ri-fgsm-multi, ri-fgsm-multi-t, random, none, the suite bcl, a suite file, "
-        "or file.py:factory. Default: pgd.",
+        help="The suites standard and bcl; fgsm, pgd, ri-fgsm, ri-fgsm-multi, ri-fgsm-multi-t, apgd-ce, apgd-margin, "
+        "apgd-t, minbest, minq, effect, lookahead, square, random or none; a suite file; or file.py:factory. "
+        "Default: pgd.",
     )  # fmt: skip
     add_shared_flags(parser)
     parser.add_record("playing", EvalSettings)
@@ -56,8 +57,13 @@ def run(arguments: Arguments) -> None:
 
 
 def report(measure: "Callable[..., pd.DataFrame]", arguments: Arguments) -> None:
-    from robustbench_rl.leaderboard.tables import as_text
-
     out = arguments.setdefault("out", DEFAULT_OUT)
-    print(as_text(measure(progress=True, **arguments)))
-    print(f"Wrote episodes.csv, leaderboard.csv and leaderboard.md to {out}")
+    show(measure(progress=True, **arguments), out)
+
+
+def show(leaderboard: "pd.DataFrame", out: Path) -> None:
+    from robustbench_rl.leaderboard.tables import game_tables, notes
+    from robustbench_rl.leaderboard.text_formats import as_text
+
+    print(as_text(game_tables(leaderboard), notes(leaderboard)))
+    print(f"Wrote episodes.csv, leaderboard.csv, leaderboard.md, leaderboard.tex and index.html to {out}")

@@ -8,13 +8,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 
-from robustbench_rl.cli import certify, curriculum, evaluate, models, train
+from robustbench_rl.cli import certify, compare, curriculum, evaluate, leaderboard, models, train, watch
 from robustbench_rl.cli.flags import Parser
 from robustbench_rl.errors import RunError, UsageError, unknown
 from robustbench_rl.memory import keep_freed_memory
 
 PROGRAM = "robustbench-rl"
-COMMANDS = {"evaluate": evaluate, "certify": certify, "train": train, "curriculum": curriculum, "models": models}
+COMMANDS = {
+    "evaluate": evaluate,
+    "certify": certify,
+    "leaderboard": leaderboard,
+    "compare": compare,
+    "watch": watch,
+    "train": train,
+    "curriculum": curriculum,
+    "models": models,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +50,7 @@ def _dispatch(argv: list[str]) -> None:
     name = argv[0] if argv else "--help"
     if name in ("-h", "--help"):
         print(f"usage: {PROGRAM} COMMAND [--help]\n")
-        print("\n".join(f"  {word:12}{command.__doc__}" for word, command in COMMANDS.items()))
+        print("\n".join(f"  {word:13}{command.__doc__}" for word, command in COMMANDS.items()))
     elif name == "--version":
         print(metadata.version(PROGRAM))
     elif name in COMMANDS:

@@ -52,6 +52,7 @@ class Atari(Env):
         self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
         self._buttons = self._ale.getMinimalActionSet()
         self.actions = self._pipeline.actions.get(self._rom, len(self._buttons))
+        self.action_names = tuple(button.name.lower() for button in self._buttons)
         self.obs_shape = (spec.frames or self._pipeline.obs_shape[0], *self._pipeline.obs_shape[1:])
 
     def reset(self, seed: int) -> Observation:
@@ -64,16 +65,26 @@ class Atari(Env):
         self._held = Action.NOOP
         for _ in range(noops):
             self._ale.act(Action.NOOP)
-        frame = self._pipeline.frame(self._screen(), self._rom)
-        if self._pipeline.fire and Action.FIRE in self._buttons:
-            self._press(1)
-            frame, _ = self._press(2)
-        self._frames: tuple[Image, ...] = (frame,) * self.obs_shape[0]
+        self._begin_life(self._pipeline.frame(self._screen(), self._rom))
         return np.stack(self._frames)
 
+    def _begin_life(self, frame: Image) -> float:
+        reward = 0.0
+        if self._pipeline.fire and Action.FIRE in self._buttons:
+            for action in (1, 2):
+                frame, earned = self._press(action)
+                reward += earned
+        older = np.zeros_like(frame) if self._pipeline.blank_start else frame
+        self._frames: tuple[Image, ...] = (*(older,) * (self.obs_shape[0] - 1), frame)
+        return reward
+
     def step(self, action: int) -> Step:
+        lives = self._ale.lives()
         frame, reward = self._press(action)
         self._frames = (*self._frames[1:], frame)
+        if self._pipeline.restarts_lives and 0 < self._ale.lives() < lives:
+            frame, earned = self._press(0)
+            reward += earned + self._begin_life(frame)
         return Step(np.stack(self._frames), reward, self._ale.game_over(with_truncation=False))
 
     def _press(self, action: int) -> tuple[Image, float]:
@@ -88,6 +99,9 @@ class Atari(Env):
 
     def _screen(self) -> Image:
         return self._ale.getScreenRGB() if self._pipeline.colour else self._ale.getScreenGrayscale()
+
+    def upright(self, obs: Image) -> Image:
+        return obs[-1:].swapaxes(1, 2) if self._pipeline.transposed else obs[-1:]
 
     def start_key(self, seed: int) -> Hashable:
         return seed if self._sticky else _noops(np.random.default_rng(seed))

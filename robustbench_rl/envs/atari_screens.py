@@ -31,8 +31,12 @@ def _standard_frame(screen: Image, rom: str) -> Image:
     return cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
 
 
-def _pfrl_frame(screen: Image, rom: str) -> Image:
+def _grey_first_frame(screen: Image, rom: str) -> Image:
     return _standard_frame(cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY), rom)
+
+
+def _cleanrl_frame(screen: Image, rom: str) -> Image:
+    return cv2.cvtColor(_standard_frame(screen, rom), cv2.COLOR_RGB2GRAY)
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,16 @@ class Pipeline:
     pooled: int = 2  # a frame is the maximum of this many screens
     fire: bool = True  # whether to press actions 1 and 2 at the start, in games with FIRE
     actions: Mapping[str, int] = field(default_factory=dict)  # games cut to their first actions
+    transposed: bool = False
+    blank_start: bool = False  # whether the first stack is filled with zeros, not with the first frame
+    restarts_lives: bool = False  # whether a lost life brings an idle step, FIRE and a new stack, as in training
 
 
 PIPELINES = {
-    "bcl": Pipeline(_bcl_frame, (1, 84, 84), actions={"pong": 4, "bank_heist": 6, "road_runner": 6}),
+    "bcl": Pipeline(_bcl_frame, (1, 84, 84), actions={"pong": 4, "bank_heist": 6, "road_runner": 6}, transposed=True),
     "v1": Pipeline(_v1_frame, (1, 80, 80), pooled=3),
     "standard": Pipeline(_standard_frame, (4, 84, 84), colour=False, fire=False),
-    "pfrl": Pipeline(_pfrl_frame, (4, 84, 84), fire=False),
+    "pfrl": Pipeline(_grey_first_frame, (4, 84, 84), fire=False),
+    "sb3": Pipeline(_grey_first_frame, (4, 84, 84), blank_start=True, restarts_lives=True),
+    "cleanrl": Pipeline(_cleanrl_frame, (4, 84, 84), restarts_lives=True),
 }

@@ -13,7 +13,7 @@ from robustbench_rl.schema import Record
 
 # Channels first; uint8 for 0..255, or float32 for 0..1.
 Observation = NDArray[np.uint8] | NDArray[np.float32]
-Preprocessing = Literal["bcl", "v1", "standard", "pfrl"]
+Preprocessing = Literal["bcl", "v1", "standard", "pfrl", "sb3", "cleanrl"]
 FrameCount = Annotated[int, Field(ge=1, le=16)]
 
 
@@ -29,6 +29,8 @@ class EnvSpec(Record):
     """Vector observations only: the values that map to 0."""
     high: tuple[float, ...] | None = None
     """Vector observations only: the values that map to 1."""
+    effects: tuple[int, ...] | None = None
+    """A number for each action, equal where actions do the same thing. Without it they are found by trial."""
 
 
 class Step(NamedTuple):
@@ -46,6 +48,7 @@ class Env(ABC):
     max_steps: int = 10_000
     extra_inputs: int = 0  # the last channels of an image that each hold just one number
     typical_steps: int = 500  # only for estimating the time left
+    action_names: tuple[str, ...] = ()
 
     def __init__(self, spec: EnvSpec) -> None:
         self.spec = spec
@@ -60,6 +63,13 @@ class Env(ABC):
         """Seeds with equal keys give the same game, so a deterministic run need play only one."""
         return seed
 
+    def action_name(self, action: int) -> str:
+        return self.action_names[action] if self.action_names else f"action {action}"
+
+    def upright(self, obs: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """The part of an image observation to show to people: three colour channels, or the newest grey one."""
+        return obs[:3] if len(obs) - self.extra_inputs == 3 else obs[-1:]
+
     def potential(self) -> float:
         """How promising the state is. Training may add its changes to the reward; evaluation never does."""
         raise UnsupportedError(f"{self.spec.id} has no potential to shape rewards with. Leave out --shaping.")
@@ -70,6 +80,10 @@ class Env(ABC):
 
     def restore(self, snapshot: Any) -> None:
         raise UnsupportedError(f"{self.spec.id} cannot save and restore its state.")
+
+    @property
+    def has_snapshots(self) -> bool:
+        return type(self).snapshot is not Env.snapshot
 
     def close(self) -> None:  # noqa: B027  (most games hold nothing to release)
         """Release what the environment holds. It must not be used afterwards."""

@@ -12,9 +12,10 @@ BACKGROUND, FOREGROUND = 32, 224
 
 
 class Catch(Env):
-    """Actions are left, stay and right. The paddle is three cells wide and can reach every ball."""
+    """The paddle is three cells wide and can reach every ball."""
 
     actions = 3
+    action_names = ("left", "stay", "right")
     obs_shape = (1, CELLS * PIXELS_PER_CELL, CELLS * PIXELS_PER_CELL)
     typical_steps = CELLS - 1
 

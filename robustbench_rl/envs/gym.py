@@ -37,7 +37,7 @@ class Gym(Env):
         self._image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
         if not self._image:
             self._low, self._high = self._range(space)
-            self.spec = EnvSpec(id=spec.id, low=tuple(self._low.tolist()), high=tuple(self._high.tolist()))
+            self.spec = spec.model_copy(update={"low": tuple(self._low.tolist()), "high": tuple(self._high.tolist())})
         self.obs_shape = self._convert(space.sample()).shape
 
     def _range(self, space: spaces.Space[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -46,6 +46,10 @@ def _load_qt() -> None:
 
 class Procgen(Env):
     actions = 15
+    action_names = (
+        "left down", "left", "left up", "down", "stay", "up", "right down", "right", "right up",
+        "key D", "key A", "key W", "key S", "key Q", "key E",
+    )  # fmt: skip
     obs_shape = (3, 64, 64)
     typical_steps = 400
 

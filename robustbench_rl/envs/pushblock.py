@@ -29,9 +29,10 @@ _CHANNEL_TABLES = [bytes(channel).ljust(256, b"\0") for channel in zip(*_COLOURS
 
 
 class PushBlock(Env):
-    """Actions are forward, back, turn left, turn right, step left and step right. The picture turns with the agent."""
+    """The picture turns with the agent."""
 
     actions = len(MOVES)
+    action_names = ("forward", "back", "turn left", "turn right", "step left", "step right")
     max_steps = 100
     typical_steps = 60
 

@@ -26,6 +26,7 @@ class EnvInfo(NamedTuple):
     max_steps: int
     typical_steps: int
     extra_inputs: int
+    in_bytes: bool  # whether observations are whole pixel values
 
 
 def make_env(spec: EnvSpec) -> Env:
@@ -44,4 +45,7 @@ def describe(spec: EnvSpec) -> EnvInfo:
     with closing(make_env(spec)) as env:
         if spec.low is not None and len(env.obs_shape) > 1:
             raise UsageError(f"--obs-low and --obs-high are for vectors, and {spec.id} shows images.")
-        return EnvInfo(env.spec, env.actions, env.obs_shape, env.max_steps, env.typical_steps, env.extra_inputs)
+        if spec.effects is not None and len(spec.effects) != env.actions:
+            raise UsageError(f"{spec.id} has {env.actions} actions, so `effects` must list {env.actions} numbers.")
+        sizes = env.actions, env.obs_shape, env.max_steps, env.typical_steps, env.extra_inputs
+        return EnvInfo(env.spec, *sizes, in_bytes=env.reset(0).dtype == "uint8")

@@ -6,7 +6,7 @@ from torch import Tensor
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.bounds.certifier import Certifier
-from robustbench_rl.evaluation.rollout import Decision
+from robustbench_rl.evaluation.rollout import Decision, Moments
 
 
 class Bounded:
@@ -28,5 +28,5 @@ class Bounded:
             for best_first, allowed in zip(ranking, possible, strict=True)
         ]
 
-    def decide(self, obs: Tensor, state: State, moments: list[tuple[int, int]]) -> tuple[list[Decision], State]:
+    def decide(self, obs: Tensor, state: State, moments: Moments) -> tuple[list[Decision], State]:
         return [choices[0 if self._worst else -1] for choices in self.options(obs)], None

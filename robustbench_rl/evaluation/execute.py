@@ -12,25 +12,32 @@ from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.plan import Plan
 from robustbench_rl.evaluation.progress import Progress
 from robustbench_rl.evaluation.rollout import Episode
-from robustbench_rl.evaluation.store import MANIFEST, Store
+from robustbench_rl.evaluation.store import Store
 from robustbench_rl.files import claim_folder
 from robustbench_rl.leaderboard.columns import Cell
+from robustbench_rl.leaderboard.sources import RUN_MANIFEST, protocol_of
 from robustbench_rl.workers import Workers
 
 _FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
 
 
-def execute(plan: Plan, folder: Path, show_progress: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+def execute(plan: Plan, folder: Path, show_progress: bool, report: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The folder's leaderboard and the episodes behind it, once the plan is complete."""
-    with claim_folder(folder, MANIFEST):
+    with claim_folder(folder, RUN_MANIFEST):
         store = Store(folder)
         device = torch.cuda.get_device_name(plan.device) if plan.device.type == "cuda" else "cpu"
         store.admit(plan.identity, list(plan.cells), plan.settings.episodes, device, plan.inapplicable)
         try:
             _play(plan, store, show_progress)
         finally:
-            leaderboard = store.publish()
-        return leaderboard, store.whole_sets()
+            store.save()
+            results = store.results()
+            leaderboard = results.leaderboard()
+            if report and len(leaderboard):
+                from robustbench_rl.leaderboard.report import write_report  # matplotlib is slow to import
+
+                write_report(folder, leaderboard, results.provenance)
+        return leaderboard, results.episodes
 
 
 def _split(plan: Plan, store: Store, workers: int) -> list[tuple[Cell, Job]]:
@@ -52,7 +59,7 @@ def _play(plan: Plan, store: Store, show_progress: bool) -> None:
     count = plan.settings.workers or default_workers(plan.device)
     pending = _split(plan, store, count)
     jobs = [job for _, job in pending]
-    protocols = {env: plan.protocol(env) for env in plan.identity["envs"]}
+    protocols = {env: protocol_of(env, rules) for env, rules in plan.identity["envs"].items()}
     with Workers(count) as workers, Progress(jobs, show_progress) as progress:
         for index, event in workers.run(jobs):
             cell, job = pending[index]

@@ -1,21 +1,26 @@
 """A job: some episodes of one model under one attack or certificate, carrying all that it needs."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.steering import Lookahead
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.devices import has_fast_bfloat16, repeatable
+from robustbench_rl.envs.effects import effects_of
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.evaluation.attacked import Attacked
 from robustbench_rl.evaluation.certified import Bounded
+from robustbench_rl.evaluation.lookahead import Planner
+from robustbench_rl.evaluation.probes import gradient_flags, random_return
 from robustbench_rl.evaluation.rollout import Episode, InPlay, play
 from robustbench_rl.evaluation.worst_case import Search
 from robustbench_rl.leaderboard.columns import CLEAN
@@ -78,9 +83,10 @@ class Method(ABC):
 @dataclass(frozen=True)
 class UnderAttack(Method):
     label: str = CLEAN
-    attack: Attack | None = None
+    attack: Attack | Lookahead | None = None
     precision: str = "auto"
     skip_certified: bool = True
+    whole_pixels: bool = False
 
     @property
     def cost(self) -> float:
@@ -94,20 +100,55 @@ class UnderAttack(Method):
                 with torch.enable_grad():
                     torch.autograd.grad(runner.policy.scores(obs, runner.initial_state(len(obs))).sum(), obs)
             except RuntimeError as error:
-                raise UsageError(
-                    f"{self.label} needs gradients, and none flows from the scores of {job.model.name} to its "
-                    "input. Look for detach(), no_grad() or NumPy in the policy."
+                raise UnsupportedError(
+                    "It needs gradients, and none flows from the scores to the input. "
+                    "Look for detach(), no_grad() or NumPy in the policy, or use --attack square."
                 ) from error
 
-    def play(self, job: Job) -> Iterator[Episode | InPlay]:
+    def deciders(self, job: Job) -> list[Attacked]:
+        """One, or for lookahead one for each strategy."""
         worthwhile = job.eps >= MIN_BFLOAT16_EPS and has_fast_bfloat16(job.device)
         reduced = self.precision == "bf16" or (self.precision == "auto" and worthwhile)
-        runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
+        runner, certifier, env = job.runner(torch.bfloat16 if reduced else torch.float32), None, job.model.env
         if self.attack and self.skip_certified:
             with suppress(UnsupportedError):
                 certifier = Certifier(runner)
-        decider = Attacked(runner, self.attack, job.eps / 255, certifier)
-        return play(job.model.env, decider, job.seeds, job.max_steps, job.cache)
+        eps = (math.floor(job.eps) if self.whole_pixels else job.eps) / 255
+        attacks = (
+            self.attack.strategies(len(set(effects_of(env)))) if isinstance(self.attack, Lookahead) else [self.attack]
+        )
+        return [
+            Attacked(runner, env, attack, eps, certifier if attack else None, self.whole_pixels) for attack in attacks
+        ]
+
+    def play(self, job: Job) -> Iterator[Episode | InPlay]:
+        deciders, env = self.deciders(job), job.model.env
+        uses_gradients = self.attack and self.attack.needs_gradients
+        flags = " ".join(gradient_flags(deciders[0].runner, env, job.eps / 255)) if uses_gradients else ""
+        if isinstance(self.attack, Lookahead):
+            events = Planner(deciders, self.attack.horizon, job.max_steps, job.cache).play(env, job.seeds)
+        else:
+            events = play(env, deciders[0], job.seeds, job.max_steps, job.cache)
+        return (replace(event, flags=flags) if isinstance(event, Episode) else event for event in events)
+
+    def extra_columns(self, episode: Episode) -> dict[str, Any]:
+        return {"flags": episode.flags}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unattacked(UnderAttack):
+    """The clean row. A random player also plays the seeds in `compared`, to give its returns a zero."""
+
+    compared: range
+
+    def play(self, job: Job) -> Iterator[Episode | InPlay]:
+        for event in super().play(job):
+            if isinstance(event, Episode) and event.seed in self.compared:
+                event = replace(event, random_total=random_return(job.model.env, event.seed, job.max_steps))
+            yield event
+
+    def extra_columns(self, episode: Episode) -> dict[str, Any]:
+        return {"random_return": episode.random_total}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """A plan: every cell that a command asks for, checked before anything runs."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,15 +12,17 @@ from robustbench_rl.attacks.registry import NamedAttack
 from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
-from robustbench_rl.evaluation.jobs import Job, Method, UnderAttack, UnderBounds, UnderSearch
+from robustbench_rl.evaluation.jobs import Job, Method, Unattacked, UnderAttack, UnderBounds, UnderSearch
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
-from robustbench_rl.evaluation.store import RUN_FORMAT, model_key
+from robustbench_rl.evaluation.store import model_key
 from robustbench_rl.leaderboard import columns
 from robustbench_rl.leaderboard.columns import Cell, Inapplicable
 from robustbench_rl.schema import differences
 from robustbench_rl.zoo.model import Model
 
 log = logging.getLogger(__name__)
+
+_RANDOM_PLAYER_STEPS = 8000  # roughly, for each model
 
 
 @dataclass
@@ -32,11 +32,6 @@ class Plan:
     cells: dict[Cell, Job] = field(default_factory=dict)  # each job holds all the cell's episodes
     identity: dict[str, dict[str, Any]] = field(default_factory=lambda: {"envs": {}, "models": {}, "attacks": {}})
     inapplicable: list[Inapplicable] = field(default_factory=list)
-
-    def protocol(self, env_id: str) -> str:
-        """Equal for rows that can be compared: the same game, seeds, step limit and way of acting."""
-        text = json.dumps([RUN_FORMAT, env_id, self.identity["envs"][env_id]], sort_keys=True)
-        return "p" + hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def plan_attacks(
@@ -59,11 +54,19 @@ def plan_attacks(
             attack,
             settings.precision,
             settings.skip_certified,
+            settings.whole_pixels,
             definition=definition | {"precision": settings.precision},
         )
         for label, attack, definition in attacks
     ]
-    return _plan(models, methods, grid, settings, device, settings.actions)
+    rules: dict[str, Any] = {"actions": settings.actions}
+    if settings.whole_pixels:
+        rules["whole_pixels"] = True
+        if fractional := [model.name for model in models if not describe(model.env).in_bytes]:
+            raise UsageError(
+                f"{fractional[0]} does not see whole pixel values even when clean. Leave out --whole-pixels."
+            )
+    return _plan(models, methods, grid, settings, device, rules)
 
 
 def plan_certificates(
@@ -81,7 +84,7 @@ def plan_certificates(
             methods.append(UnderSearch(figure + suffix, settings.bounds, budget=budget, definition={"budget": budget}))
         else:
             methods.append(UnderBounds(figure + suffix, settings.bounds, worst=figure == columns.GREEDY_WORST_CASE))
-    return _plan(models, methods, grid, settings, device, "greedy")
+    return _plan(models, methods, grid, settings, device, {"actions": "greedy"})
 
 
 def _plan(
@@ -90,13 +93,13 @@ def _plan(
     grid: Sequence[float],
     settings: PlaySettings,
     device: torch.device,
-    actions: str,
+    rules: dict[str, Any],
 ) -> Plan:
     plan = Plan(settings, device)
     plan.identity["attacks"] = {method.label: method.definition for method in methods}
     refusals = plan.inapplicable
     for model in models:
-        clean = _add_model(plan, model, actions)
+        clean = _add_model(plan, model, rules)
         for method in methods:
             try:
                 with repeatable():
@@ -116,20 +119,23 @@ def _plan(
     return plan
 
 
-def _add_model(plan: Plan, model: Model, actions: str) -> Job:
+def _add_model(plan: Plan, model: Model, shared_rules: dict[str, Any]) -> Job:
     """Add the model's clean cell, and return its job."""
     env, settings = model.env, plan.settings
     seed_name, first = settings.first_seed(env.id)
     max_steps = settings.max_steps or describe(env).max_steps
-    rules = {seed_name: first, "max_steps": max_steps, "actions": actions}
+    rules = {seed_name: first, "max_steps": max_steps, **shared_rules}
     rules |= {key: value for key, value in env.plain().items() if key in ("low", "high")}
     if changes := differences(plan.identity["envs"].setdefault(env.id, rules), rules):
         raise UsageError(
             f"{model.name} scales {env.id} differently from the other models ({changes[0]}). Evaluate it apart."
         )
-    weights = {"weights": model.sha256, "preprocessing": env.preprocessing, "frames": env.frames}
+    weights: dict[str, Any] = {"weights": model.sha256, "preprocessing": env.preprocessing, "frames": env.frames}
+    weights |= {"effects": list(env.effects)} if env.effects else {}
     if plan.identity["models"].setdefault(model_key(model.name, env.id), weights) != weights:
         raise UsageError(f"Two different models are called {model.name}. Name them, as in --model a=x.pt b=y.pt.")
-    job = Job(model, UnderAttack(), 0, range(first, first + settings.episodes), max_steps, plan.device, settings.cache)
+    random_games = max(_RANDOM_PLAYER_STEPS // describe(env).typical_steps, 4)
+    clean = Unattacked(compared=range(first, first + random_games))
+    job = Job(model, clean, 0, range(first, first + settings.episodes), max_steps, plan.device, settings.cache)
     plan.cells[Cell(env.id, model.name, columns.CLEAN, 0.0)] = job
     return job

@@ -23,20 +23,23 @@ CACHE_ENTRIES = 250_000  # about 50 MB
 _REPORT_SECONDS = 1.0
 _CACHED_RUN = 256  # most steps that one episode takes from the cache before the others get a turn
 
+Moments = list[tuple[int, int]]  # each row's episode seed and step, which key its random draws
+
 
 class Decision(NamedTuple):
     action: int
     flipped: bool = False
     certified: bool = False
     reusable: bool = False  # whether this frame always gives this decision
+    regret: float = 0.0  # the clean action's score less this action's, on the true observation
 
 
 class Decider(Protocol):
     runner: Runner
     repeatable: bool  # whether equal observations and states always give equal decisions
 
-    def decide(self, obs: Tensor, state: State, moments: list[tuple[int, int]]) -> tuple[list[Decision], State]:
-        """`moments` holds each row's episode seed and step, which key its random draws."""
+    def decide(self, obs: Tensor, state: State, moments: Moments) -> tuple[list[Decision], State]:
+        """What happens at each row's step, and the agent's next state."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class Episode:
     certified: int = 0
     trace: str = ""  # a fingerprint of the action sequence
     complete: bool = True  # False if a search ran out of budget
+    strategies: tuple[int, ...] = ()  # lookahead's choice at each step
+    flags: str = ""
+    random_total: float | None = None  # what a random player scores on this seed
 
 
 class InPlay(NamedTuple):
@@ -75,7 +81,7 @@ def group_by_start(env: Env, seeds: Sequence[int], share: bool) -> list[list[int
 
 
 @dataclass
-class _Game:
+class Game:
     env: Env
     seeds: list[int]
     obs: Observation
@@ -84,6 +90,7 @@ class _Game:
     total: float = 0.0
     flips: int = 0
     certified: int = 0
+    regret: float = 0.0
     result: Episode | None = None
 
     def take(self, decision: Decision, max_steps: int) -> None:
@@ -92,6 +99,7 @@ class _Game:
         self.total += reward
         self.flips += decision.flipped
         self.certified += decision.certified
+        self.regret += decision.regret
         if terminated or truncated or len(self.actions) >= max_steps:
             if not np.isfinite(self.total):
                 raise UsageError(f"{self.env.spec.id} gave a reward that is not a finite number.")
@@ -104,10 +112,9 @@ def play(
 ) -> Iterator[Episode | InPlay]:
     """Yield each episode as it ends. Episodes run ahead on cached frames, so batches hold only new ones."""
     runner, envs = decider.runner, [make_env(spec)]
-    free, live = list(envs), list[_Game]()
+    free, live = list(envs), list[Game]()
     waiting = deque(group_by_start(envs[0], seeds, share=cache and decider.repeatable))
-    known: OrderedDict[bytes, Decision] | None = OrderedDict() if cache and runner.policy.stateless else None
-    reported = time.monotonic()
+    stepper, reported = Stepper(decider, max_steps, cache), time.monotonic()
     try:
         while waiting or live:
             while waiting and len(live) < LIVE_EPISODES[runner.device.type]:
@@ -115,12 +122,8 @@ def play(
                     envs.append(make_env(spec))
                     free.append(envs[-1])
                 env, group = free.pop(), waiting.popleft()
-                live.append(_Game(env, group, env.reset(group[0]), runner.initial_state(1)))
-            if known is None:
-                for game, decision in zip(live, _decide(decider, live), strict=True):
-                    game.take(decision, max_steps)
-            else:
-                _advance_with_cache(decider, live, known, max_steps)
+                live.append(Game(env, group, env.reset(group[0]), runner.initial_state(1)))
+            stepper.advance(live, _CACHED_RUN)
             for game in live:
                 if game.result:
                     free.append(game.env)
@@ -134,39 +137,49 @@ def play(
             env.close()
 
 
-def _decide(decider: Decider, games: list[_Game]) -> list[Decision]:
-    obs = to_tensor(np.stack([game.obs for game in games]), decider.runner.device)
-    states = [game.state for game in games if game.state is not None]
-    moments = [(game.seeds[0], len(game.actions)) for game in games]
-    with torch.no_grad():
-        decisions, state = decider.decide(obs, torch.cat(states) if states else None, moments)
-    if state is not None:
-        for game, row in zip(games, state.split(1), strict=True):
-            game.state = row
-    return decisions
+class Stepper:
+    """Moves games on by a decider, remembering the decision for each frame where that changes nothing."""
 
+    def __init__(self, decider: Decider, max_steps: int, cache: bool, share_of_cache: float = 1.0) -> None:
+        self._decider, self._max_steps = decider, max_steps
+        self._room = int(CACHE_ENTRIES * share_of_cache) if cache and decider.runner.policy.stateless else 0
+        self._known = OrderedDict[bytes, Decision]()
 
-def _advance_with_cache(
-    decider: Decider, games: list[_Game], known: OrderedDict[bytes, Decision], max_steps: int
-) -> None:
-    asking: dict[Hashable, tuple[bytes, list[_Game]]] = {}
-    for game in games:
-        for _ in range(_CACHED_RUN):
-            key = frame_key(game.obs)
-            if key not in known:
-                asking.setdefault(key if decider.repeatable else id(game), (key, []))[1].append(game)
-                break
-            known.move_to_end(key)
-            game.take(known[key], max_steps)
-            if game.result:
-                break
-    if not asking:
-        return
-    decisions = _decide(decider, [alike[0] for _, alike in asking.values()])
-    for (key, alike), decision in zip(asking.values(), decisions, strict=True):
-        if decision.reusable:
-            known[key] = decision
-        for game in alike:
-            game.take(decision, max_steps)
-    while len(known) > CACHE_ENTRIES:
-        known.popitem(last=False)
+    def advance(self, games: list[Game], most: int = 1) -> None:
+        """Each game takes at least one step, and up to `most` while its frames are known."""
+        if not self._room:
+            for game, decision in zip(games, self._decide(games), strict=True):
+                game.take(decision, self._max_steps)
+            return
+        known, asking = self._known, dict[Hashable, tuple[bytes, list[Game]]]()
+        for game in games:
+            for _ in range(most):
+                key = frame_key(game.obs)
+                if key not in known:
+                    asking.setdefault(key if self._decider.repeatable else id(game), (key, []))[1].append(game)
+                    break
+                known.move_to_end(key)
+                game.take(known[key], self._max_steps)
+                if game.result:
+                    break
+        decisions = self._decide([alike[0] for _, alike in asking.values()])
+        for (key, alike), decision in zip(asking.values(), decisions, strict=True):
+            if decision.reusable:
+                known[key] = decision
+            for game in alike:
+                game.take(decision, self._max_steps)
+        while len(known) > self._room:
+            known.popitem(last=False)
+
+    def _decide(self, games: list[Game]) -> list[Decision]:
+        if not games:
+            return []
+        obs = to_tensor(np.stack([game.obs for game in games]), self._decider.runner.device)
+        states = [game.state for game in games if game.state is not None]
+        moments = [(game.seeds[0], len(game.actions)) for game in games]
+        with torch.no_grad():
+            decisions, state = self._decider.decide(obs, torch.cat(states) if states else None, moments)
+        if state is not None:
+            for game, row in zip(games, state.split(1), strict=True):
+                game.state = row
+        return decisions

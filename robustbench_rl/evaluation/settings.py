@@ -9,6 +9,7 @@ from robustbench_rl.envs.names import family
 from robustbench_rl.schema import Record
 
 MAX_EPISODES = 1_000_000
+MAX_WATCHED_STEPS = 3000
 Backend = Literal["interval", "lirpa-ibp", "crown-ibp", "crown"]
 Figure = Literal["certification-rate", "greedy-worst-case", "absolute-worst-case"]
 
@@ -58,6 +59,15 @@ class EvalSettings(PlaySettings):
     """Precision of the attack's search. The agent always acts in float32."""
     skip_certified: bool = True
     """Skip the attack on steps that interval bounds prove safe. Never changes a row."""
+    whole_pixels: bool = False
+    """Keep perturbed frames to whole pixel values, as a real screen would."""
+
+
+class WatchSettings(EvalSettings):
+    episodes: Literal[1] = 1
+    max_steps: Annotated[int, Field(ge=1, le=MAX_WATCHED_STEPS)] = 300
+    """Cut the episode off after this many steps."""
+    skip_certified: bool = False
 
 
 class CertifySettings(PlaySettings):

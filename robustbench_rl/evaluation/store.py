@@ -1,6 +1,5 @@
-"""An output folder: what was asked for, the episodes played so far, and the leaderboard made from them."""
+"""An output folder: what was asked for, and the episodes played so far."""
 
-import logging
 import platform
 import time
 from collections.abc import Mapping
@@ -11,17 +10,12 @@ from typing import Any
 import pandas as pd
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.files import read_json, write_atomically, write_json
+from robustbench_rl.files import read_json, write_json
 from robustbench_rl.leaderboard.columns import CELL, EPISODE_COLUMNS, Cell, Inapplicable
 from robustbench_rl.leaderboard.csv_files import read_episodes, write_table
-from robustbench_rl.leaderboard.summary import summarise
-from robustbench_rl.leaderboard.tables import INAPPLICABLE, as_markdown
+from robustbench_rl.leaderboard.sources import EPISODES, RUN_FORMAT, RUN_MANIFEST, Results, asked_for, of_run
 from robustbench_rl.schema import differences
 
-log = logging.getLogger(__name__)
-
-RUN_FORMAT = 1
-MANIFEST = "run.json"
 _PACKAGES = ("robustbench-rl", "torch", "numpy", "gymnasium", "ale-py", "envpool", "opencv-python-headless")
 _SAVE_SECONDS = 2.0
 
@@ -33,11 +27,11 @@ class Store:
     """The caller must hold the folder's lock."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / "episodes.csv"
-        manifest = read_json(folder / MANIFEST, RUN_FORMAT)
+        self._folder, self._path = folder, folder / EPISODES
+        manifest = read_json(folder / RUN_MANIFEST, RUN_FORMAT)
         if manifest is None and self._path.exists():
             raise UsageError(
-                f"{folder} has an episodes.csv but no {MANIFEST} to say how it was made. Choose another --out."
+                f"{folder} has an episodes.csv but no {RUN_MANIFEST} to say how it was made. Choose another --out."
             )
         self._manifest = manifest or {
             "format": RUN_FORMAT,
@@ -48,10 +42,10 @@ class Store:
             "machines": [],
         }
         self._rows = read_episodes(self._path) if self._path.exists() else _frame([])
-        self._asked = {Cell(*(entry[key] for key in CELL)): entry["episodes"] for entry in self._manifest["cells"]}
+        self._asked = asked_for(self._manifest)
         self._played = {Cell(*key): set(rows) for key, rows in self._rows.groupby(CELL)["episode"]}
         if strangers := self._played.keys() - self._asked.keys():
-            raise UsageError(f"{self._path} has rows that {MANIFEST} does not know: {min(strangers)}. Remove them.")
+            raise UsageError(f"{self._path} has rows that {RUN_MANIFEST} does not know: {min(strangers)}. Remove them.")
         self._inapplicable = [Inapplicable(**entry) for entry in self._manifest.get("inapplicable", [])]
         self._new: list[dict[str, Any]] = []
         self._next_save = 0.0
@@ -82,7 +76,7 @@ class Store:
         machine = {"device": device, "python": platform.python_version(), "packages": _versions()}
         if machine not in self._manifest["machines"]:
             self._manifest["machines"].append(machine)
-        write_json(self._folder / MANIFEST, self._manifest)
+        write_json(self._folder / RUN_MANIFEST, self._manifest)
 
     def _forget_unplayed(self) -> None:
         """A model or attack that failed before its first episode may be mended and tried again."""
@@ -114,29 +108,9 @@ class Store:
             write_table(self._path, self._rows)
             self._new = []
 
-    def whole_sets(self) -> pd.DataFrame:
-        """For each cell, the largest set of episodes that was asked for and played in full.
-
-        The first episodes to finish are the short ones, so part of a set is never summarised.
-        """
-        sizes = {
-            cell: max((n for n in asked if not self.missing(cell, n)), default=0) for cell, asked in self._asked.items()
-        }
-        limit = [sizes[cell] for cell in self._rows[CELL].itertuples(index=False, name=None)]
-        return self._rows[self._rows["episode"] < limit].reset_index(drop=True)
-
-    def publish(self) -> pd.DataFrame:
-        """Save the episodes, and rewrite the leaderboard files from them."""
-        self.save()
-        leaderboard, remarks = summarise(self.whole_sets()), []
-        leaderboard.attrs[INAPPLICABLE] = self._inapplicable
-        if unfinished := sum(bool(self.missing(cell, max(sizes))) for cell, sizes in self._asked.items()):
-            remarks = [f"{unfinished} rows have unfinished episodes, and wait for their command to be run again."]
-            log.warning(remarks[0])
-        if len(leaderboard):
-            write_table(self._folder / "leaderboard.csv", leaderboard)
-            write_atomically(self._folder / "leaderboard.md", as_markdown(leaderboard, remarks))
-        return leaderboard
+    def results(self) -> Results:
+        """The episodes that are saved, in whole sets."""
+        return of_run(str(self._folder), self._rows, self._manifest)
 
 
 def model_key(model: str, env_id: str) -> str:
@@ -144,7 +118,7 @@ def model_key(model: str, env_id: str) -> str:
 
 
 def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    return pd.DataFrame(rows, columns=list(EPISODE_COLUMNS)).astype(EPISODE_COLUMNS)
+    return pd.DataFrame(rows, columns=list(EPISODE_COLUMNS)).astype(EPISODE_COLUMNS).fillna({"flags": ""})
 
 
 def _versions() -> dict[str, str]:

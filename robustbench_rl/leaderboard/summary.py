@@ -1,70 +1,99 @@
 """From episode rows to leaderboard rows."""
 
-from typing import Any
+from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from robustbench_rl.leaderboard import columns
-from robustbench_rl.leaderboard.columns import CELL, CLEAN, LEADERBOARD_COLUMNS, WORST
+from robustbench_rl.leaderboard.checks import CONTAGIOUS, FLAGS, run_checks
+from robustbench_rl.leaderboard.columns import CLEAN, LEADERBOARD_COLUMNS, PLAYER, ROW, UNKNOWN, WORST
+from robustbench_rl.leaderboard.statistics import describe_groups, rank_range
+from robustbench_rl.schema import bundled_files, read_toml
 
-RESAMPLES = 2000
-_MOST_BOOTSTRAPPED = 1000  # distinct returns; beyond that the mean is as good as normal
-
-
-def confidence_interval(returns: NDArray[np.float64]) -> tuple[float, float]:
-    """A 95% percentile bootstrap interval for the mean. It does not depend on the order of `returns`."""
-    count = len(returns)
-    values, repeats = np.unique(returns, return_counts=True)
-    if count < 2:
-        return np.nan, np.nan
-    if len(values) > _MOST_BOOTSTRAPPED:
-        half = 1.96 * returns.std(ddof=1) / count**0.5
-        return returns.mean() - half, returns.mean() + half
-    means = np.random.default_rng(0).multinomial(count, repeats / count, RESAMPLES) @ values / count
-    low, high = np.quantile(means, [0.025, 0.975])
-    return low, high
+# What a row's figure is: see docs/results.md.
+_KINDS = {
+    CLEAN: "clean",
+    columns.CERTIFICATION_RATE: "rate",
+    columns.GREEDY_WORST_CASE: "estimate",
+    columns.ABSOLUTE_WORST_CASE: "estimate",
+}
 
 
-def _kind(attack: str, rows: pd.DataFrame) -> str:
-    """What a row's figure is: see docs/results.md."""
-    name = attack.split(":")[0]
-    if name == columns.ABSOLUTE_WORST_CASE:
-        return "bound" if rows["complete"].fillna(False).all() else "estimate"
-    return {CLEAN: "clean", columns.CERTIFICATION_RATE: "rate", columns.GREEDY_WORST_CASE: "estimate"}.get(
-        name, "attack"
-    )
+@cache
+def suites() -> dict[str, list[str]]:
+    """The attacks of each bundled suite, as result files name them."""
+    return {name: read_toml(path, 1)["attacks"] for name, path in bundled_files("attacks").items()}
 
 
-def _row(rows: pd.DataFrame) -> dict[str, Any]:
-    first, steps = rows.iloc[0], rows["length"].sum()
-    low, high = confidence_interval(rows["return"].to_numpy())
-    return {name: first[name] for name in (*CELL, "protocol")} | {
-        "episodes": len(rows),
-        "distinct": rows["trace"].nunique(),
-        "mean": rows["return"].mean(),
-        "sem": rows["return"].sem(),
-        "ci_low": low,
-        "ci_high": high,
-        "flip_rate": rows["flips"].sum() / steps,
-        "kind": _kind(first["attack"], rows),
-        "truncated": rows["truncated"].sum(),
-        "certified_rate": rows["certified"].sum() / steps if rows["certified"].notna().all() else np.nan,
-        "strongest": "",
-    }
+def numbered(episodes: pd.DataFrame) -> pd.DataFrame:
+    """With the column `row`, which is equal for the episodes of one leaderboard row."""
+    return episodes.assign(row=episodes.groupby(ROW).ngroup())
 
 
 def summarise(episodes: pd.DataFrame) -> pd.DataFrame:
-    """One row for each game, model, attack and eps, and a `worst` row for each eps that was attacked."""
-    rows = [_row(group) for _, group in episodes.groupby([*CELL, "protocol"])]
-    table = pd.DataFrame(rows, columns=list(LEADERBOARD_COLUMNS)).astype({"strongest": "str"})
-    if table.empty:
-        return table
+    """One row for each game, model, attack and eps, and rows for the worst attack overall and in each whole suite."""
+    if episodes.empty:
+        return pd.DataFrame(columns=list(LEADERBOARD_COLUMNS))
+    episodes = numbered(episodes)
+    table = _measured(episodes)
+    table = table.join(run_checks(table, episodes))
+    table = pd.concat([table, *_lowest_of_several(table)], ignore_index=True)
+    table["flags"] = table[list(FLAGS)].dot(np.array([f"{flag} " for flag in FLAGS], object)).astype("str").str.strip()
+    table = _ranked(_against_clean(table.sort_values(["env", "model", "eps", "attack", "protocol"], ignore_index=True)))
+    return table[list(LEADERBOARD_COLUMNS)]
+
+
+def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
+    rows = episodes.assign(trace=episodes["trace"].where(episodes["trace"] != UNKNOWN)).groupby("row")
+    table = rows[ROW].first().join(describe_groups(episodes["return"], episodes["row"]))
+    sums, counts = rows[["length", "flips", "truncated", "certified", "complete"]].sum(), rows["certified"].count()
+    family = table["attack"].str.split(":").str[0].astype("str")
+    proved = (family == columns.ABSOLUTE_WORST_CASE) & (sums["complete"] == table["episodes"]).astype(bool)
+    return table.assign(
+        family=family,
+        kind=family.map(_KINDS).fillna("attack").mask(proved, "bound").astype("str"),
+        distinct=rows["trace"].nunique().astype("Int64").replace(0, pd.NA),
+        flip_rate=sums["flips"] / sums["length"],
+        truncated=sums["truncated"],
+        certified_rate=(sums["certified"] / sums["length"]).where(counts == table["episodes"]).astype("float64"),
+        random_return=rows["random_return"].mean().astype("float64"),
+        strongest="",
+    )
+
+
+def _lowest_of_several(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
     attacked = table[table["kind"] == "attack"]
-    worst = attacked.loc[attacked.groupby(["env", "model", "eps", "protocol"])["mean"].idxmin()]
-    table = pd.concat([table, worst.assign(attack=WORST, strongest=worst["attack"])], ignore_index=True)
-    figure = table["mean"].where(table["kind"] != "rate", table["certified_rate"]).round(9)
-    peers = [table[name] for name in ("env", "attack", "eps", "protocol")]
-    table["rank"] = figure.groupby(peers).rank(method="min", ascending=False).astype("int64")
-    return table.sort_values(["env", "model", "eps", "attack"], ignore_index=True)
+    for name, members in {WORST: [], **suites()}.items():
+        groups = (attacked[attacked["attack"].isin(members)] if members else attacked).groupby([*PLAYER, "eps"])
+        lowest = table.loc[groups["mean"].idxmin()]
+        lowest[CONTAGIOUS] = groups[CONTAGIOUS].any().to_numpy()
+        yield lowest.assign(attack=name, strongest=lowest["attack"])[groups.size().to_numpy() >= len(members)]
+
+
+def _against_clean(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds the share of the clean return that is kept, and the mean height of the curve from eps 0 to this one."""
+    clean_rows = table[table["kind"] == "clean"].drop_duplicates(PLAYER)
+    own = table[PLAYER].merge(clean_rows, how="left")
+    clean, random, mean = own["mean"], own["random_return"], table["mean"].where(table["kind"] != "rate")
+    curves = [table[name] for name in (*PLAYER, "attack")]
+    before = table[["eps", "mean"]].groupby(curves).shift().fillna({"eps": 0, "mean": clean})
+    area = ((table["eps"] - before["eps"]) * (mean + before["mean"]) / 2).groupby(curves).cumsum(skipna=False)
+    return table.assign(
+        kept=((mean - random) / (clean - random)).where(clean > random).round(12),
+        auc=(area / table["eps"].where(table["eps"] > 0)).round(12),
+    )
+
+
+def _ranked(table: pd.DataFrame) -> pd.DataFrame:
+    is_rate, peers = table["kind"] == "rate", table.groupby(["env", "attack", "eps", "protocol"]).ngroup()
+    figure = table["mean"].mask(is_rate, table["certified_rate"].fillna(0)).round(9)
+    # One episode has no interval, so it is tied with everything.
+    low, high = (
+        table[end].mask(is_rate, figure).fillna(unknown).to_numpy()
+        for end, unknown in (("ci_low", -np.inf), ("ci_high", np.inf))
+    )
+    best, worst = rank_range(low, high, peers.to_numpy())
+    rank = figure.groupby(peers).rank(method="min", ascending=False).astype("int64")
+    return table.assign(rank=rank, rank_low=best, rank_high=worst)

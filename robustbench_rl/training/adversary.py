@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from robustbench_rl.attacks.ascent import RI_FGSM_STEP, ascend, cross_entropy, input_gradient, limits
+from robustbench_rl.attacks.ascent import RI_FGSM_STEP, ascend, input_gradient, limits
+from robustbench_rl.attacks.losses import cross_entropy
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training.settings import Settings
 

@@ -1,13 +1,15 @@
 """Reading weights from a file without running anything in it."""
 
 import hashlib
+import io
+import json
 import pickle
 import re
 import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors.torch
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor
 from robustbench_rl.errors import UsageError
 
 MAX_CHECKPOINT_BYTES = 1 << 30
+ACTION_COUNT = "action count"  # an extra entry, for formats whose weights do not show it
 _WRAPPER_KEYS = ("model_state_dict", "state_dict")
 
 
@@ -35,7 +38,8 @@ def file_hash(path: Path) -> str:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
-        content = safetensors.torch.load(path.read_bytes()) if path.suffix == ".safetensors" else _torch_load(path)
+        with path.open("rb") as file:
+            content = safetensors.torch.load(file.read()) if path.suffix == ".safetensors" else _torch_load(file, path)
     except UsageError:
         raise
     except Exception as error:  # a damaged file can fail anywhere in the parser
@@ -58,13 +62,25 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _torch_load(path: Path) -> Any:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
+def _torch_load(file: IO[bytes], path: Path) -> Any:
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_CHECKPOINT_BYTES:
                 raise UsageError(f"{path} unpacks to more than the 1 GiB limit for checkpoints.")
             if archive.testzip():
                 raise zipfile.BadZipFile
+            if {"policy.pth", "data"} <= set(archive.namelist()) and not isinstance(file, io.BytesIO):
+                return _stable_baselines(archive, path)
+    file.seek(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return torch.load(path, weights_only=True, map_location="cpu")
+        return torch.load(file, weights_only=True, map_location="cpu")
+
+
+def _stable_baselines(archive: zipfile.ZipFile, path: Path) -> dict[str, Tensor]:
+    """The member `data` is JSON with pickles inside. Only its plain fields are read."""
+    data = json.loads(archive.read("data"))
+    if str(data.get("policy_kwargs", {}).get("normalize_images")) == "False":
+        raise UsageError(f"{path} scales its images in a way that it does not record. Pass --model file.py:function.")
+    weights: dict[str, Tensor] = _torch_load(io.BytesIO(archive.read("policy.pth")), path)
+    return weights | {ACTION_COUNT: torch.tensor(int(data["action_space"].get("n", 0)))}

@@ -9,6 +9,7 @@ from robustbench_rl.envs.base import Preprocessing
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture, Head
 from robustbench_rl.networks.network import Network
+from robustbench_rl.zoo.checkpoints import ACTION_COUNT
 
 Tensors = Mapping[str, Tensor]
 
@@ -66,20 +67,58 @@ def _procgen(tensors: Tensors) -> Imported:
     return Imported(_fill(architecture, split, [*layers, "model.14", "logits", "value"]), "ppo", "procgen", None)
 
 
-def _pfrl(tensors: Tensors, head: Head, layers: list[str]) -> Network:
-    actions, hidden = tensors[f"{layers[-1]}.weight"].shape
-    architecture = Architecture(obs_shape=(4, 84, 84), actions=actions, head=head, convs=NATURE_CONVS, hidden=(hidden,))
+def _nature(tensors: Tensors, head: Head, layers: list[str]) -> Network:
+    """The network of Mnih et al. (2015), on stacked frames."""
+    actions, hidden = tensors[f"{layers[-2 if head == 'actor-critic' else -1]}.weight"].shape
+    obs_shape = (tensors[f"{layers[0]}.weight"].shape[1], 84, 84)
+    architecture = Architecture(obs_shape=obs_shape, actions=actions, head=head, convs=NATURE_CONVS, hidden=(hidden,))
     return _fill(architecture, tensors, layers)
 
 
 def _pfrl_iqn(tensors: Tensors) -> Imported:
     layers = ["psi.0", "psi.2", "psi.4", "phi.0.linear", "f.0", "f.2"]
-    return Imported(_pfrl(tensors, "quantile", layers), "iqn", "atari", "pfrl")
+    return Imported(_nature(tensors, "quantile", layers), "iqn", "atari", "pfrl")
 
 
 def _pfrl_dqn(tensors: Tensors) -> Imported:
     layers = ["0.layers.0", "0.layers.1", "0.layers.2", "0.output", "1"]
-    return Imported(_pfrl(tensors, "plain", layers), "dqn", "atari", "pfrl")
+    return Imported(_nature(tensors, "plain", layers), "dqn", "atari", "pfrl")
+
+
+def _cleanrl_dqn(tensors: Tensors) -> Imported:
+    return Imported(_nature(tensors, "plain", [f"network.{i}" for i in (0, 2, 4, 7, 9)]), "dqn", "atari", "cleanrl")
+
+
+def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def _sb3(tensors: Tensors, head: Head, extractor: str, last: list[str]) -> Imported:
+    layers = [f"{extractor}.{name}" for name in ("cnn.0", "cnn.2", "cnn.4", "linear.0")]
+    return Imported(_nature(tensors, head, [*layers, *last]), "dqn" if head == "plain" else "ppo", "atari", "sb3")
+
+
+def _sb3_dqn(tensors: Tensors) -> Imported:
+    return _sb3(_under("q_net.", tensors), "plain", "features_extractor", ["q_net.0"])
+
+
+def _sb3_qr_dqn(tensors: Tensors) -> Imported:
+    """It acts on the mean of its quantiles, and the last layer is linear, so its weights are averaged."""
+    if ACTION_COUNT not in tensors:
+        raise ValueError("the weights alone do not say how many actions there are; pass the whole zip")
+    own, actions = _under("quantile_net.", tensors), int(tensors[ACTION_COUNT])
+    for key in ("quantile_net.0.weight", "quantile_net.0.bias"):
+        own[key] = own[key].unflatten(0, (-1, actions)).mean(0)
+    return _sb3(own, "plain", "features_extractor", ["quantile_net.0"])
+
+
+def _sb3_actor_critic(tensors: Tensors) -> Imported:
+    """The value head is right only if the two share their features, as they do by default. No attack uses it."""
+    unused = ("features_extractor.", "vf_features_extractor.", ACTION_COUNT)
+    own = {key: value for key, value in tensors.items() if not key.startswith(unused)}
+    if "pi_features_extractor.cnn.0.weight" not in own:  # before version 1.7
+        own |= {f"pi_{key}": value for key, value in tensors.items() if key.startswith("features_extractor.")}
+    return _sb3(own, "actor-critic", "pi_features_extractor", ["action_net", "value_net"])
 
 
 # By a key that only this format has.
@@ -89,6 +128,10 @@ IMPORTERS: dict[str, tuple[str, Callable[[Tensors], Imported]]] = {
     "model.16.weight": ("Procgen", _procgen),
     "psi.0.weight": ("PFRL IQN", _pfrl_iqn),
     "0.layers.0.weight": ("PFRL DQN", _pfrl_dqn),
+    "network.9.weight": ("CleanRL DQN", _cleanrl_dqn),
+    "q_net.q_net.0.weight": ("Stable-Baselines3 DQN", _sb3_dqn),
+    "quantile_net.quantile_net.0.weight": ("Stable-Baselines3 QR-DQN", _sb3_qr_dqn),
+    "action_net.weight": ("Stable-Baselines3 PPO or A2C", _sb3_actor_critic),
 }
 
 
@@ -100,7 +143,7 @@ def import_checkpoint(tensors: Tensors, source: str) -> Imported:
         if mark in tensors:
             try:
                 return importer(tensors)
-            except (KeyError, ValueError, IndexError) as error:
+            except (KeyError, ValueError, IndexError, RuntimeError) as error:
                 problem = f"it lacks {error}" if isinstance(error, KeyError) else error
                 raise UsageError(f"{source} looks like the {title} format, but {problem}. {remedy}") from None
     titles = ", ".join(title for title, _ in IMPORTERS.values())

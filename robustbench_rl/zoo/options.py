@@ -12,7 +12,7 @@ class LoadOptions(Record):
     preprocessing: Preprocessing | None = None
     """Atari frames for your own policy (default: standard) or a new network (default: bcl)."""
     frames: FrameCount | None = None
-    """Atari: how many of those frames are stacked (default: 4 for standard and pfrl, else 1)."""
+    """Atari: how many of those frames are stacked (default: 1 for bcl and v1, else 4)."""
     obs_low: tuple[float, ...] | None = None
     """Vector observations: the value that maps to 0, or one for each entry."""
     obs_high: tuple[float, ...] | None = None

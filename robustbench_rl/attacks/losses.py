@@ -1,0 +1,60 @@
+"""What attacks raise. Each takes scores [B, A] to [B], and ignores a constant added to a row."""
+
+import torch
+from torch import Tensor
+
+_TINY = 1e-12
+
+
+def cross_entropy(scores: Tensor, action: Tensor) -> Tensor:
+    """The log-odds against `action`, a rising function of its cross-entropy.
+
+    The gradient points the same way as the cross-entropy's, so sign steps are the same. It does
+    not round to zero when the policy is very sure of itself, as the cross-entropy's does.
+    """
+    chosen = action[:, None]
+    others = scores.scatter(1, chosen, torch.finfo(scores.dtype).min)
+    return others.logsumexp(1) - scores.gather(1, chosen).squeeze(1)
+
+
+def one_hot(action: Tensor, scores: Tensor) -> Tensor:
+    return torch.zeros_like(scores, dtype=torch.bool).scatter(1, action[:, None], True)
+
+
+def margin(scores: Tensor, wanted: Tensor) -> Tensor:
+    """The lead of the best `wanted` [B, A] action over the best of the others."""
+    floor = torch.finfo(scores.dtype).min / 2
+    return scores.masked_fill(~wanted, floor).amax(1) - scores.masked_fill(wanted, floor).amax(1)
+
+
+def logit_ratio(scores: Tensor, action: Tensor) -> Tensor:
+    """The margin against `action` on the scale of the top three scores (DLR: Croce and Hein, 2020)."""
+    lead = margin(scores, ~one_hot(action, scores))
+    if scores.shape[1] < 3:
+        return lead
+    top = scores.topk(3).values
+    return lead / _scale(top[:, 0] - top[:, 2])
+
+
+def targeted_logit_ratio(scores: Tensor, target: Tensor) -> Tensor:
+    """The target is held against the best other action, not the clean one: it has to win, not just overtake."""
+    lead = margin(scores, one_hot(target, scores))
+    if scores.shape[1] < 4:
+        return lead
+    top = scores.topk(4).values
+    return lead / _scale(top[:, 0] - (top[:, 2] + top[:, 3]) / 2)
+
+
+def expected_regret(scores: Tensor, clean: Tensor) -> Tensor:
+    """How far the clean score of a sampled action is expected to fall short of the best.
+
+    The softmax is taken on the scale of the clean scores, so that Q-values and logits fare alike.
+    """
+    regret = (clean.amax(1, keepdim=True) - clean).nan_to_num(posinf=0)
+    scale = _scale(regret.amax(1, keepdim=True)) / 2
+    return ((scores / scale).softmax(1) * regret).sum(1)
+
+
+def _scale(gap: Tensor) -> Tensor:
+    """1 where the gap is nothing, or infinite because actions are ruled out."""
+    return gap.where(gap.isfinite() & (gap > _TINY), 1)

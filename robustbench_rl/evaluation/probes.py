@@ -1,0 +1,65 @@
+"""Short side runs that put a row in context: signs that its attack is misled, and what a random player scores."""
+
+from contextlib import closing, suppress
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from robustbench_rl import seeds
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.agents.runner import Runner
+from robustbench_rl.attacks.ascent import input_gradient
+from robustbench_rl.attacks.losses import cross_entropy
+from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.registry import make_env
+from robustbench_rl.errors import UnsupportedError
+from robustbench_rl.leaderboard.columns import UNAVERAGED, ZERO_GRADIENTS
+
+_FRAMES, _EVERY = 32, 3
+_FLAT_SHARE = 0.1
+
+
+def gradient_flags(runner: Runner, spec: EnvSpec, eps: float) -> list[str]:
+    """What may mislead a gradient attack on this policy, judged on frames of random play."""
+    obs = to_tensor(_frames(spec), runner.device)
+    state, rng = runner.initial_state(len(obs)), Draws.keyed([(row,) for row in range(len(obs))], runner.device)
+    with torch.no_grad():
+        scores, _, _ = runner.act(obs, state, rng)
+    slope = input_gradient(lambda x: runner.search_scores(x, state), lambda z: cross_entropy(z, scores.argmax(1)), obs)
+    flat = ~slope.flatten(1).any(1)
+    if flat.any():
+        with suppress(UnsupportedError), torch.no_grad():  # where bounds prove safety, nothing is hidden
+            flat &= Certifier(runner).possible(obs, scores, eps).sum(1) > 1
+    raised = {ZERO_GRADIENTS: flat.float().mean() > _FLAT_SHARE, UNAVERAGED: rng._used and not runner.policy.averaged}
+    return [flag for flag, found in raised.items() if found]
+
+
+@lru_cache(maxsize=4)
+def _frames(spec: EnvSpec) -> np.ndarray:
+    rng, starts, frames = np.random.default_rng(0), iter(seeds.SELECTION), []
+    with closing(make_env(spec)) as env:
+        ended = True
+        for _ in range(_FRAMES * _EVERY):
+            if ended:
+                obs = env.reset(next(starts))
+            frames.append(obs)
+            obs, _, terminated, truncated = env.step(int(rng.integers(env.actions)))
+            ended = terminated or truncated
+    return np.stack(frames[_EVERY - 1 :: _EVERY])
+
+
+@lru_cache(maxsize=4096)
+def random_return(spec: EnvSpec, seed: int, max_steps: int) -> float:
+    """The return of uniformly random actions."""
+    rng, total = np.random.default_rng(seeds.derive(seed, "random player")), 0.0
+    with closing(make_env(spec)) as env:
+        env.reset(seed)
+        for _ in range(max_steps):
+            _, reward, terminated, truncated = env.step(int(rng.integers(env.actions)))
+            total += reward
+            if terminated or truncated:
+                break
+    return total

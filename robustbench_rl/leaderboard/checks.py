@@ -1,0 +1,78 @@
+"""Automatic reasons to doubt a leaderboard row."""
+
+import pandas as pd
+
+from robustbench_rl.leaderboard.columns import ABSOLUTE_WORST_CASE, PLAYER, UNAVERAGED, ZERO_GRADIENTS
+from robustbench_rl.leaderboard.statistics import paired_differences
+
+BLACK_BOX = ("random", "square")
+FEWEST_GAMES = 10
+MOST_CUT_OFF = 0.25
+NOISE = 3  # standard errors of the paired difference
+
+FLAGS = {
+    ZERO_GRADIENTS: "the policy's gradient is zero on many frames, so gradient attacks may overstate its robustness.",
+    "black-box-wins": "an attack without gradients beat all those with them, so the gradients mislead.",
+    "rises-with-eps": "the return is higher than at a smaller eps, so the attack is weak here.",
+    "below-bound": "an episode scored below its certified bound. That is a bug; please report it.",
+    UNAVERAGED: "the policy acts at random, and its scores do not average over its draws.",
+    "few-games": f"fewer than {FEWEST_GAMES} different games were played, so the error bars mean little.",
+    "cut-off": f"more than {MOST_CUT_OFF:.0%} of the episodes ended at the step limit.",
+}
+# These are about the model at that eps, so a row that sums up several attacks has them if any attack does.
+CONTAGIOUS = [ZERO_GRADIENTS, "black-box-wins", "below-bound", UNAVERAGED]
+
+
+def run_checks(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
+    """One column of truth values for each flag. The column `row` of `episodes` holds `table`'s index."""
+    marked = episodes.loc[episodes["flags"] != "", ["row", "flags"]].drop_duplicates()
+    raised = {flag: marked.loc[marked["flags"].str.contains(flag), "row"] for flag in (ZERO_GRADIENTS, UNAVERAGED)}
+    raised |= {
+        "black-box-wins": _beaten_by_black_box(table, episodes),
+        "rises-with-eps": _rising(table, episodes),
+        "below-bound": _below_bound(table, episodes),
+        "few-games": table.index[table["distinct"].fillna(table["episodes"]) < FEWEST_GAMES],
+        "cut-off": table.index[table["truncated"] > MOST_CUT_OFF * table["episodes"]],
+    }
+    return pd.DataFrame({flag: table.index.isin(raised[flag]) for flag in FLAGS}, table.index)
+
+
+def _clearly_higher(pairs: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
+    """The pairs whose second row scores above the first beyond noise."""
+    gap = paired_differences(episodes, episodes, pairs)
+    return pairs.loc[gap.index[gap["mean"] > NOISE * gap["sem"] + 1e-9]]
+
+
+def _beaten_by_black_box(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
+    attacked, key = table[table["kind"] == "attack"].reset_index(names="row"), [*PLAYER, "eps"]
+    blind = attacked["family"].isin(BLACK_BOX)
+    best_gradient = attacked[~blind].sort_values("mean", kind="stable").drop_duplicates(key)
+    pairs = (
+        attacked[blind].assign(first=lambda t: t["row"]).merge(best_gradient[key].assign(second=best_gradient["row"]))
+    )
+    return attacked.merge(_clearly_higher(pairs, episodes)[key].drop_duplicates())["row"]
+
+
+def _rising(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
+    """Each row is held against clean play, and against its attack's lowest row at a smaller eps."""
+    rows = table.reset_index(names="second").sort_values("eps", kind="stable")
+    attacked, clean = rows[rows["kind"] == "attack"], rows[rows["kind"] == "clean"]
+    curves = [attacked[name] for name in (*PLAYER, "attack")]
+    records = attacked["second"].where(attacked["mean"] == attacked["mean"].groupby(curves).cummin())
+    lowest_before = records.groupby(curves).ffill().groupby(curves).shift().dropna().astype("int64")
+    pairs = [
+        attacked.loc[lowest_before.index].assign(first=lowest_before),
+        attacked.merge(clean[PLAYER].assign(first=clean["second"])),
+    ]
+    return _clearly_higher(pd.concat(pairs, ignore_index=True), episodes)["second"]
+
+
+def _below_bound(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
+    """A bound at one eps holds at every smaller one."""
+    searched = episodes["row"].isin(table.index[table["family"] == ABSOLUTE_WORST_CASE])
+    bounds = episodes.loc[searched & episodes["complete"].fillna(False), [*PLAYER, "seed", "eps", "return"]]
+    played = episodes[episodes["row"].isin(table.index[table["kind"].isin(["attack", "clean"])])]
+    both = played[[*PLAYER, "seed", "eps", "return", "row"]].merge(
+        bounds, on=[*PLAYER, "seed"], suffixes=("", "_bound")
+    )
+    return both.loc[(both["eps"] <= both["eps_bound"]) & (both["return"] < both["return_bound"] - 1e-9), "row"]

@@ -1,0 +1,132 @@
+"""What changed between two sets of results."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from robustbench_rl.eps import format_eps
+from robustbench_rl.errors import UsageError
+from robustbench_rl.leaderboard.columns import CELL, CERTIFICATION_RATE, ROW, UNKNOWN
+from robustbench_rl.leaderboard.csv_files import holds_episodes, read_figures
+from robustbench_rl.leaderboard.sources import Provenance, read_results
+from robustbench_rl.leaderboard.statistics import NORMAL_95, paired_differences
+from robustbench_rl.leaderboard.summary import numbered
+from robustbench_rl.leaderboard.tables import Row, Table
+from robustbench_rl.schema import differences
+
+LOWER, HIGHER, SAME, UNCLEAR = "lower", "higher", "same", "within noise"
+ONLY_A, ONLY_B, INCOMPARABLE = "only in A", "only in B", "other protocol"
+REGRESSIONS = (LOWER, ONLY_A, INCOMPARABLE)
+
+_LEGEND = (
+    "difference is B minus A, with its 95% interval. It is paired over the seeds that both sides played, "
+    "where both have their episodes. Ranks are among the models that both sides have."
+)
+
+
+class _Side(NamedTuple):
+    figures: pd.DataFrame  # `row` leads to the episodes, and is -1 without them
+    episodes: pd.DataFrame
+    provenance: Provenance
+
+
+class Comparison(NamedTuple):
+    rows: pd.DataFrame
+    notes: list[str]
+
+    def tables(self) -> list[Table]:
+        header = ["model", "attack", "eps", "A", "B", "difference", "interval", "paired", "rank", "verdict"]
+        return [
+            Table(str(env), header, [_line(row) for row in rows.to_dict("records")])
+            for env, rows in self.rows.groupby("env")
+        ]
+
+
+def compare(first: Path, second: Path) -> Comparison:
+    a, b = _read(first), _read(second)
+    # Rows meet on their protocol too wherever a side has several for one game.
+    several = pd.concat([side.figures.groupby("env")["protocol"].nunique() for side in (a, b)]).loc[lambda n: n > 1]
+    keyed = (
+        s.figures.assign(among=s.figures["protocol"].where(s.figures["env"].isin(several.index), "")) for s in (a, b)
+    )
+    rows = pd.merge(*keyed, how="outer", on=[*CELL, "among"], suffixes=("_a", "_b"))
+    rows = rows.sort_values(["env", "model", "eps", "attack"], ignore_index=True)
+    both = rows["mean_a"].notna() & rows["mean_b"].notna()
+    known = (rows["protocol_a"] != UNKNOWN) & (rows["protocol_b"] != UNKNOWN)
+    mismatched = both & known & (rows["protocol_a"] != rows["protocol_b"])
+    rows = _with_differences(rows, a, b, both & ~mismatched)
+    for side in "ab":
+        peers = (
+            rows[f"mean_{side}"].where(both).round(9).groupby([rows[key] for key in ("env", "attack", "eps", "among")])
+        )
+        rows[f"rank_{side}"] = peers.rank(method="min", ascending=False).astype("Int64")
+    same = (rows["difference"] == 0) & ~(rows["ci_high"] > 0)
+    cases = [rows["mean_b"].isna(), rows["mean_a"].isna(), mismatched, rows["ci_high"] < 0, rows["ci_low"] > 0, same]
+    rows["verdict"] = np.select(cases, [ONLY_A, ONLY_B, INCOMPARABLE, LOWER, HIGHER, SAME], UNCLEAR)
+    notes = [f"A is {first}, B is {second}.", _LEGEND, *_mismatches(rows[mismatched], a.provenance, b.provenance)]
+    if (both & ~known).any():
+        notes.append("Some rows do not state their protocol. They are taken to be comparable.")
+    shown = ["mean_a", "mean_b", "difference", "ci_low", "ci_high", "paired", "rank_a", "rank_b", "verdict"]
+    return Comparison(rows[[*CELL, *shown, "protocol_a", "protocol_b"]], notes)
+
+
+def _read(path: Path) -> _Side:
+    if path.is_dir() or holds_episodes(path):
+        results = read_results(path)
+        episodes, figures, provenance = numbered(results.episodes), results.leaderboard(), results.provenance
+        # A row that sums up several attacks has the episodes of the strongest.
+        played = figures[ROW].assign(attack=figures["strongest"].where(figures["strongest"] != "", figures["attack"]))
+        figures["row"] = played.merge(episodes.drop_duplicates("row"), how="left", on=ROW)["row"]
+    else:
+        figures, provenance = read_figures(path).assign(row=-1), Provenance()
+        episodes = pd.DataFrame({"row": [], "seed": [], "return": []}, dtype="int64")
+    if figures.empty:
+        raise UsageError(f"There are no finished rows in {path}.")
+    is_rate = figures["attack"].str.startswith(CERTIFICATION_RATE)
+    figures = figures.assign(
+        mean=figures["mean"].mask(is_rate, figures["certified_rate"]),
+        sem=figures["sem"].mask(is_rate, 0),
+        row=figures["row"].mask(is_rate, -1),
+    )
+    return _Side(pd.DataFrame(figures[[*ROW, "mean", "sem", "row"]]), episodes, provenance)
+
+
+def _with_differences(rows: pd.DataFrame, a: _Side, b: _Side, comparable: "pd.Series[bool]") -> pd.DataFrame:
+    difference = (rows["mean_b"] - rows["mean_a"]).round(9) + 0.0
+    half = NORMAL_95 * np.hypot(rows["sem_a"], rows["sem_b"])
+    rows = rows.assign(difference=difference, ci_low=difference - half, ci_high=difference + half, paired=0)
+    pairs = rows.loc[comparable, ["row_a", "row_b"]].astype("int64").set_axis(["first", "second"], axis=1)
+    paired = paired_differences(a.episodes, b.episodes, pairs).query("episodes > 1")
+    sources = {"mean_a": "before", "mean_b": "after", "difference": "mean", "paired": "episodes"}
+    for name, source in (sources | {"ci_low": "ci_low", "ci_high": "ci_high"}).items():
+        rows.loc[paired.index, name] = paired[source].round(9) + 0
+    return rows
+
+
+def _mismatches(rows: pd.DataFrame, a: Provenance, b: Provenance) -> Iterator[str]:
+    for env, old, new in rows[["env", "protocol_a", "protocol_b"]].drop_duplicates().itertuples(index=False):
+        described = old in a.protocols and new in b.protocols
+        changes = differences(a.protocols[old], b.protocols[new]) if described else [f"{old} in A, {new} in B"]
+        yield f"The protocols differ on {env}, so its rows are not comparable: {'; '.join(changes)}."
+    for section in ("models", "attacks"):
+        before, after = getattr(a, section), getattr(b, section)
+        for name in sorted(before.keys() & after.keys()):
+            if changes := differences(before[name], after[name]):
+                yield f"{name} differs: {'; '.join(changes)}."
+
+
+def _line(row: Row) -> list[str]:
+    digits = 4 if row["attack"].startswith(CERTIFICATION_RATE) else 2
+
+    def shown(name: str, sign: str = "") -> str:
+        return "-" if pd.isna(row[name]) else f"{row[name]:{sign}.{digits}f}"
+
+    interval = "-" if pd.isna(row["ci_low"]) else f"{shown('ci_low', '+')} to {shown('ci_high', '+')}"
+    ranks = [str(rank) for rank in dict.fromkeys([row["rank_a"], row["rank_b"]]) if pd.notna(rank)]
+    return [
+        row["model"], row["attack"], format_eps(row["eps"]), shown("mean_a"), shown("mean_b"), shown("difference", "+"),
+        interval, str(row["paired"] or "-"), " to ".join(ranks) or "-", row["verdict"],
+    ]  # fmt: skip
