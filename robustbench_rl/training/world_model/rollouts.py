@@ -43,7 +43,7 @@ class Rollouts(NamedTuple):
     @classmethod
     def read(cls, paths: list[Path], length: int) -> "Rollouts":
         """The pieces end to end, `length` rows in all. Only one is unpacked at a time."""
-        whole, row = None, 0
+        whole, row = list[NDArray[Any]](), 0
         for path in paths:
             try:
                 with np.load(path, allow_pickle=False) as file:
@@ -51,9 +51,8 @@ class Rollouts(NamedTuple):
                     piece = [file[name] for name in cls._fields]
             except (OSError, EOFError, KeyError, zipfile.BadZipFile):
                 raise UsageError(f"{path} is missing or damaged. Choose another --out to start again.") from None
-            whole = whole or cls(*(np.empty((length, *part.shape[1:]), part.dtype) for part in piece))
+            whole = whole or [np.empty((length, *part.shape[1:]), part.dtype) for part in piece]
             for target, part in zip(whole, piece, strict=True):
                 target[row : row + len(part)] = part
             row += len(piece[0])
-        assert whole
-        return whole
+        return cls(*whole)
