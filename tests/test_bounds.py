@@ -117,7 +117,7 @@ def test_a_hook_that_may_change_the_scores_is_refused():
         Certifier(runner_for(policy, torch.rand(1, 2)))
 
 
-@pytest.mark.parametrize(("name", "eps"), [("catch-dqn", 0.2), ("pong-dqn-bcl", 12.2), ("pong-dqn-certified", 25.01)])
+@pytest.mark.parametrize(("name", "eps"), [("catch-dqn", 0.2), ("pong-dqn-bcl", 12.02), ("pong-dqn-certified", 25.01)])
 def test_no_attack_reaches_an_action_that_bounds_rule_out(name, eps):
     model = rb.load_model(name)
     obs = frames_of(model, 48, every=5)

@@ -119,6 +119,9 @@ class Observes(gymnasium.Env):
     def __init__(self, space):
         self.observation_space = space
 
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
 
 def test_images_go_channels_first_and_unbounded_vectors_need_a_range():
     spaces = {

@@ -34,7 +34,7 @@ PONG = "--env PongNoFrameskip-v4"
         ("evaluate --env procgen:fruitbat", "Did you mean 'procgen:fruitbot'"),
         ("evaluate --model catch-dqn --env Pong", "trained on Catch"),
         ("evaluate --model catch-dqn --preprocessing v1", "Atari"),
-        ("evaluate --env CartPole-v1", "no model for CartPole-v1"),
+        ("evaluate --env Acrobot-v1", "no model for Acrobot-v1"),
         ("evaluate --eps -1", "from 0 to 255"),
         ("evaluate --eps nan", "from 0 to 255"),
         ("evaluate --eps 256", "from 0 to 255"),
