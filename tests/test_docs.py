@@ -37,14 +37,14 @@ def test_the_intrinsic_reward_example_counts_every_step_and_changes_the_agent(cl
 
 
 def test_the_example_files_are_accepted(cli):
-    for name in ("curriculum", "training", "evaluating"):
+    for name in ("curriculum", "training", "attacks"):
         Path(f"{name}.toml").write_text(blocks(f"{name}.md", "toml")[0])
     assert "eps 2, 5, 10" in cli("curriculum curriculum.toml --dry-run").out
     cli("train training.toml --steps 64 --out run")
     assert rb.load_model("run").agent == "muzero"
     assert (
         "restarts=50"
-        in cli("evaluate --model run --attack evaluating.toml --eps 1 --episodes 1 --max-steps 1 --workers 1").out
+        in cli("evaluate --model run --attack attacks.toml --eps 1 --episodes 1 --max-steps 1 --workers 1").out
     )
 
 
