@@ -33,7 +33,7 @@ def main() -> None:
         # The rows are made elsewhere, since a child's peak memory starts at its parent's.
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as elsewhere:
             elsewhere.submit(write_episodes, source := Path(folder, "rows.csv"), models, each).result()
-            command = [sys.executable, "-m", "robustbench_rl", "leaderboard", source, "--out", Path(folder, "out")]
+            command = [sys.executable, "-m", "robustbench_rl", "leaderboard", str(source), "--out", f"{folder}/out"]
             started = time.perf_counter()
             _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
             if status:

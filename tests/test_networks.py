@@ -48,7 +48,7 @@ def test_tiles_hide_a_kernel_that_rounds_by_batch_size():
         return obs + (1e-3 if len(obs) > 16 else 0)
 
     tiles = Tiles.probe(kernel, torch.rand(8, 3))
-    assert tiles.sizes == (2, 4, 8, 12, 16)
+    assert tiles.sizes == (*range(1, 11), 12, 14, 16)
     for rows in range(1, 70):
         obs = torch.rand(rows, 3)
         assert torch.equal(tiles.map(kernel, obs), obs)
@@ -56,3 +56,8 @@ def test_tiles_hide_a_kernel_that_rounds_by_batch_size():
 
 def test_tiles_fall_back_to_single_rows_when_position_matters():
     assert Tiles.probe(lambda obs: obs + torch.arange(len(obs))[:, None], torch.rand(8, 3)).sizes == (1,)
+
+
+def test_tiles_refuse_a_size_that_agrees_on_only_some_rows():
+    sample = torch.arange(8.0)[:, None]
+    assert 1 not in Tiles.probe(lambda obs: obs + (len(obs) == 1) * (obs == 5), sample).sizes

@@ -5,6 +5,7 @@ changed bit into another action, so results would depend on the cache, the worke
 We therefore run only batch sizes that were seen to agree bit for bit, and pad up to them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 # The first is the size that the others must agree with.
-SIZES = {"cpu": (8, 2, 4, 12, 16, 20, 24, 32), "cuda": (64, 16, 256, 1024)}
+SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32), "cuda": (64, 16, 256, 1024)}
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,9 @@ class Tiles:
         expected = function(sample[torch.arange(base) % len(sample)])
 
         def agrees(size: int) -> bool:
-            rows = (torch.arange(size) + 1) % base
-            return torch.equal(function(sample[rows % len(sample)]), expected[rows])
+            # Every row is tried, since a few numbers may agree by chance.
+            batches = ((torch.arange(size * math.ceil(base / size)) + 1) % base).split(size)
+            return all(torch.equal(function(sample[rows % len(sample)]), expected[rows]) for rows in batches)
 
         return cls(tuple(sorted([base, *filter(agrees, others)])) if agrees(base) else (1,))
 

@@ -56,20 +56,24 @@ def _flatten_without_copying(layers: nn.Sequential) -> None:
 
 
 def _pack(layers: list[nn.Module], example: Tensor) -> Iterator[nn.Module]:
-    """The same layers, packed where this CPU allows, each with the ReLU that follows it."""
-    fused = False
+    """The same layers, packed and chained where this CPU allows, each with the ReLU that follows it."""
+    chain, fused = list[packed.Packed](), False
     for layer, following in pairwise([*layers, nn.Identity()]):
         if fused:
             fused = False
-            continue
-        if isinstance(layer, Residual):
-            layer = Residual(*_pack(list(layer), example))
         elif isinstance(layer, nn.Conv2d | nn.Linear) and packed.available(layer):
             fused = isinstance(following, nn.ReLU)
-            layer = (
-                packed.PackedLinear(layer, fused)
-                if isinstance(layer, nn.Linear)
-                else packed.PackedConv(layer, fused, example)
-            )
+            if isinstance(layer, nn.Linear):
+                chain.append(packed.PackedLinear(layer, fused))
+            else:
+                chain.append(packed.PackedConv(layer, fused, example))
+        elif isinstance(layer, _FlattenChannelsLast) and chain:
+            chain.append(packed.PackedFlatten(example))
+        else:
+            if chain:
+                yield packed.Chain(chain)
+                chain = []
+            yield Residual(*_pack(list(layer), example)) if isinstance(layer, Residual) else layer
         example = layer(example)
-        yield layer
+    if chain:
+        yield packed.Chain(chain)

@@ -83,33 +83,46 @@ class MeanOverQuantiles(nn.Module):
         return values.mean(1)
 
 
-class _Reorder(torch.autograd.Function):
+def _reorder(blocks: Tensor, order: tuple[int, ...]) -> Tensor:
     """A contiguous copy with all axes but the last in another order.
 
     The last axis is short. On a CPU, NumPy copies it as one wide item many times faster than torch does.
     """
-
-    @staticmethod
-    def forward(ctx: Any, blocks: Tensor, order: tuple[int, ...]) -> Tensor:
-        ctx.order = order
-        if blocks.device.type != "cpu":
-            return blocks.permute(*order, -1).contiguous()
-        data = blocks.detach().contiguous().view(torch.uint8).numpy()
-        result = blocks.new_empty(*(blocks.shape[axis] for axis in order), blocks.shape[-1])
-        item = f"V{data.shape[-1]}"
-        result.view(torch.uint8).numpy().view(item)[...] = data.view(item).transpose(*order, -1)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Reorder.apply(gradients[0], tuple(map(ctx.order.index, range(len(ctx.order))))), None
+    if not blocks.is_cpu:
+        return blocks.permute(*order, -1).contiguous()
+    data = blocks.detach().contiguous().view(torch.uint8).numpy()
+    result = blocks.new_empty(*(blocks.shape[axis] for axis in order), blocks.shape[-1])
+    item = f"V{data.shape[-1]}"
+    result.view(torch.uint8).numpy().view(item)[...] = data.view(item).transpose(*order, -1)
+    return result
 
 
 def fold(images: Tensor, block: int) -> Tensor:
     """[N, C, H, W] to [N, C * block * block, H / block, W / block], channels last."""
+    if images.requires_grad and torch.is_grad_enabled():
+        folded: Tensor = _Fold.apply(images, block)
+        return folded
     n, c, h, w = images.shape
-    folded: Tensor = _Reorder.apply(images.reshape(n, c, h // block, block, w // block, block), (0, 2, 4, 1, 3))
-    return folded.flatten(3).permute(0, 3, 1, 2)
+    blocks = images.reshape(n, c, h // block, block, w // block, block)
+    return _reorder(blocks, (0, 2, 4, 1, 3)).flatten(3).permute(0, 3, 1, 2)
+
+
+def unfold(folded: Tensor, block: int) -> Tensor:
+    """The inverse of `fold`."""
+    n, c, h, w = folded.shape
+    blocks = folded.permute(0, 2, 3, 1).reshape(n, h, w, c // block**2, block, block)
+    return _reorder(blocks, (0, 3, 1, 4, 2)).view(n, c // block**2, h * block, w * block)
+
+
+class _Fold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, block: int) -> Tensor:
+        ctx.block = block
+        return fold(images, block)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return unfold(gradients[0], ctx.block), None
 
 
 def fold_size(layer: nn.Conv2d, images: Tensor) -> int:
