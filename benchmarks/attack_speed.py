@@ -72,8 +72,8 @@ def evaluator(model: rb.Model, steps: int, cores: int, device: torch.device) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cores", type=int, default=1, help="threads for the baseline, workers for the evaluator")
-    parser.add_argument("--steps", type=int, default=100, help="steps of each episode")
+    parser.add_argument("--cores", type=int, default=2, help="threads for the baseline, workers for the evaluator")
+    parser.add_argument("--steps", type=int, default=250, help="steps of each episode")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
@@ -91,7 +91,7 @@ def main() -> None:
     print(f"{platform.machine()}, {device}, {args.cores} cores, bfloat16: {has_fast_bfloat16(device)}")
     ratios = []
     for _ in range(args.repeats):
-        plain, ours = baseline(network, model, 25, device), evaluator(model, args.steps, args.cores, device)
+        plain, ours = baseline(network, model, 50, device), evaluator(model, args.steps, args.cores, device)
         ratios.append(ours / plain)
         print(f"baseline {plain:6.2f} steps/s   evaluator {ours:7.2f} steps/s   {ratios[-1]:5.1f}x", flush=True)
     print(f"median {statistics.median(ratios):.1f}x (from {min(ratios):.1f} to {max(ratios):.1f})")
