@@ -54,6 +54,19 @@ def test_conflicts_are_refused_by_name(runs, cli):
     assert not Path("results").exists()
 
 
+def test_a_retyped_name_does_not_split_a_row(cli):
+    saved("a.csv", ("m", "pgd", 1, [1, 2, 3]), attack=["PGD", "pgd", "pgd"])
+    assert "as both 'PGD' and 'pgd'" in cli("leaderboard a.csv", code=2).err
+    saved("b.csv", ("m", "pgd", 1, [1, 2]), ("M", "pgd", 1, [3, 4]))
+    assert set(rb.merge_results("b.csv")["model"]) == {"m", "M"}
+
+
+def test_a_header_may_have_spaces_for_underscores():
+    rows = episodes(("m", "none", 0, [5, 5]), ("m", "pgd", 1, [2, 2])).assign(random_return=1)
+    rows.rename(columns={"random_return": "Random Return"}).to_csv("a.csv", index=False)
+    assert rb.merge_results("a.csv")["kept"].tolist() == [1, 0.25, 0.25]
+
+
 def test_unfinished_rows_stay_out_of_a_merge(runs, cli):
     shutil.copytree(runs / "dqn", "cut")
     pd.read_csv("cut/episodes.csv").query("attack == 'none' or episode != 2").to_csv("cut/episodes.csv", index=False)

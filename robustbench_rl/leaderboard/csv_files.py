@@ -105,7 +105,8 @@ def _find_header(path: Path) -> tuple[int, str, list[str]]:
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(islice(iter(lambda: file.readline(100_000), ""), _HEADER_SEARCH_LINES)):
             for separator in ",;\t|":
-                names = [name.strip().lower() for name in next(csv.reader([line], delimiter=separator))]
+                cells = next(csv.reader([line], delimiter=separator))
+                names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in cells]
                 if "model" in names and {"return", "mean"} & set(names):
                     return number, separator, names
     raise UsageError(f"{path} has no header row with the columns 'model' and 'return'.")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,7 +96,17 @@ def read_results(path: Path) -> Results:
     merged = read_json(file.with_name(MERGED_MANIFEST), RUN_FORMAT) if file.name == EPISODES else None
     numbers = rows.groupby(ROW)["episode"]
     if gaps := int((numbers.max() >= numbers.size()).sum()):
+        _refuse_two_spellings(rows, file)
         remark = f"{gaps} rows lack some of their episodes. If their run was stopped, they favour short episodes."
         log.warning(f"{path}: {remark}")
         merged = {**(merged or {}), "remarks": [remark]}
     return Results(str(path), rows, Provenance.parse(merged or {}, str(path)))
+
+
+def _refuse_two_spellings(rows: pd.DataFrame, file: Path) -> None:
+    """One retyped name splits a leaderboard row in two, each with gaps."""
+    for column in ("model", "env", "attack"):
+        seen: dict[str, str] = {}
+        for name in rows[column].unique():
+            if (first := seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)) != name:
+                raise UsageError(f"{file} spells one {column} as both {first!a} and {name!a}. Use one spelling.")
