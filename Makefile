@@ -3,10 +3,14 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ARGS ?= --attack pgd --eps 10 20 25
 
-.PHONY: evaluate test lint
+.PHONY: evaluate results test lint
 
 evaluate: .venv/.installed
 	$(BIN)/evaluate $(ARGS)
+
+results: .venv/.installed
+	$(INSTALL) --editable '.[procgen]'
+	PATH="$(CURDIR)/$(BIN):$$PATH" results/rebuild
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal

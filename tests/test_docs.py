@@ -11,7 +11,7 @@ from support import ROOT
 import robustbench_rl as rb
 from robustbench_rl.training.checkpoint import Checkpoint
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):

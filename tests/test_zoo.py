@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PUBLISHED, dueling_state, episodes_in, nature_convs
+from support import PUBLISHED, ROOT, dueling_state, episodes_in, nature_convs
 from torch import nn
 
 import robustbench_rl as rb
@@ -166,3 +166,9 @@ def test_a_failed_download_names_the_cause_and_a_local_folder_serves(server, cli
         assert "no network" in cli("evaluate --model card.toml", code=2).err
         assert rb.load_model("card.toml", checkpoints="site").name == "card"
     assert "has no pong.pt" in cli("evaluate --model card.toml --checkpoints cache", code=2).err
+
+
+def test_a_card_may_name_its_agent_in_capitals():
+    Path("mine.safetensors").write_bytes((ROOT / "models/catch-dqn.safetensors").read_bytes())
+    Path("mine.toml").write_text((ROOT / "models/catch-dqn.toml").read_text().replace('"dqn"', '"DQN"', 1))
+    assert rb.load_model("mine.toml").agent == "dqn"

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
@@ -40,7 +40,7 @@ class Card(Record):
     """Unless there is a `download`, the weights lie beside the card, as NAME.safetensors."""
 
     format: Literal[1] = 1
-    agent: str
+    agent: Annotated[str, StringConstraints(to_lower=True)]
     description: str = ""
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
     env: EnvSpec
