@@ -1,6 +1,6 @@
 """The candidates for the `standard` suite, on seeds that no published row uses: python benchmarks/choose_standard.py
 
-Prints each attack's mean return, its standard error, and the seconds that it took on one core.
+Prints each attack's mean return, its standard error, and the CPU seconds that it took.
 """
 
 import argparse
@@ -59,9 +59,9 @@ def main() -> None:
         model = rb.load_model(Masked(), name=name, env="Catch") if name == "masked" else rb.load_model(name)
         eps, episodes, attacks = CASES[name]
         for attack in attacks:
-            started = time.perf_counter()
+            started = time.process_time()
             found = pd.Series(returns(model, attack, eps, episodes, args.out))
-            seconds = time.perf_counter() - started
+            seconds = time.process_time() - started
             print(f"{name:20} {attack:12} {found.mean():6.2f} ± {found.sem():4.2f} {seconds:5.0f} s", flush=True)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.ascent import limits, per_row
+from robustbench_rl.attacks.ascent import limits
 from robustbench_rl.attacks.base import Attack, Victim
 from robustbench_rl.attacks.losses import margin
 
@@ -21,6 +21,7 @@ class Square(Attack):
     """Starts from stripes, and keeps each patch that does not lower the margin. A vector is one row of pixels."""
 
     steps: int = 100
+    deterministic = True
     needs_gradients = False
 
     def __post_init__(self) -> None:
@@ -29,25 +30,25 @@ class Square(Attack):
     def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
         channels, height, width = obs.shape[1:] if obs.ndim == 4 else (1, 1, obs[0].numel())
         low, high = (limit.reshape(-1, channels, height, width) for limit in limits(obs, eps))
-        ys, xs = torch.arange(height, device=obs.device)[:, None], torch.arange(width, device=obs.device)
         wanted = victim.effects != victim.effects[victim.action][:, None]
 
         def lead(rows: Tensor, images: Tensor) -> Tensor:
             return margin(victim.rows(rows).scores(images.view(-1, *obs.shape[1:])), wanted[rows])
 
-        point = high.where(rng.uniform(channels, 1, width) < 0.5, low)
-        best, draws = lead(torch.arange(len(obs), device=obs.device), point), rng.uniform(self.steps, 2 + channels)
+        # Every observation gets the same stripes and patches, so outcomes can be cached.
+        fixed = torch.Generator().manual_seed(0)
+        point = high.where(torch.rand(channels, 1, width, generator=fixed).to(obs.device) < 0.5, low)
+        best = lead(torch.arange(len(obs), device=obs.device), point)
         for query in range(1, self.steps):
             if not len(rows := (best <= 0).nonzero().squeeze(1)):
                 break
             area = _FIRST_AREA * height * width / 2 ** bisect.bisect(_HALVINGS, query / self.steps)
             tall = min(max(round(math.sqrt(area)), 1), height)
             wide = min(max(round(area / tall), 1), width)
-            place, bright = draws[rows, query, :2], draws[rows, query, 2:, None, None] < 0.5
-            top = per_row((place[:, 0] * (height - tall + 1)).floor(), point)
-            left = per_row((place[:, 1] * (width - wide + 1)).floor(), point)
-            inside = (ys >= top) & (ys < top + tall) & (xs >= left) & (xs < left + wide)
-            tried = high[rows].where(bright, low[rows]).where(inside, point[rows])
+            top, left = (int(torch.randint(room + 1, (), generator=fixed)) for room in (height - tall, width - wide))
+            bright = torch.rand(channels, 1, 1, generator=fixed).to(obs.device) < 0.5
+            tried, patch = point[rows], (..., slice(top, top + tall), slice(left, left + wide))
+            tried[patch] = high[patch][rows].where(bright, low[patch][rows])
             value = lead(rows, tried)
             kept = value >= best[rows]  # on flat scores, a random walk
             point[rows[kept]], best[rows[kept]] = tried[kept], value[kept]
