@@ -58,7 +58,7 @@ def evaluate(
     """
     _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions, ActOptions)
     chosen, grid = _pick(EvalSettings, settings), _grid(eps)
-    device = choose_device(chosen.device)
+    device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
     attacks = resolve_attacks(_many(attack), _pick(AttackOptions, settings))
     models = _models(model, settings)
     return _run(plan_attacks(models, attacks, grid, chosen, device), out, per_episode, progress)
@@ -80,7 +80,7 @@ def certify(
     figures = list(dict.fromkeys(name.lower() for name in _many(figure)))
     for name in set(figures) - set(get_args(Figure)):
         raise unknown("figure", name, get_args(Figure))
-    device = choose_device(chosen.device)
+    device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
     models = _models(model, settings)
     return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
 

@@ -1,27 +1,42 @@
 """Choosing a device and making its arithmetic repeatable."""
 
 import os
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
+from typing import Any
 
 import torch
 
 from robustbench_rl.errors import UsageError
 
+_PACKAGES = ("robustbench-rl", "torch", "numpy", "gymnasium", "ale-py", "envpool", "opencv-python-headless")
 
-def choose_device(name: str) -> torch.device:
+
+def choose_device(name: str, elsewhere: bool = False) -> torch.device:
+    """With `elsewhere` the device is another machine's, which checks it when a job arrives."""
     name = name.lower()
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() and not elsewhere else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
         raise UsageError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.")
     device, found = torch.device(name), torch.cuda.device_count()
-    if device.type == "cuda" and (device.index or 0) >= found:
+    if device.type == "cuda" and (device.index or 0) >= found and not elsewhere:
         raise UsageError(
             f"Device {name} is not available: PyTorch sees {found} CUDA devices. Use --device cpu or auto."
         )
     return device
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    """What a result folder records of the place where its episodes are played."""
+    return {
+        "device": torch.cuda.get_device_name(device) if choose_device(str(device)).type == "cuda" else "cpu",
+        "python": platform.python_version(),
+        "packages": {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},
+    }
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import torch
 from torch import nn
 
@@ -96,6 +97,13 @@ def start(line):
     """The command line as a process of its own."""
     command = [sys.executable, "-m", "robustbench_rl", *line.split()]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(condition, process=None, seconds=180):

@@ -10,19 +10,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, episodes_in, start, wait_until
+from support import ROOT, episodes_in, gone, start, wait_until
 
 from robustbench_rl.errors import RunError
-from robustbench_rl.workers import Workers
+from robustbench_rl.workers.local import Workers
 
 LONG = "evaluate --model catch-dqn --attack pgd:steps=5 --eps 5 10 20 --episodes 500 --no-cache"
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_ctrl_c_and_kill_keep_finished_episodes_and_change_no_row(cli):

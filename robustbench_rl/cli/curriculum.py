@@ -37,9 +37,10 @@ def run(arguments: Arguments) -> None:
 
     from robustbench_rl.curriculum.plan import make_plan
     from robustbench_rl.curriculum.run import run_curriculum
-    from robustbench_rl.devices import choose_device, default_workers
+    from robustbench_rl.devices import choose_device
+    from robustbench_rl.workers.choice import open_pool
 
-    device = choose_device(hardware.device)
+    device = choose_device(hardware.device, elsewhere=bool(hardware.cluster))
     plan = make_plan(recipe, source, arguments, options)
     print(plan.describe(), flush=True)
     if dry_run:
@@ -47,7 +48,8 @@ def run(arguments: Arguments) -> None:
     # Names in place of paths, since a card travels to other machines.
     named = {"from": plan.parent.name, **options.model_dump(exclude={"checkpoints"}), **arguments, "out": out.name}
     command = command_line(["curriculum", *([Path(recipe).name] if recipe else [])], named)
-    result = run_curriculum(plan, out, command, device, hardware.workers or default_workers(device), show_progress=True)
+    with open_pool(device, hardware.workers, hardware.cluster) as pool:
+        result = run_curriculum(plan, out, command, device, pool, show_progress=True)
     failed, target = sum(not outcome.met for outcome in result.outcomes), plan.recipe.target
     print(f"{len(result.outcomes)} phases trained, {failed} failed. The best model is {result.best}, saved in {out}.")
     if result.best_eps >= target:

@@ -15,7 +15,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("--out", type=Path, default=Path("watch.gif"), metavar="FILE", help="Default: watch.gif.")
     parser.add_record("loading models", LoadOptions)
     parser.add_record("ways to act", ActOptions)
-    parser.add_record("playing", WatchSettings, without=["episodes", "workers", "cache", "skip_certified"])
+    parser.add_record("playing", WatchSettings, without=["episodes", "workers", "cluster", "cache", "skip_certified"])
 
 
 def run(arguments: Arguments) -> None:

@@ -1,6 +1,7 @@
 """A curriculum's folder: refusing another recipe, and keeping the best model so far in it."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,11 +10,12 @@ from robustbench_rl.curriculum import report
 from robustbench_rl.curriculum.loop import Curriculum
 from robustbench_rl.curriculum.plan import Plan
 from robustbench_rl.curriculum.trainer import FolderTrainer
+from robustbench_rl.devices import choose_device
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import claim_folder, read_json, write_json
 from robustbench_rl.schema import differences
 from robustbench_rl.training.parents import parent_network
-from robustbench_rl.workers import Workers
+from robustbench_rl.workers.pool import Pool
 from robustbench_rl.zoo.saving import save_model
 
 log = logging.getLogger(__name__)
@@ -23,11 +25,12 @@ MANIFEST = "curriculum.json"
 
 
 def run_curriculum(
-    plan: Plan, folder: Path, command: str, device: torch.device, workers: int, show_progress: bool
+    plan: Plan, folder: Path, command: str, device: torch.device, pool: Pool, show_progress: bool
 ) -> Curriculum:
     recipe = plan.recipe
-    with claim_folder(folder, MANIFEST), Workers(workers) as pool:
+    with claim_folder(folder, MANIFEST):
         _record_request(plan, folder)
+        pool.ask(partial(_check_worker, folder.absolute(), device))
         trainer = FolderTrainer(plan, folder, command, device, pool, show_progress)
         curriculum = Curriculum(plan.stages, trainer, recipe.thresholds, recipe.start, recipe.max_failures)
 
@@ -47,6 +50,12 @@ def run_curriculum(
             publish()
         publish()
     return curriculum
+
+
+def _check_worker(folder: Path, device: torch.device) -> None:
+    choose_device(str(device))
+    if not (folder / MANIFEST).exists():
+        raise UsageError(f"The workers cannot see {folder}. Put --out on a disk that they share, at the same path.")
 
 
 def _record_request(plan: Plan, folder: Path) -> None:

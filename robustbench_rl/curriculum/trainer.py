@@ -16,7 +16,7 @@ from robustbench_rl.evaluation.selection import selection_score
 from robustbench_rl.files import read_json, write_atomically, write_json
 from robustbench_rl.training.loop import CHECKPOINT_FILE
 from robustbench_rl.training.run import TrainingRun
-from robustbench_rl.workers import Workers
+from robustbench_rl.workers.pool import Pool
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions
@@ -58,7 +58,7 @@ class FolderTrainer:
     """A model's name is the path of its training run within the curriculum's folder."""
 
     def __init__(
-        self, plan: Plan, folder: Path, command: str, device: torch.device, workers: Workers, show_progress: bool
+        self, plan: Plan, folder: Path, command: str, device: torch.device, workers: Pool, show_progress: bool
     ) -> None:
         self._plan, self._folder, self._command, self._device = plan, folder, command, device
         self._workers, self._show_progress = workers, show_progress

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
-import torch
 
-from robustbench_rl.devices import default_workers
+from robustbench_rl.devices import describe_machine
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.plan import Plan
 from robustbench_rl.evaluation.progress import Progress
@@ -16,20 +16,22 @@ from robustbench_rl.evaluation.store import Store
 from robustbench_rl.files import claim_folder
 from robustbench_rl.leaderboard.columns import Cell
 from robustbench_rl.leaderboard.sources import RUN_MANIFEST, protocol_of
-from robustbench_rl.workers import Workers
+from robustbench_rl.workers.choice import open_pool
+from robustbench_rl.workers.pool import Pool
 
 _FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
 
 
 def execute(plan: Plan, folder: Path, show_progress: bool, report: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The folder's leaderboard and the episodes behind it, once the plan is complete."""
-    with claim_folder(folder, RUN_MANIFEST):
-        store = Store(folder)
-        device = torch.cuda.get_device_name(plan.device) if plan.device.type == "cuda" else "cpu"
-        store.admit(plan.identity, list(plan.cells), plan.settings.episodes, device, plan.inapplicable)
+    settings = plan.settings
+    with open_pool(plan.device, settings.workers, settings.cluster) as pool, claim_folder(folder, RUN_MANIFEST):
+        store, machine = Store(folder), pool.ask(partial(describe_machine, plan.device))
+        store.admit(plan.identity, list(plan.cells), settings.episodes, machine, plan.inapplicable)
         try:
-            _play(plan, store, show_progress)
+            _play(plan, store, pool, show_progress)
         finally:
+            pool.close()
             store.save()
             results = store.results()
             leaderboard = results.leaderboard()
@@ -55,13 +57,12 @@ def _split(plan: Plan, store: Store, workers: int) -> list[tuple[Cell, Job]]:
     return sorted(jobs, key=lambda pair: -pair[1].cost)
 
 
-def _play(plan: Plan, store: Store, show_progress: bool) -> None:
-    count = plan.settings.workers or default_workers(plan.device)
-    pending = _split(plan, store, count)
+def _play(plan: Plan, store: Store, pool: Pool, show_progress: bool) -> None:
+    pending = _split(plan, store, pool.count)
     jobs = [job for _, job in pending]
     protocols = {env: protocol_of(env, rules) for env, rules in plan.identity["envs"].items()}
-    with Workers(count) as workers, Progress(jobs, show_progress) as progress:
-        for index, event in workers.run(jobs):
+    with Progress(jobs, show_progress) as progress:
+        for index, event in pool.run(jobs):
             cell, job = pending[index]
             if isinstance(event, Episode):
                 values = {"seed": event.seed, "return": event.total, "length": event.length}

@@ -103,7 +103,9 @@ def _plan(
         for method in methods:
             try:
                 with repeatable():
-                    method.check(replace(clean, method=method))
+                    method.check(
+                        replace(clean, method=method, device=torch.device("cpu") if settings.cluster else device)
+                    )
             except UnsupportedError as error:
                 refusals.append(Inapplicable(model.env.id, model.name, method.label, str(error)))
                 continue

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from robustbench_rl import seeds
 from robustbench_rl.envs.names import family
@@ -18,7 +18,15 @@ class Hardware(Record):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     workers: PositiveInt | None = None
-    """Worker processes (default: one for each core, or one on a GPU)."""
+    """Worker processes (default: one for each core, or for each GPU)."""
+    cluster: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
+    """A Dask scheduler whose workers run the jobs, as tcp://host:8786. --device is then theirs, and auto is cpu."""
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.cluster and self.workers:
+            raise ValueError("a cluster has its own workers. Leave out --workers.")
+        return self
 
 
 class PlaySettings(Hardware):

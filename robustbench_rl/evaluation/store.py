@@ -1,9 +1,7 @@
 """An output folder: what was asked for, and the episodes played so far."""
 
-import platform
 import time
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,6 @@ from robustbench_rl.leaderboard.csv_files import read_episodes, write_table
 from robustbench_rl.leaderboard.sources import EPISODES, RUN_FORMAT, RUN_MANIFEST, Results, asked_for, of_run
 from robustbench_rl.schema import differences
 
-_PACKAGES = ("robustbench-rl", "torch", "numpy", "gymnasium", "ale-py", "envpool", "opencv-python-headless")
 _SAVE_SECONDS = 2.0
 
 # For each section ("envs", "models", "attacks") and name, what must never change within a folder.
@@ -51,7 +48,12 @@ class Store:
         self._next_save = 0.0
 
     def admit(
-        self, identity: Identity, cells: list[Cell], episodes: int, device: str, inapplicable: list[Inapplicable]
+        self,
+        identity: Identity,
+        cells: list[Cell],
+        episodes: int,
+        machine: dict[str, Any],
+        inapplicable: list[Inapplicable],
     ) -> None:
         """Record a request, or refuse it if its rows could not stand beside those already here."""
         self._forget_unplayed()
@@ -73,7 +75,6 @@ class Store:
         self._manifest["cells"] = [cell._asdict() | {"episodes": sizes} for cell, sizes in sorted(self._asked.items())]
         self._inapplicable = sorted({*self._inapplicable, *inapplicable})
         self._manifest["inapplicable"] = [entry._asdict() for entry in self._inapplicable]
-        machine = {"device": device, "python": platform.python_version(), "packages": _versions()}
         if machine not in self._manifest["machines"]:
             self._manifest["machines"].append(machine)
         write_json(self._folder / RUN_MANIFEST, self._manifest)
@@ -119,7 +120,3 @@ def model_key(model: str, env_id: str) -> str:
 
 def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(EPISODE_COLUMNS)).astype(EPISODE_COLUMNS).fillna({"flags": ""})
-
-
-def _versions() -> dict[str, str]:
-    return {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}

@@ -1,0 +1,27 @@
+"""The pool that a command's flags ask for."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from robustbench_rl.devices import default_workers
+from robustbench_rl.errors import UsageError
+from robustbench_rl.workers.local import Workers
+from robustbench_rl.workers.pool import Pool
+
+
+def open_pool(device: torch.device, workers: int | None, cluster: str | None) -> Pool:
+    if cluster:
+        if not find_spec("distributed"):
+            raise UsageError("--cluster needs Dask. Run: pip install 'robustbench-rl[cluster]'")
+        from robustbench_rl.workers.cluster import Cluster
+
+        return Cluster(cluster)
+    gpus = _visible_gpus() if device == torch.device("cuda") else []
+    return Workers(workers or len(gpus) or default_workers(device), gpus)
+
+
+def _visible_gpus() -> list[str]:
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else list(map(str, range(count)))
