@@ -17,9 +17,10 @@ from robustbench_rl.attacks.steering import Lookahead
 from robustbench_rl.envs.base import Observation
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.evaluation.attacked import Attacked
+from robustbench_rl.evaluation.episodes import Episode, Game
 from robustbench_rl.evaluation.jobs import Job, UnderAttack
 from robustbench_rl.evaluation.lookahead import Planner
-from robustbench_rl.evaluation.rollout import Episode, Game, Stepper
+from robustbench_rl.evaluation.stepper import Stepper
 
 
 def strategies(model: rb.Model, eps: float) -> list[Attacked]:
@@ -55,21 +56,21 @@ class Critic(Planner):
 
 
 def critic(model: rb.Model, eps: float, seeds: Sequence[int]) -> list[float]:
-    events = Critic(model, eps, seeds[-1] + 1).play(model.env, seeds)
+    events = Critic(model, eps, seeds[-1] + 1).play(model.env, [eps], seeds)
     return [event.total for event in events if isinstance(event, Episode)]
 
 
 class Directed(gymnasium.Env[Any, int]):
     """The attacker's game, as in PA-AD (Sun et al., 2022): actions are strategies, and rewards the agent's losses."""
 
-    def __init__(self, model: rb.Model, steppers: list[Stepper]) -> None:
-        self._env, self._steppers = make_env(model.env), steppers
+    def __init__(self, model: rb.Model, eps: float, steppers: list[Stepper]) -> None:
+        self._env, self._eps, self._steppers = make_env(model.env), eps, steppers
         self.action_space = gymnasium.spaces.Discrete(len(steppers))  # type: ignore[assignment]
         self.observation_space = gymnasium.spaces.Box(0, 255, self._env.obs_shape, np.uint8)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         assert seed is not None
-        self._game = Game(self._env, [seed], self._env.reset(seed), None)
+        self._game = Game(self._env, [seed], self._env.reset(seed), None, self._eps)
         return self._game.obs, {}
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
@@ -81,7 +82,7 @@ class Directed(gymnasium.Env[Any, int]):
 def director(model: rb.Model, eps: float, seeds: Sequence[int], out: Path) -> list[float]:
     """Trains our DQN to direct the attack, with the settings that learn Catch."""
     steppers = [Stepper(decider, describe(model.env).max_steps, cache=True) for decider in strategies(model, eps)]
-    gymnasium.register(name := f"directed-{model.name}-v0", lambda **_: Directed(model, steppers))
+    gymnasium.register(name := f"directed-{model.name}-v0", lambda **_: Directed(model, eps, steppers))
     run(f"train --agent dqn --env {name} --network tiny --steps 40000 --gamma 0.9 --threads 1", out)
     rows = rb.evaluate(out, attack="none", seed=seeds[0], episodes=len(seeds), workers=1, per_episode=True)
     return list(-rows["return"])

@@ -15,9 +15,9 @@ from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.devices import choose_device
 from robustbench_rl.eps import DEFAULT_GRID, parse_typed_eps
 from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.evaluation.episodes import Episode
 from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import Plan, plan_attacks, plan_certificates
-from robustbench_rl.evaluation.rollout import Episode
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure, WatchSettings
 from robustbench_rl.schema import Record
 from robustbench_rl.zoo.acting import with_acting

@@ -121,7 +121,7 @@ def test_the_ramp_rises_smoothly_between_its_ends(shape):
 
 def test_replay_gives_n_step_returns_across_ends_and_the_wrap():
     """Observations count up, and each step's reward is the observation that it was taken from."""
-    replay, now = Replay(20, np.zeros((1, 1), np.uint8)), 0
+    replay, now = Replay(20, np.zeros((1, 1), np.uint8), torch.device("cpu")), 0
     for _ in range(30):
         terminated, ended = now + 1 == 20, now + 1 in (20, 26)
         step = Transitions(np.float32([now]), np.array([terminated]), np.array([ended]), np.uint8([[now + 1]]))

@@ -41,8 +41,8 @@ def test_the_perturbation_stays_in_the_memory():
             return obs + eps
 
     with torch.no_grad():
-        _, after = Attacked(runner, model.env, resolve_attacks([Brighten()])[0].attack, 0.1, None).decide(
-            obs, memory, [(0, 0), (1, 0)]
+        _, after = Attacked(runner, model.env, resolve_attacks([Brighten()])[0].attack, None).decide(
+            obs, memory, [(0, 0, 25.5), (1, 0, 25.5)]
         )
         torch.testing.assert_close(after, model.policy.act(obs + 0.1, memory, None)[1], atol=1e-4, rtol=0)
         assert (after - model.policy.act(obs, memory, None)[1]).abs().max() > 0.01

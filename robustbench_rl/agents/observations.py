@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def to_tensor(batch: NDArray[Any], device: torch.device | str = "cpu") -> Tensor:
+def to_tensor(batch: NDArray[Any] | Tensor, device: torch.device | str = "cpu") -> Tensor:
     """Stacked observations as float32 in [0, 1]. Bytes travel to the device as bytes."""
-    if batch.dtype == np.uint8 and torch.device(device).type == "cpu":
+    if isinstance(batch, np.ndarray) and batch.dtype == np.uint8 and torch.device(device).type == "cpu":
         return torch.from_numpy(np.divide(batch, 255, dtype=np.float32))  # several times faster than torch
-    obs = torch.from_numpy(batch).to(device)
+    obs = torch.as_tensor(batch, device=device)
     return obs.float().div_(255) if obs.dtype == torch.uint8 else obs
 
 

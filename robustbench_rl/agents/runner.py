@@ -1,13 +1,14 @@
 """A policy made ready to be evaluated: frozen, on its device, and checked at every call."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.graphs import Replayed
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import Policy, SampledPolicy, State, acts_greedily, own_network
 from robustbench_rl.agents.tiles import Tiles, padded
@@ -15,6 +16,7 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.frozen import search_copy
 from robustbench_rl.networks.network import channels_last
 
+GRAPH_DEVICES = ("cuda",)
 _SAMPLE_ROWS = 8
 
 
@@ -37,7 +39,9 @@ class Runner:
         self._search: Callable[[Tensor, State], Tensor] = self.policy.scores
         if weights := card_network(self.policy):
             channels_last(weights)
+        self._replays, self._loops = False, dict[Hashable, Replayed]()
         if network := own_network(self.policy):
+            self._replays = device.type in GRAPH_DEVICES
             frozen = search_copy(network, search_dtype)
             self._search = lambda obs, state: frozen(obs)
 
@@ -84,6 +88,12 @@ class Runner:
     def search_scores(self, obs: Tensor, state: State) -> Tensor:
         """Scores up to a constant for each row, perhaps in reduced precision."""
         return self._search_tiles.map(self._search, obs, state)
+
+    def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        """`loop(*rows)`, which calls `search_scores` often, padded only once. Equal names must mean the same loop."""
+        if self._replays:
+            loop = self._loops.setdefault(name, Replayed(loop))
+        return self._search_tiles.map(loop, *rows)
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, Tensor, State]:
         """The scores, the actions really taken, and the next state."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # The first is the size that the others must agree with.
-SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32), "cuda": (64, 16, 256, 1024)}
+SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32), "cuda": (64, 16, 32, 128, 256, 1024)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ class Tiles:
         def agrees(size: int) -> bool:
             # Every row is tried, since a few numbers may agree by chance.
             batches = ((torch.arange(size * math.ceil(base / size)) + 1) % base).split(size)
-            return all(torch.equal(function(sample[rows % len(sample)]), expected[rows]) for rows in batches)
+            try:
+                return all(torch.equal(function(sample[rows % len(sample)]), expected[rows]) for rows in batches)
+            except torch.OutOfMemoryError:
+                return False
 
         return cls(tuple(sorted([base, *filter(agrees, others)])) if agrees(base) else (1,))
 

@@ -1,6 +1,8 @@
 """The seam between the evaluator and attacks."""
 
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -66,8 +68,26 @@ class Victim:
             return found[0]
 
         slope = input_gradient(scores, loss, self._shown(obs))
-        self._gradient_sums[:] = [sum(self._gradient_sums, slope.sum())]
+        self._watch_for_nan(slope)
         return found[0].detach(), slope
+
+    def _in_one_go(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        """`loop(victim, *rows)`, for a loop that draws nothing and never looks at a value. A GPU replays it whole."""
+        # A graph keeps the loop, which must not keep the runner that keeps the graph.
+        blank = replace(self, _runner=weakref.proxy(self._runner))
+
+        def on_tile(clean_scores: Tensor, *tile: Tensor) -> Tensor:
+            state = None if blank._state is None else tile[-1]
+            victim = replace(blank, clean_scores=clean_scores, _state=state, _gradient_sums=[])
+            return loop(victim, *tile[: len(rows)]).masked_fill_(victim._gradient_sums[0].isnan(), torch.nan)
+
+        state = [] if self._state is None else [self._state]
+        point = self._runner.search_loop((name, self._whole_pixels), on_tile, self.clean_scores, *rows, *state)
+        self._watch_for_nan(point)
+        return point
+
+    def _watch_for_nan(self, values: Tensor) -> None:
+        self._gradient_sums[:] = [sum(self._gradient_sums, values.sum())]
 
     def _shown(self, obs: Tensor) -> Tensor:
         return to_whole_pixels(obs) if self._whole_pixels else obs

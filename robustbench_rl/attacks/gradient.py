@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
@@ -42,10 +43,13 @@ class SignAttack(Attack):
 
     def _climb(self, victim: Victim, obs: Tensor, eps: Tensor, noise: Tensor | None) -> Tensor:
         start = obs if noise is None else noise.mul_(2 * eps).sub_(eps).add_(obs)
-        step = self.step_size * eps if self.relative else self.step_size
+        step = self.step_size * eps if self.relative else torch.full_like(eps, self.step_size)
+        return victim._in_one_go(("sign steps", self.steps), self._ascend, start, *limits(obs, eps), step)
+
+    def _ascend(self, victim: Victim, start: Tensor, low: Tensor, high: Tensor, step: Tensor) -> Tensor:
         action = victim.action
 
         def gradient(point: Tensor) -> Tensor:
             return victim.gradient(point, lambda scores: cross_entropy(scores, action))
 
-        return ascend(gradient, start, *limits(obs, eps), step, self.steps)
+        return ascend(gradient, start, low, high, step, self.steps)

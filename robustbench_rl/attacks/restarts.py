@@ -9,6 +9,7 @@ from robustbench_rl.attacks.base import Victim
 
 # Candidates alive at once.
 _BUDGET = {"cpu": 32, "cuda": 1024}
+_MOST_STARTS = 64  # of one row, so that fewer rows always need less memory
 
 
 def any_other_action(victim: Victim) -> Tensor:
@@ -41,7 +42,7 @@ def best_of_restarts(
     budget = _BUDGET[obs.device.type]
     ceiling = merit.masked_fill(~victim.possible, -torch.inf).amax(1)
     best, best_merit = obs.clone(), torch.full_like(ceiling, -torch.inf)
-    for starts in _chunks(restarts, budget):
+    for starts in _chunks(restarts, min(budget, _MOST_STARTS)):
         unfinished = (best_merit < ceiling).nonzero().squeeze(1)
         if not len(unfinished):
             break

@@ -33,8 +33,8 @@ class Certifier:
             self._gaps = LirpaBounds(module, runner.sample[:1], LIRPA_METHODS[backend]).gaps
             self._tiles = Tiles((1,))  # CROWN needs gigabytes for a batch
 
-    def possible(self, obs: Tensor, scores: Tensor, eps: float) -> Tensor:
+    def possible(self, obs: Tensor, scores: Tensor, eps: Tensor | float) -> Tensor:
         """[B, A]: False for each action that some other action beats everywhere within `eps` of `obs`."""
-        lead = self._tiles.map(lambda tile: self._gaps(box(tile, eps)).lower, obs)
+        lead = self._tiles.map(lambda *ends: self._gaps(Interval(*ends)).lower, *box(obs, eps))
         margin = ROUNDING_MARGIN * (1 + scores.abs().amax(1))
         return ~(lead > margin[:, None, None]).any(1)

@@ -1,6 +1,7 @@
 """Running a plan: split what is missing into jobs, and store the episodes as they arrive."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,10 +9,10 @@ from pathlib import Path
 import pandas as pd
 
 from robustbench_rl.devices import describe_machine
+from robustbench_rl.evaluation.episodes import Episode
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.plan import Plan
 from robustbench_rl.evaluation.progress import Progress
-from robustbench_rl.evaluation.rollout import Episode
 from robustbench_rl.evaluation.store import Store
 from robustbench_rl.files import claim_folder
 from robustbench_rl.leaderboard.columns import Cell
@@ -43,18 +44,28 @@ def execute(plan: Plan, folder: Path, show_progress: bool, report: bool) -> tupl
 
 
 def _split(plan: Plan, store: Store, workers: int) -> list[tuple[Cell, Job]]:
-    """Costliest first. A cell stays whole, to share its cache, unless it is more than one worker's part."""
-    pending = {
-        cell: replace(job, seeds=[job.seeds[index] for index in missing])
-        for cell, job in plan.cells.items()
-        if (missing := store.missing(cell, len(job.seeds)))
-    }
-    fair_share = sum(job.cost for job in pending.values()) / workers
-    jobs = []
-    for cell, job in pending.items():
-        parts = max(1, min(math.ceil(job.cost / fair_share - 0.25), len(job.seeds) // _FEWEST_EPISODES))
-        jobs += [(cell, replace(job, seeds=job.seeds[part::parts])) for part in range(parts)]
+    """Costliest first, each with its first cell. Cells that differ only in eps share a job, to fill its batches."""
+    pending: dict[Hashable, tuple[Cell, Job]] = {}
+    for cell, job in plan.cells.items():
+        if seeds := tuple(job.seeds[index] for index in store.missing(cell, len(job.seeds))):
+            key = cell._replace(eps=0), job.method.batch_key(job), seeds
+            first, shared = pending.get(key, (cell, None))
+            more = replace(shared, more_eps=(*shared.more_eps, job.eps)) if shared else replace(job, seeds=seeds)
+            pending[key] = first, more
+    fair_share = sum(job.cost for _, job in pending.values()) / workers
+    jobs = [(cell, part) for cell, job in pending.values() for part in _parts(job, job.cost / fair_share)]
     return sorted(jobs, key=lambda pair: -pair[1].cost)
+
+
+def _parts(job: Job, shares: float) -> list[Job]:
+    """A job stays whole, to share its cache, unless it is more than one worker's share."""
+    wanted = math.ceil(shares - 0.25)
+    if wanted <= 1:
+        return [job]
+    if wanted < len(job.grid) or not job.more_eps:
+        parts = max(1, min(wanted, len(job.seeds), job.episodes // _FEWEST_EPISODES))
+        return [replace(job, seeds=job.seeds[part::parts]) for part in range(parts)]
+    return [part for eps in job.grid for part in _parts(replace(job, eps=eps, more_eps=()), shares / len(job.grid))]
 
 
 def _play(plan: Plan, store: Store, pool: Pool, show_progress: bool) -> None:
@@ -65,6 +76,7 @@ def _play(plan: Plan, store: Store, pool: Pool, show_progress: bool) -> None:
         for index, event in pool.run(jobs):
             cell, job = pending[index]
             if isinstance(event, Episode):
+                cell = cell._replace(eps=event.eps)
                 values = {"seed": event.seed, "return": event.total, "length": event.length}
                 values |= {"truncated": event.truncated, "flips": event.flips, **job.method.extra_columns(event)}
                 episode = event.seed - plan.cells[cell].seeds[0]

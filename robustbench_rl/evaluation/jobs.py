@@ -1,8 +1,7 @@
 """A job: some episodes of one model under one attack or certificate, carrying all that it needs."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,9 +18,10 @@ from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.evaluation.attacked import Attacked
 from robustbench_rl.evaluation.certified import Bounded
+from robustbench_rl.evaluation.episodes import Episode, InPlay
 from robustbench_rl.evaluation.lookahead import Planner
 from robustbench_rl.evaluation.probes import gradient_flags, random_return
-from robustbench_rl.evaluation.rollout import Episode, InPlay, play
+from robustbench_rl.evaluation.rollout import play
 from robustbench_rl.evaluation.worst_case import Search
 from robustbench_rl.leaderboard.columns import CLEAN
 from robustbench_rl.zoo.model import Model
@@ -39,6 +39,15 @@ class Job:
     max_steps: int
     device: torch.device
     cache: bool = True
+    more_eps: tuple[float, ...] = ()  # played on the same seeds, in the same batches
+
+    @property
+    def grid(self) -> tuple[float, ...]:
+        return self.eps, *self.more_eps
+
+    @property
+    def episodes(self) -> int:
+        return len(self.grid) * len(self.seeds)
 
     def __call__(self) -> Iterator[Episode | InPlay]:
         with repeatable():
@@ -55,7 +64,7 @@ class Job:
     @property
     def cost(self) -> float:
         """Rough work, in gradients. Stepping a game takes about as long as a few."""
-        return len(self.seeds) * self.typical_steps * (self.method.cost + 5)
+        return self.episodes * self.typical_steps * (self.method.cost + 5)
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,10 @@ class Method(ABC):
     @property
     def cost(self) -> float:
         return 1.0
+
+    def batch_key(self, job: Job) -> Hashable:
+        """Equal for the eps values that one job can play together."""
+        return job.eps
 
     @abstractmethod
     def check(self, job: Job) -> None:
@@ -105,6 +118,9 @@ class UnderAttack(Method):
                     "Look for detach(), no_grad() or NumPy in the policy, or use --attack square."
                 ) from error
 
+    def batch_key(self, job: Job) -> Hashable:
+        return job.eps >= MIN_BFLOAT16_EPS
+
     def deciders(self, job: Job) -> list[Attacked]:
         """One, or for lookahead one for each strategy."""
         worthwhile = job.eps >= MIN_BFLOAT16_EPS and has_fast_bfloat16(job.device)
@@ -113,23 +129,23 @@ class UnderAttack(Method):
         if self.attack and self.skip_certified:
             with suppress(UnsupportedError):
                 certifier = Certifier(runner)
-        eps = (math.floor(job.eps) if self.whole_pixels else job.eps) / 255
         attacks = (
             self.attack.strategies(len(set(effects_of(env)))) if isinstance(self.attack, Lookahead) else [self.attack]
         )
-        return [
-            Attacked(runner, env, attack, eps, certifier if attack else None, self.whole_pixels) for attack in attacks
-        ]
+        return [Attacked(runner, env, attack, certifier if attack else None, self.whole_pixels) for attack in attacks]
 
     def play(self, job: Job) -> Iterator[Episode | InPlay]:
         deciders, env = self.deciders(job), job.model.env
         uses_gradients = self.attack and self.attack.needs_gradients
-        flags = " ".join(gradient_flags(deciders[0].runner, env, job.eps / 255)) if uses_gradients else ""
+        flags = {
+            eps: " ".join(gradient_flags(deciders[0].runner, env, eps / 255)) if uses_gradients else ""
+            for eps in job.grid
+        }
         if isinstance(self.attack, Lookahead):
-            events = Planner(deciders, self.attack.horizon, job.max_steps, job.cache).play(env, job.seeds)
+            events = Planner(deciders, self.attack.horizon, job.max_steps, job.cache).play(env, job.grid, job.seeds)
         else:
-            events = play(env, deciders[0], job.seeds, job.max_steps, job.cache)
-        return (replace(event, flags=flags) if isinstance(event, Episode) else event for event in events)
+            events = play(env, deciders[0], job.grid, job.seeds, job.max_steps, job.cache)
+        return (replace(event, flags=flags[event.eps]) if isinstance(event, Episode) else event for event in events)
 
     def extra_columns(self, episode: Episode) -> dict[str, Any]:
         return {"flags": episode.flags}
@@ -166,7 +182,7 @@ class UnderBounds(Method):
         self.decider(job)
 
     def play(self, job: Job) -> Iterator[Episode | InPlay]:
-        return play(job.model.env, self.decider(job), job.seeds, job.max_steps, job.cache)
+        return play(job.model.env, self.decider(job), [job.eps], job.seeds, job.max_steps, job.cache)
 
     def extra_columns(self, episode: Episode) -> dict[str, Any]:
         return {"certified": episode.certified}
@@ -189,7 +205,8 @@ class UnderSearch(UnderBounds):
             env.snapshot()
 
     def play(self, job: Job) -> Iterator[Episode | InPlay]:
-        return Search(self.decider(job), job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
+        events = Search(self.decider(job), job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
+        return (replace(event, eps=job.eps) if isinstance(event, Episode) else event for event in events)
 
     def extra_columns(self, episode: Episode) -> dict[str, Any]:
         return super().extra_columns(episode) | {"complete": episode.complete}

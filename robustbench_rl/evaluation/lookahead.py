@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.branching import Branching
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.evaluation.rollout import LIVE_EPISODES, Decider, Episode, Game, InPlay, Stepper, group_by_start
+from robustbench_rl.evaluation.episodes import Decider, Episode, Game, InPlay, group_by_start
+from robustbench_rl.evaluation.rollout import BATCH_EPISODES
+from robustbench_rl.evaluation.stepper import Stepper
 
 # Where going back means replaying the game, a stretch lasts at least this share of it, so that the cost stays linear.
 _LEAST_SHARE = 1 / 16
@@ -30,27 +33,29 @@ class Planner:
         self._share_starts = cache and all(decider.repeatable for decider in strategies)
         self._steppers = [Stepper(decider, max_steps, cache, 1 / len(strategies)) for decider in strategies]
 
-    def play(self, spec: EnvSpec, seeds: Sequence[int]) -> Iterator[Episode | InPlay]:
+    def play(self, spec: EnvSpec, grid: Sequence[float], seeds: Sequence[int]) -> Iterator[Episode | InPlay]:
         with closing(make_env(spec)) as env:
-            groups = group_by_start(env, seeds, self._share_starts)
-        size = LIVE_EPISODES[self._runner.device.type]
+            groups = list(product(grid, group_by_start(env, seeds, self._share_starts)))
+        size = BATCH_EPISODES[self._runner.device.type]
         for first in range(0, len(groups), size):
             with ExitStack() as stack:
                 batch = groups[first : first + size]
                 envs = [stack.enter_context(closing(make_env(spec))) for _ in batch]
                 yield from self._play_together(envs, batch)
 
-    def _play_together(self, envs: list[Env], groups: list[list[int]]) -> Iterator[Episode | InPlay]:
-        def start(env: Env, group: list[int]) -> Game:
-            return Game(env, group, env.reset(group[0]), self._runner.initial_state(1))
+    def _play_together(self, envs: list[Env], groups: list[tuple[float, list[int]]]) -> Iterator[Episode | InPlay]:
+        def start(env: Env, eps: float, group: list[int]) -> Game:
+            return Game(env, group, env.reset(group[0]), self._runner.initial_state(1), eps)
 
-        clean = [(start(env, group), [0.0]) for env, group in zip(envs, groups, strict=True)]
+        clean = [(start(env, *group), [0.0]) for env, group in zip(envs, groups, strict=True)]
         while playing := [(game, totals) for game, totals in clean if not game.result]:
             self._steppers[-1].advance([game for game, _ in playing])
             for game, totals in playing:
                 totals.append(game.total)
         live = [
-            _Attempt(tree, start(tree, game.seeds), totals) for game, totals in clean for tree in [Branching(game.env)]
+            _Attempt(tree, start(tree, game.eps, game.seeds), totals)
+            for game, totals in clean
+            for tree in [Branching(game.env)]
         ]
         while live:
             self._play_a_stretch(live)

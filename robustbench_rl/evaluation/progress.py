@@ -6,8 +6,8 @@ from typing import Self
 
 from tqdm import tqdm
 
+from robustbench_rl.evaluation.episodes import Episode, InPlay
 from robustbench_rl.evaluation.jobs import Job
-from robustbench_rl.evaluation.rollout import Episode, InPlay
 
 
 class Progress:
@@ -15,10 +15,10 @@ class Progress:
 
     def __init__(self, jobs: Sequence[Job], show: bool) -> None:
         self._jobs = jobs
-        self._ended: list[set[int]] = [set() for _ in jobs]
+        self._ended: list[set[tuple[float, int]]] = [set() for _ in jobs]
         self._longest = [0] * len(jobs)
         self._credit = [0.0] * len(jobs)
-        self._episodes_ended, self._episodes = 0, sum(len(job.seeds) for job in jobs)
+        self._episodes_ended, self._episodes = 0, sum(job.episodes for job in jobs)
         self._bar = tqdm(
             total=sum(job.cost for job in jobs),
             disable=not (show and jobs),
@@ -37,13 +37,13 @@ class Progress:
     def update(self, index: int, event: Episode | InPlay) -> None:
         job, ended, partly = self._jobs[index], self._ended[index], 0.0
         if isinstance(event, Episode):
-            self._episodes_ended += event.seed not in ended
-            ended.add(event.seed)
+            self._episodes_ended += (event.eps, event.seed) not in ended
+            ended.add((event.eps, event.seed))
             self._longest[index] = max(self._longest[index], event.length)
         else:
             expected = self._longest[index] or job.typical_steps
             partly = sum(min(length / expected, 0.95) for length in event.lengths)
-        credit = max(job.cost * min((len(ended) + partly) / len(job.seeds), 1), self._credit[index])
+        credit = max(job.cost * min((len(ended) + partly) / job.episodes, 1), self._credit[index])
         self._bar.set_postfix_str(f"{self._episodes_ended}/{self._episodes} episodes", refresh=False)
         if not self._bar.disable:
             self._bar.update(min(credit - self._credit[index], self._bar.total - self._bar.n))

@@ -6,8 +6,8 @@ import torch
 
 from robustbench_rl import seeds
 from robustbench_rl.envs.registry import describe
+from robustbench_rl.evaluation.episodes import Episode
 from robustbench_rl.evaluation.jobs import Job, Method, UnderAttack
-from robustbench_rl.evaluation.rollout import Episode
 from robustbench_rl.zoo.model import Model
 
 

@@ -17,8 +17,8 @@ from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UsageError
+from robustbench_rl.evaluation.episodes import Episode, Game, Moment
 from robustbench_rl.evaluation.jobs import Job, UnderAttack
-from robustbench_rl.evaluation.rollout import Episode, Game
 from robustbench_rl.files import write_atomically
 
 _PANEL, _GAP, _TEXT = 168, 6, 20  # pixels
@@ -50,7 +50,7 @@ def _pictures(job: Job, game: Game) -> Iterator[Image.Image]:
     while not game.result:
         step, obs = len(game.actions), to_tensor(game.obs[None], job.device)
         (decision,), game.state, seen, clean = deciders[strategies[step]].in_full(
-            obs, game.state, [(game.seeds[0], step)]
+            obs, game.state, [Moment(game.seeds[0], step, job.eps)]
         )
         game.take(decision, job.max_steps)
         change = 0.5 + (seen - obs) * 127.5 / job.eps

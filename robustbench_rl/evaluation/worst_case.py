@@ -12,15 +12,8 @@ from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import Env, EnvSpec, Observation
 from robustbench_rl.envs.registry import make_env
 from robustbench_rl.evaluation.certified import Bounded
-from robustbench_rl.evaluation.rollout import (
-    CACHE_ENTRIES,
-    Decision,
-    Episode,
-    InPlay,
-    frame_key,
-    group_by_start,
-    trace_of,
-)
+from robustbench_rl.evaluation.episodes import Decision, Episode, InPlay, frame_key, group_by_start, trace_of
+from robustbench_rl.evaluation.stepper import CACHE_ENTRIES
 
 MAX_FRONTIER = 4096  # snapshots alive at once
 

@@ -36,7 +36,7 @@ class DQN(OffPolicyLearner[Q]):
     def __init__(self, network: Network, env: EnvSpec, settings: Q, device: torch.device, steps: int) -> None:
         super().__init__(network, env, settings, device, steps)
         self.target = self.saved["target"] = copy.deepcopy(network).requires_grad_(False)
-        self.replay = Replay(settings.buffer_size, self.games.obs)
+        self.replay = Replay(settings.buffer_size, self.games.obs, device)
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
         self.replay.add(action, step._replace(reward=step.reward.clip(-1, 1)), self.games.obs)

@@ -69,7 +69,7 @@ class Learner(ABC, Generic[S]):
     def kappa(self) -> float:
         return schedules.kappa_at(self.settings, self.steps)
 
-    def tensor(self, obs: NDArray[Any]) -> Tensor:
+    def tensor(self, obs: NDArray[Any] | Tensor) -> Tensor:
         return to_tensor(obs, self.device)
 
     def descend(self, loss: Tensor, progress: float | None = None) -> None:

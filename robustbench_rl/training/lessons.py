@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from robustbench_rl.evaluation.rollout import frame_key
+from robustbench_rl.evaluation.episodes import frame_key
 
 Floats = NDArray[np.float32]
 Appearance = Callable[[NDArray[Any]], tuple[Floats, Floats]]  # frames to the least and most that a student may see

@@ -52,7 +52,7 @@ class MuZero(OffPolicyLearner[MuZeroSettings]):
         # A parent's card gives way to this run's discount and simulations.
         network.planner = network.planner.model_copy(update=settings.model_dump(include={"gamma", "simulations"}))
         network.architecture = network.architecture.model_copy(update={"planner": network.planner})
-        self.replay = Replay(settings.buffer_size, self.games.obs, notes=self.games.actions + 1)
+        self.replay = Replay(settings.buffer_size, self.games.obs, device, notes=self.games.actions + 1)
 
     def greedy_actions(self) -> NDArray[np.int64]:
         """Drawn from the visit counts, more and more sharply."""

@@ -3,29 +3,54 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from robustbench_rl.training.games import Transitions
 
+Frames = NDArray[Any] | Tensor
+_MOST_OF_GPU = 0.5  # of its free memory
+
 
 class Batch(NamedTuple):
-    obs: NDArray[Any]
+    obs: Frames
     action: NDArray[np.int64]
     reward: NDArray[np.float32]  # discounted sum over up to n steps
     discount: NDArray[np.float32]  # weight of next_obs's value; 0 if the episode terminated
-    next_obs: NDArray[Any]
+    next_obs: Frames
 
 
 class Walk(NamedTuple):
     """Consecutive steps [B, L]. Where the episode or the stored steps end, `acted` does."""
 
-    obs: NDArray[Any]  # only the first few
+    obs: Frames  # only the first few
     action: NDArray[np.int64]
     reward: NDArray[np.float32]  # 0 where not acted
     notes: NDArray[np.float32]  # [B, L, n]; 0 where not acted
     acted: NDArray[np.bool_]
     terminated: NDArray[np.bool_]  # [B]: whether the last step acted ended the episode for good
-    next_obs: NDArray[Any]  # after that step
+    next_obs: Frames  # after that step
+
+
+class _OnDevice:
+    """Observations in a GPU's memory, indexed as an array is. Each is uploaded once, not each time it is sampled."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -> None:
+        self._values = torch.zeros(shape, dtype=getattr(torch, dtype.name), device=device)
+
+    def __getitem__(self, at: Any) -> Tensor:
+        return self._values[tuple(map(self._upload, at))]
+
+    def __setitem__(self, at: Any, obs: NDArray[Any]) -> None:
+        self._values[tuple(map(self._upload, at))] = self._upload(obs)
+
+    def _upload(self, values: NDArray[Any]) -> Tensor:
+        return torch.as_tensor(values, device=self._values.device)
+
+
+def _has_room(device: torch.device, size: int) -> bool:
+    return device.type == "cuda" and size <= _MOST_OF_GPU * torch.cuda.mem_get_info(device)[0]
 
 
 class Replay:
@@ -35,11 +60,12 @@ class Replay:
     observation of an episode and the newest of a ring have no step, so n-step walks stop there.
     """
 
-    def __init__(self, capacity: int, first_obs: NDArray[Any], notes: int = 0) -> None:
+    def __init__(self, capacity: int, first_obs: NDArray[Any], device: torch.device, notes: int = 0) -> None:
         """`notes` is how many numbers of its own the learner keeps with each step."""
         games = len(first_obs)
         shape = (games, max(capacity // games, 4))
-        self._obs = np.zeros(shape + first_obs.shape[1:], first_obs.dtype)
+        frames = shape + first_obs.shape[1:], first_obs.dtype
+        self._obs = _OnDevice(*frames, device) if _has_room(device, shape[1] * first_obs.nbytes) else np.zeros(*frames)
         self._action = np.zeros(shape, np.int64)
         self._reward = np.zeros(shape, np.float32)
         self._notes = np.zeros((*shape, notes), np.float32)
@@ -47,7 +73,7 @@ class Replay:
         self._acted = np.zeros(shape, bool)
         self._newest = np.zeros(games, np.int64)  # counts up without wrapping
         self._slots = shape[1]
-        self._obs[:, 0] = first_obs
+        self._obs[np.arange(games), self._newest] = first_obs
 
     def add(self, action: NDArray[np.int64], step: Transitions, obs_now: NDArray[Any], notes: ArrayLike = 0) -> None:
         """Record one step of every game. `obs_now` differs from `step.next_obs` after a reset."""

@@ -1,0 +1,184 @@
+"""The GPU's logic on a CPU or the meta device, and with the mark `cuda`, the real thing against the CPU."""
+
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+from support import flip_rate, frames_of, perturb, runner_for
+
+import robustbench_rl as rb
+from robustbench_rl.agents import graphs, runner
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.agents.tiles import Tiles
+from robustbench_rl.attacks.registry import ATTACKS
+from robustbench_rl.envs.catch import Catch
+from robustbench_rl.envs.registry import describe
+from robustbench_rl.evaluation import rollout
+from robustbench_rl.evaluation.attacked import Attacked
+from robustbench_rl.training import replay
+from robustbench_rl.training.games import Transitions
+from robustbench_rl.workers.choice import open_pool
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def rows(model="catch-dqn", **settings):
+    chosen = {"attack": ["pgd:steps=3", "ri-fgsm-multi:restarts=6"], "eps": [10, 30], "episodes": 7, "device": "cpu"}
+    return rb.evaluate(model, workers=1, per_episode=True, **chosen | settings)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return rows()
+
+
+def capture_on_cpu(function, inputs):
+    """As a graph does, this reads and writes only the tensors that it was captured with."""
+    output = torch.zeros_like(function(*inputs))
+    return lambda: output.copy_(function(*inputs)), output
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["pong-dqn", "pong-dqn-certified", "catch-iqn", "catch-muzero", "catch-world-model"])
+def test_sign_steps_stay_on_the_device_and_read_no_value(name, dtype):
+    """Meta tensors have no values, and do not mix with the CPU's."""
+    model = rb.load_model(name)
+    obs = to_tensor(np.zeros((3, *describe(model.env).obs_shape), np.uint8), META)
+    on_meta = runner.Runner(name, model.policy, obs.shape[1:], META, dtype)
+    on_meta._search_tiles = Tiles((4,))
+    scores = on_meta.policy.scores(obs, state := on_meta.initial_state(3))
+    victim = rb.Victim(scores, torch.ones_like(scores).bool(), on_meta, state)
+    seen = ATTACKS["fgsm"].perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([(0,)] * 3, META))
+    assert (seen.device, seen.shape) == (META, obs.shape)
+
+
+def test_replayed_graphs_change_no_row(plain, monkeypatch, caplog):
+    sizes = []
+    monkeypatch.setattr(runner, "GRAPH_DEVICES", ("cpu",))
+    monkeypatch.setattr(graphs, "capture", lambda f, inputs: sizes.append(len(inputs[0])) or capture_on_cpu(f, inputs))
+    assert_frame_equal(rows(), plain)
+    assert 2 <= len(sizes) < 30
+    assert "without a CUDA graph" not in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["refused", "wrong"])
+def test_a_graph_that_fails_is_not_used(fault, monkeypatch, caplog):
+    def capture(function, inputs):
+        if fault == "refused":
+            raise RuntimeError("not while capturing")
+        return lambda: None, torch.zeros(3)
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    assert graphs.Replayed(torch.neg)(torch.ones(3)).tolist() == [-1, -1, -1]
+    assert "without a CUDA graph" in caplog.text
+
+
+def test_eps_values_share_batches_and_change_no_row(plain):
+    met = set()
+
+    class Spy(rb.Attack):
+        def perturb(self, victim, obs, eps, rng):
+            met.add(len(eps.unique()))
+            return obs
+
+    rows(attack=Spy())
+    assert 2 in met
+    assert_frame_equal(
+        rows(eps=30).query("eps > 0").reset_index(drop=True), plain.query("eps == 30").reset_index(drop=True)
+    )
+
+
+@pytest.mark.parametrize("model", ["catch-dqn", "catch-world-model"])
+def test_games_step_while_another_batch_is_attacked(model, monkeypatch):
+    expected, attacking, overlapped = rows(model), [], []
+    perturb_, step = Attacked._perturb, Catch.step
+
+    def watched(*arguments):
+        attacking.append(True)
+        seen = perturb_(*arguments)
+        attacking.clear()
+        return seen
+
+    monkeypatch.setattr(Attacked, "_perturb", watched)
+    monkeypatch.setattr(Catch, "step", lambda *arguments: overlapped.extend(attacking) or step(*arguments))
+    monkeypatch.setitem(rollout.BATCH_EPISODES, "cpu", 4)
+    monkeypatch.setitem(rollout.LIVE_BATCHES, "cpu", 2)
+    assert_frame_equal(rows(model), expected)
+    assert len(overlapped) > 100
+
+
+def test_batches_shrink_when_memory_runs_out(plain, monkeypatch):
+    perturb_, room = Attacked._perturb, 3
+
+    def cramped(self, attack, victim, obs, *others):
+        seen = perturb_(self, attack, victim, obs, *others)
+        if len(obs) > room:
+            raise torch.OutOfMemoryError
+        return seen
+
+    monkeypatch.setattr(Attacked, "_perturb", cramped)
+    assert_frame_equal(rows(), plain)
+    room = 0
+    with pytest.raises(rb.RunError, match="too little memory"):
+        rows()
+
+
+def replay_sample(device):
+    rng = np.random.default_rng(0)
+    frames = partial(rng.integers, 256, size=(3, 1, 2, 2), dtype=np.uint8)
+    buffer = replay.Replay(30, frames(), device)
+    for _ in range(25):
+        ended = rng.random(3) < 0.2
+        buffer.add(rng.integers(3, size=3), Transitions(np.ones(3, np.float32), ended, ended, frames()), frames())
+    walk = buffer.walk(50, 3, rng, frames=2)
+    return walk.obs, walk.next_obs
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_replay_on_the_device_holds_the_same_bytes(device, monkeypatch):
+    expected = replay_sample(CPU)
+    if device == "cpu":
+        monkeypatch.setattr(replay, "_has_room", lambda device, size: True)
+    for held, wanted in zip(replay_sample(torch.device(device)), expected, strict=True):
+        assert (held.device.type, held.dtype) == (device, torch.uint8)
+        assert np.array_equal(held.cpu(), wanted)
+
+
+def test_each_gpu_gets_a_worker(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    with open_pool(torch.device("cuda"), None, None) as pool:
+        seen = [gpu for _, gpu in pool.run([lambda: [os.environ["CUDA_VISIBLE_DEVICES"]]] * 2)]
+    assert sorted(seen) == ["3", "5"]
+    assert open_pool(torch.device("cuda:1"), None, None).count == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_real_graphs_are_as_strong_as_the_cpu_and_never_wait(dtype, caplog):
+    model = rb.load_model("pong-dqn")
+    obs = frames_of(model, 64)
+    cpu, gpu = runner_for(model.policy, obs), runner_for(model.policy, on_gpu := obs.cuda(), dtype)
+    expected = flip_rate(cpu, obs, perturb("pgd", cpu, obs, 4))
+    assert flip_rate(gpu, on_gpu, perturb("pgd", gpu, on_gpu, 4)) >= expected - 0.05
+    assert gpu._loops
+    assert "without a CUDA graph" not in caplog.text
+    scores = gpu.scores(on_gpu, None)
+    victim, eps = rb.Victim(scores, torch.ones_like(scores).bool(), gpu, None), on_gpu.new_full((64, 1, 1, 1), 0.1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ATTACKS["pgd"].perturb(victim, on_gpu, eps, Draws.keyed([(0,)] * 64, "cuda"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+def test_real_graphs_and_overlap_change_no_row(monkeypatch):
+    tuned = rows(device="cuda", episodes=200)
+    monkeypatch.setattr(runner, "GRAPH_DEVICES", ())
+    monkeypatch.setitem(rollout.LIVE_BATCHES, "cuda", 1)
+    assert_frame_equal(rows(device="cuda", episodes=200), tuned)
