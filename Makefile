@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ARGS ?= --attack pgd --eps 10 20 25
 
-.PHONY: evaluate results test lint
+.PHONY: benchmark evaluate lint results test
 
 evaluate: .venv/.installed
 	$(BIN)/evaluate $(ARGS)
@@ -11,6 +11,10 @@ evaluate: .venv/.installed
 results: .venv/.installed
 	$(INSTALL) --editable '.[procgen]'
 	PATH="$(CURDIR)/$(BIN):$$PATH" results/rebuild
+
+benchmark: .venv/.dev-installed
+	$(INSTALL) --editable '.[benchmarks]'
+	$(BIN)/python benchmarks/speed.py
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal

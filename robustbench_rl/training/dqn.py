@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     reward: Tensor
     discount: Tensor
     next_obs: Tensor
-    next_action: Tensor
+    next_action: Tensor | None  # None leaves the choice to the target network
 
 
 class DQN(OffPolicyLearner[Q]):
@@ -55,7 +55,7 @@ class DQN(OffPolicyLearner[Q]):
             torch.from_numpy(values).to(self.device) for values in (batch.action, batch.reward, batch.discount)
         )
         with torch.no_grad():
-            next_action = (self.network if settings.double else self.target)(next_obs).argmax(1)
+            next_action = self.network(next_obs).argmax(1) if settings.double else None
         standard, q, td_target = self.standard_loss(Sample(obs, action, reward, discount, next_obs, next_action))
         if settings.robust == "none":
             return standard
@@ -65,6 +65,7 @@ class DQN(OffPolicyLearner[Q]):
 
     def standard_loss(self, sample: Sample) -> tuple[Tensor, Tensor | None, Tensor]:
         """The loss, the Q-values if it computed them, and their TD targets."""
-        ahead = self.target(sample.next_obs).gather(1, sample.next_action[:, None]).squeeze(1)
+        values, chosen = self.target(sample.next_obs), sample.next_action
+        ahead = values.amax(1) if chosen is None else values.gather(1, chosen[:, None]).squeeze(1)
         q, td_target = self.network(sample.obs), sample.reward + sample.discount * ahead
         return td_loss(q, sample.action, td_target), q, td_target

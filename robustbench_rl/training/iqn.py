@@ -24,7 +24,8 @@ class IQN(DQN[IQNSettings]):
             taus = torch.rand(len(obs), self.settings.train_quantiles, generator=self.generator, device=self.device)
             return network.quantile_values(obs, taus)[rows, :, action], taus
 
-        ahead, _ = returns(self.target, sample.next_obs, sample.next_action)
+        chosen = self.target(sample.next_obs).argmax(1) if sample.next_action is None else sample.next_action
+        ahead, _ = returns(self.target, sample.next_obs, chosen)
         targets = sample.reward[:, None] + sample.discount[:, None] * ahead
         predicted, taus = returns(self.network, sample.obs, sample.action)
         return quantile_huber_loss(predicted, taus, targets, self.settings.huber), None, targets.mean(1)

@@ -76,8 +76,11 @@ class Learner(ABC, Generic[S]):
         """One update. The learning rate falls with `progress`, by default the share of the steps taken."""
         self.optimiser.zero_grad()
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.max_grad_norm, foreach=True)
+        parameters, most = list(self.network.parameters()), self.settings.max_grad_norm
+        norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None], foreach=True)
         self.require_finite(loss + norm)
+        if norm + 1e-6 > most:  # otherwise clipping would multiply every gradient by 1
+            nn.utils.clip_grads_with_norm_(parameters, most, norm, foreach=True)
         progress = self.steps / self.settings.steps if progress is None else progress
         self.optimiser.param_groups[0]["lr"] = self.settings.lr * schedules.linear(1, self.settings.lr_end, progress)
         self.optimiser.step()
