@@ -93,10 +93,10 @@ def episodes_in(folder):
     return read_episodes(Path(folder, "episodes.csv"))
 
 
-def start(line):
+def start(line, **options):
     """The command line as a process of its own."""
     command = [sys.executable, "-m", "robustbench_rl", *line.split()]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
 def gone(process):

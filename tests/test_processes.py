@@ -1,6 +1,7 @@
 """Real processes: interrupts, kills, and the installed wheel."""
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -35,6 +36,22 @@ def test_ctrl_c_and_kill_keep_finished_episodes_and_change_no_row(cli):
     cli(f"{LONG} --workers 1 --out stopped")
     cli(f"{LONG} --workers 1 --out whole --cache")
     assert Path("stopped/episodes.csv").read_text() == Path("whole/episodes.csv").read_text()
+
+
+def test_a_full_disk_is_named_and_a_resume_changes_no_row(cli):
+    line = "evaluate --model catch-dqn --attack fgsm --eps 5 --workers 1 --episodes"
+    cli(f"{line} 5 --out full")
+    before = Path("full/episodes.csv").read_text()
+    process = start(
+        f"{line} 200 --out full", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+    )
+    errors = process.communicate()[1]
+    assert (process.returncode, "Cannot write" in errors, "Traceback" in errors) == (1, True, False)
+    assert set(before.splitlines()) <= set(Path("full/episodes.csv").read_text().splitlines())
+    assert not list(Path("full").glob(".*partial"))
+    cli(f"{line} 200 --out full")
+    cli(f"{line} 200 --out whole")
+    assert Path("full/episodes.csv").read_text() == Path("whole/episodes.csv").read_text()
 
 
 def test_a_job_whose_worker_dies_is_run_again():
