@@ -22,7 +22,10 @@ LONG = "evaluate --model catch-dqn --attack pgd:steps=5 --eps 5 10 20 --episodes
 def test_ctrl_c_and_kill_keep_finished_episodes_and_change_no_row(cli):
     saved = 0
     for how in (signal.SIGINT, signal.SIGKILL):
-        process = start(f"{LONG} --workers 2 --out stopped")
+        # A shell starts background jobs, and so perhaps these tests, with SIGINT ignored.
+        process = start(
+            f"{LONG} --workers 2 --out stopped", preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        )
         wait_until(lambda n=saved: Path("stopped/episodes.csv").exists() and len(episodes_in("stopped")) > n, process)
         workers = psutil.Process(process.pid).children()
         assert "in use" in cli(f"{LONG} --out stopped", code=2).err
