@@ -25,7 +25,7 @@ from robustbench_rl.evaluation.stepper import Stepper
 
 def strategies(model: rb.Model, eps: float) -> list[Attacked]:
     method = UnderAttack(attack=Lookahead(), precision="fp32")
-    return method.deciders(Job(model, method, eps, [], describe(model.env).max_steps, torch.device("cpu")))
+    return method.deciders(Job(model, method, (eps,), [], describe(model.env).max_steps, torch.device("cpu")))
 
 
 class Critic(Planner):

@@ -15,7 +15,7 @@ import speed_attacks as attacks
 import speed_training as training
 from timing import Machine, Timing, measure
 
-from robustbench_rl.devices import choose_device, default_workers, has_fast_bfloat16
+from robustbench_rl.devices import choose_device, count_cores, has_fast_bfloat16
 
 IMPALA = "fruitbot-ppo-bcl-v"
 
@@ -78,7 +78,7 @@ PARTS: dict[str, Callable[[Machine], None]] = {part.__name__: part for part in (
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--cores", type=int, default=default_workers(choose_device("cpu")))
+    parser.add_argument("--cores", type=int, default=count_cores())
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()

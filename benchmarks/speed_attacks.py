@@ -82,7 +82,7 @@ def foolbox_pgd(name: str, machine: Machine) -> Round:
 def our_pgd(name: str, machine: Machine) -> Round:
     model, _, frames = _setting(name, machine)
     method = UnderAttack("pgd", ATTACKS["pgd"], skip_certified=False)
-    (decider,) = method.deciders(Job(model, method, plain.EPS, [], 1, machine.device))
+    (decider,) = method.deciders(Job(model, method, (plain.EPS,), [], 1, machine.device))
 
     @torch.no_grad()
     def work() -> tuple[float, float]:
@@ -124,7 +124,7 @@ def matrix_multiply(machine: Machine) -> Round:
 def bounds(name: str, backend: str, machine: Machine) -> Round:
     """Both bound the same gaps between scores, in the same batches."""
     model, _, frames = _setting(name, machine)
-    gaps = Certifier(Job(model, UnderAttack(), 0, [], 1, machine.device).runner(), backend)._gaps
+    gaps = Certifier(Job(model, UnderAttack(), (0,), [], 1, machine.device).runner(), backend)._gaps
 
     @torch.no_grad()
     def work() -> tuple[float, float]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from robustbench_rl.devices import tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training.fresh import fresh_network
+from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.run import LEARNERS, settings_for
 
 GAME, GAMES, STEPS = "PongNoFrameskip-v4", 8, 1024
@@ -29,7 +30,7 @@ THEIRS: dict[str, dict[str, Any]] = {
 def ours(agent: str, network: str, machine: Machine) -> Round:
     env = EnvSpec(id=GAME, preprocessing="sb3", frames=FRAMES[network])
     settings = settings_for(agent, env, None, {"network": network, "envs": GAMES, **OURS[agent]})
-    learner = LEARNERS[agent](fresh_network(env, settings), env, settings, machine.device, 0)
+    learner = LEARNERS[agent](fresh_network(env, settings), settings, Setup(env, machine.device, 0, machine.cores - 1))
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.steps

@@ -45,10 +45,8 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def default_workers(device: torch.device) -> int:
-    """One worker for each core that this process may use, or one for a GPU."""
-    if device.type == "cuda":
-        return 1
+def count_cores() -> int:
+    """Those that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

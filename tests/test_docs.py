@@ -20,7 +20,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("source", [block for block in blocks("api.md", "python") if "print(" in block])
 def test_an_api_example_prints_a_table(source, capsys, monkeypatch):
-    monkeypatch.setattr("robustbench_rl.workers.choice.default_workers", lambda device: 1)
+    monkeypatch.setattr("robustbench_rl.workers.choice.count_cores", lambda: 1)
     Path("example.py").write_text(source)
     runpy.run_path("example.py")
     assert "worst" in capsys.readouterr().out

@@ -94,17 +94,11 @@ def test_eps_values_share_batches_and_change_no_row(plain):
 
 @pytest.mark.parametrize("model", ["catch-dqn", "catch-world-model"])
 def test_games_step_while_another_batch_is_attacked(model, monkeypatch):
-    expected, attacking, overlapped = rows(model), [], []
+    expected, under_way, overlapped = rows(model), set(), []
     perturb_, step = Attacked._perturb, Catch.step
-
-    def watched(*arguments):
-        attacking.append(True)
-        seen = perturb_(*arguments)
-        attacking.clear()
-        return seen
-
-    monkeypatch.setattr(Attacked, "_perturb", watched)
-    monkeypatch.setattr(Catch, "step", lambda *arguments: overlapped.extend(attacking) or step(*arguments))
+    monkeypatch.setattr(Catch, "announce", lambda game, action: under_way.add(game))
+    monkeypatch.setattr(Catch, "step", lambda game, action: under_way.discard(game) or step(game, action))
+    monkeypatch.setattr(Attacked, "_perturb", lambda *arguments: overlapped.extend(under_way) or perturb_(*arguments))
     monkeypatch.setitem(rollout.BATCH_EPISODES, "cpu", 4)
     monkeypatch.setitem(rollout.LIVE_BATCHES, "cpu", 2)
     assert_frame_equal(rows(model), expected)

@@ -11,6 +11,7 @@ import robustbench_rl as rb
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training import loop
 from robustbench_rl.training.checkpoint import Checkpoint
+from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.run import LEARNERS, TrainingRun, settings_for
 
 
@@ -71,7 +72,7 @@ def test_a_checkpoint_restores_all_that_it_saved(monkeypatch, parent, robust):
     stopped.close()
     saved = Checkpoint.read(Path("run/checkpoint.safetensors"))
     learner = LEARNERS["distill" if robust == "distill" else parent.agent](
-        parent.policy.module, parent.env, settings, CPU, reached
+        parent.policy.module, settings, Setup(parent.env, CPU, reached)
     )
     saved.restore(learner)
     saved.write(Path("again.safetensors"), learner)

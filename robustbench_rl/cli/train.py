@@ -19,7 +19,7 @@ class Machine(Record):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     threads: PositiveInt | None = None
-    """CPU threads (default: every core for the nature and impala networks, else one)."""
+    """CPU cores to use (default: all, though networks smaller than nature compute on one)."""
 
 
 RECIPE_FORMAT = 1

@@ -59,6 +59,9 @@ class Env(ABC):
     @abstractmethod
     def step(self, action: int) -> Step: ...
 
+    def announce(self, action: int) -> None:  # noqa: B027  (most games are quick, and run here)
+        """Promise that `step(action)` is the next call. A game that runs elsewhere starts on it at once."""
+
     def start_key(self, seed: int) -> Hashable:
         """Seeds with equal keys give the same game, so a deterministic run need play only one."""
         return seed

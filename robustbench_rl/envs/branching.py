@@ -25,6 +25,11 @@ class Branching(Env):
         self._real: Path | None = ()  # where the game itself stands; None on an abandoned branch
         return obs
 
+    def announce(self, action: int) -> None:
+        if (*self._path, action) not in self._tried:
+            self._go_to(self._path)
+            self._env.announce(action)
+
     def step(self, action: int) -> Step:
         before, self._path = self._path, (*self._path, action)
         if self._path not in self._tried:
@@ -43,16 +48,13 @@ class Branching(Env):
         self._real = self._real[cut:] if self._real is not None and self._real[:cut] == path else None
         self.rewind()
 
-    def close(self) -> None:
-        self._env.close()
-
     def _with_snapshot(self, step: Step) -> tuple[Step, Any]:
         return step, None if self.replays else self._env.snapshot()
 
     def _go_to(self, path: Path) -> None:
         if self._real == path:
             return
-        expected, snapshot = self._tried[path]
+        (expected, snapshot), self._real = self._tried[path], path
         if not self.replays:
             self._env.restore(snapshot)
             return

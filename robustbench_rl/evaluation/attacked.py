@@ -1,7 +1,6 @@
 """One step under attack. The threat model is enforced here, whatever the attack returns."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +15,7 @@ from robustbench_rl.attacks.base import Attack, Victim
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.episodes import Decision, Moment, nothing
+from robustbench_rl.evaluation.episodes import Decision, Moment
 
 
 @dataclass
@@ -32,15 +31,11 @@ class Attacked:
     def __post_init__(self) -> None:
         self.repeatable = self.runner.policy.deterministic and (self.attack is None or self.attack.deterministic)
 
-    def decide(
-        self, obs: Tensor, state: State, moments: list[Moment], meanwhile: Callable[[], None] = nothing
-    ) -> tuple[list[Decision], State]:
-        decisions, state, _, _ = self.in_full(obs, state, moments, meanwhile)
+    def decide(self, obs: Tensor, state: State, moments: list[Moment]) -> tuple[list[Decision], State]:
+        decisions, state, _, _ = self.in_full(obs, state, moments)
         return decisions, state
 
-    def in_full(
-        self, obs: Tensor, state: State, moments: list[Moment], meanwhile: Callable[[], None] = nothing
-    ) -> tuple[list[Decision], State, Tensor, Tensor]:
+    def in_full(self, obs: Tensor, state: State, moments: list[Moment]) -> tuple[list[Decision], State, Tensor, Tensor]:
         """Also what the agent was shown, and what it would have done on the true observations."""
 
         def draws(purpose: str) -> Draws:
@@ -56,7 +51,7 @@ class Attacked:
         if self.attack and len(exposed := (~safe).nonzero().squeeze(1)):
             victim = Victim(scores, possible, self.runner, state, self.env, self.whole_pixels).rows(exposed)
             seen, rng = obs.clone(), draws("attack").rows(exposed.tolist())
-            seen[exposed] = self._perturb(self.attack, victim, obs[exposed], eps[exposed], rng, meanwhile)
+            seen[exposed] = self._perturb(self.attack, victim, obs[exposed], eps[exposed], rng)
             # The same draws as on the clean frame, so that a flip is the attack's doing and not chance.
             _, action, next_state = self.runner.act(seen, state, draws("act"))
         regret = (scores.gather(1, clean_action[:, None]) - scores.gather(1, action[:, None])).squeeze(1)
@@ -64,13 +59,10 @@ class Attacked:
         decisions = [Decision(a, flip, False, self.repeatable or proved, lost) for a, flip, proved, lost in rows]
         return decisions, next_state, seen, clean_action
 
-    def _perturb(
-        self, attack: Attack, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws, meanwhile: Callable[[], None]
-    ) -> Tensor:
+    def _perturb(self, attack: Attack, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
         low, high = limits(obs, eps)  # before the attack, which might write to `obs`
         with torch.enable_grad():
             candidate = attack.perturb(victim, obs, eps, rng)
-        meanwhile()
         victim._check_gradients()
         name = type(attack).__name__
         if not isinstance(candidate, Tensor) or candidate.shape != low.shape:

@@ -1,14 +1,12 @@
 """Playing by bounds in place of an attack (RADIAL: Oikarinen et al., 2021)."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.bounds.certifier import Certifier
-from robustbench_rl.evaluation.episodes import Decision, Moment, nothing
+from robustbench_rl.evaluation.episodes import Decision, Moment
 
 
 class Bounded:
@@ -30,7 +28,5 @@ class Bounded:
             for best_first, allowed in zip(ranking, possible, strict=True)
         ]
 
-    def decide(
-        self, obs: Tensor, state: State, moments: list[Moment], meanwhile: Callable[[], None] = nothing
-    ) -> tuple[list[Decision], State]:
+    def decide(self, obs: Tensor, state: State, moments: list[Moment]) -> tuple[list[Decision], State]:
         return [choices[0 if self._worst else -1] for choices in self.options(obs)], None

@@ -1,7 +1,8 @@
 """An episode in play, the decisions that move it on, and its result."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.envs.base import Env, Observation
+from robustbench_rl.envs.base import Env, EnvSpec, Observation
+from robustbench_rl.envs.registry import make_env
 from robustbench_rl.errors import UsageError
 
 
@@ -20,10 +22,6 @@ class Moment(NamedTuple):
     seed: int
     step: int
     eps: float  # in 1/255
-
-
-def nothing() -> None:
-    pass
 
 
 class Decision(NamedTuple):
@@ -38,13 +36,8 @@ class Decider(Protocol):
     runner: Runner
     repeatable: bool  # whether equal observations and states always give equal decisions
 
-    def decide(
-        self, obs: Tensor, state: State, moments: list[Moment], meanwhile: Callable[[], None] = nothing
-    ) -> tuple[list[Decision], State]:
-        """What happens at each row's step, and the agent's next state.
-
-        It may call `meanwhile`, even several times, when it would otherwise wait for the GPU.
-        """
+    def decide(self, obs: Tensor, state: State, moments: list[Moment]) -> tuple[list[Decision], State]:
+        """What happens at each row's step, and the agent's next state."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +71,14 @@ def frame_key(obs: Observation) -> bytes:
     return hashlib.sha256(obs.tobytes()).digest()
 
 
-def group_by_start(env: Env, seeds: Sequence[int], share: bool) -> list[list[int]]:
+def group_by_start(spec: EnvSpec, seeds: Sequence[int], share: bool) -> list[list[int]]:
     """With `share`, seeds that give the same game are grouped, to be played once."""
+    if not share:
+        return [[seed] for seed in seeds]
     groups: dict[Hashable, list[int]] = {}
-    for seed in seeds:
-        groups.setdefault(env.start_key(seed) if share else seed, []).append(seed)
+    with closing(make_env(spec)) as env:
+        for seed in seeds:
+            groups.setdefault(env.start_key(seed), []).append(seed)
     return list(groups.values())
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from robustbench_rl.devices import describe_machine
+from robustbench_rl.devices import count_cores, describe_machine
 from robustbench_rl.evaluation.episodes import Episode
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.plan import Plan
@@ -50,8 +50,7 @@ def _split(plan: Plan, store: Store, workers: int) -> list[tuple[Cell, Job]]:
         if seeds := tuple(job.seeds[index] for index in store.missing(cell, len(job.seeds))):
             key = cell._replace(eps=0), job.method.batch_key(job), seeds
             first, shared = pending.get(key, (cell, None))
-            more = replace(shared, more_eps=(*shared.more_eps, job.eps)) if shared else replace(job, seeds=seeds)
-            pending[key] = first, more
+            pending[key] = first, replace(job, seeds=seeds, grid=(shared.grid if shared else ()) + job.grid)
     fair_share = sum(job.cost for _, job in pending.values()) / workers
     jobs = [(cell, part) for cell, job in pending.values() for part in _parts(job, job.cost / fair_share)]
     return sorted(jobs, key=lambda pair: -pair[1].cost)
@@ -62,15 +61,17 @@ def _parts(job: Job, shares: float) -> list[Job]:
     wanted = math.ceil(shares - 0.25)
     if wanted <= 1:
         return [job]
-    if wanted < len(job.grid) or not job.more_eps:
+    if wanted < len(job.grid) or len(job.grid) == 1:
         parts = max(1, min(wanted, len(job.seeds), job.episodes // _FEWEST_EPISODES))
         return [replace(job, seeds=job.seeds[part::parts]) for part in range(parts)]
-    return [part for eps in job.grid for part in _parts(replace(job, eps=eps, more_eps=()), shares / len(job.grid))]
+    return [part for eps in job.grid for part in _parts(replace(job, grid=(eps,)), shares / len(job.grid))]
 
 
 def _play(plan: Plan, store: Store, pool: Pool, show_progress: bool) -> None:
     pending = _split(plan, store, pool.count)
-    jobs = [job for _, job in pending]
+    # A CPU's workers take every core. A GPU's leave most of them to the games.
+    helpers = max(pool.ask(count_cores) // pool.count - 1, 1) if plan.device.type == "cuda" else 0
+    jobs = [replace(job, helpers=helpers) for _, job in pending]
     protocols = {env: protocol_of(env, rules) for env, rules in plan.identity["envs"].items()}
     with Progress(jobs, show_progress) as progress:
         for index, event in pool.run(jobs):

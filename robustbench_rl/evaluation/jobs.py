@@ -34,16 +34,17 @@ MIN_BFLOAT16_EPS = 4
 class Job:
     model: Model
     method: "Method"
-    eps: float  # in 1/255
+    grid: tuple[float, ...]  # eps values in 1/255, played on the same seeds and in the same batches
     seeds: Sequence[int]
     max_steps: int
     device: torch.device
     cache: bool = True
-    more_eps: tuple[float, ...] = ()  # played on the same seeds, in the same batches
+    helpers: int = 0  # processes that step the games
 
     @property
-    def grid(self) -> tuple[float, ...]:
-        return self.eps, *self.more_eps
+    def eps(self) -> float:
+        """The first, which stands for all: they have one `batch_key`."""
+        return self.grid[0]
 
     @property
     def episodes(self) -> int:
@@ -136,15 +137,14 @@ class UnderAttack(Method):
 
     def play(self, job: Job) -> Iterator[Episode | InPlay]:
         deciders, env = self.deciders(job), job.model.env
-        uses_gradients = self.attack and self.attack.needs_gradients
-        flags = {
-            eps: " ".join(gradient_flags(deciders[0].runner, env, eps / 255)) if uses_gradients else ""
-            for eps in job.grid
-        }
+        flags = dict.fromkeys(job.grid, "")
+        if self.attack and self.attack.needs_gradients:
+            flags = gradient_flags(deciders[0].runner, env, job.grid)
         if isinstance(self.attack, Lookahead):
-            events = Planner(deciders, self.attack.horizon, job.max_steps, job.cache).play(env, job.grid, job.seeds)
+            planner = Planner(deciders, self.attack.horizon, job.max_steps, job.cache)
+            events = planner.play(env, job.grid, job.seeds, job.helpers)
         else:
-            events = play(env, deciders[0], job.grid, job.seeds, job.max_steps, job.cache)
+            events = play(env, deciders[0], job.grid, job.seeds, job.max_steps, job.cache, job.helpers)
         return (replace(event, flags=flags[event.eps]) if isinstance(event, Episode) else event for event in events)
 
     def extra_columns(self, episode: Episode) -> dict[str, Any]:
@@ -182,7 +182,7 @@ class UnderBounds(Method):
         self.decider(job)
 
     def play(self, job: Job) -> Iterator[Episode | InPlay]:
-        return play(job.model.env, self.decider(job), [job.eps], job.seeds, job.max_steps, job.cache)
+        return play(job.model.env, self.decider(job), job.grid, job.seeds, job.max_steps, job.cache, job.helpers)
 
     def extra_columns(self, episode: Episode) -> dict[str, Any]:
         return {"certified": episode.certified}

@@ -1,13 +1,12 @@
 """The attack on the return: trying each way to steer the agent, and keeping the one that hurts most."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import product
 
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.branching import Branching
-from robustbench_rl.envs.registry import make_env
+from robustbench_rl.envs.helpers import open_envs
 from robustbench_rl.evaluation.episodes import Decider, Episode, Game, InPlay, group_by_start
 from robustbench_rl.evaluation.rollout import BATCH_EPISODES
 from robustbench_rl.evaluation.stepper import Stepper
@@ -33,15 +32,15 @@ class Planner:
         self._share_starts = cache and all(decider.repeatable for decider in strategies)
         self._steppers = [Stepper(decider, max_steps, cache, 1 / len(strategies)) for decider in strategies]
 
-    def play(self, spec: EnvSpec, grid: Sequence[float], seeds: Sequence[int]) -> Iterator[Episode | InPlay]:
-        with closing(make_env(spec)) as env:
-            groups = list(product(grid, group_by_start(env, seeds, self._share_starts)))
+    def play(
+        self, spec: EnvSpec, grid: Sequence[float], seeds: Sequence[int], helpers: int = 0
+    ) -> Iterator[Episode | InPlay]:
+        groups = list(product(grid, group_by_start(spec, seeds, self._share_starts)))
         size = BATCH_EPISODES[self._runner.device.type]
-        for first in range(0, len(groups), size):
-            with ExitStack() as stack:
+        with open_envs(spec, min(size, len(groups)), helpers) as envs:
+            for first in range(0, len(groups), size):
                 batch = groups[first : first + size]
-                envs = [stack.enter_context(closing(make_env(spec))) for _ in batch]
-                yield from self._play_together(envs, batch)
+                yield from self._play_together(envs[: len(batch)], batch)
 
     def _play_together(self, envs: list[Env], groups: list[tuple[float, list[int]]]) -> Iterator[Episode | InPlay]:
         def start(env: Env, eps: float, group: list[int]) -> Game:

@@ -112,7 +112,7 @@ def _plan(
             for eps in grid:
                 if eps > 0:  # at 0 it is the clean row
                     plan.cells[Cell(model.env.id, model.name, method.label, eps)] = replace(
-                        clean, method=method, eps=eps
+                        clean, method=method, grid=(eps,)
                     )
     if refusals and len(refusals) == len(models) * len(methods):
         raise UnsupportedError(refusals[0].message)
@@ -138,6 +138,6 @@ def _add_model(plan: Plan, model: Model, shared_rules: dict[str, Any]) -> Job:
         raise UsageError(f"Two different models are called {model.name}. Name them, as in --model a=x.pt b=y.pt.")
     random_games = max(_RANDOM_PLAYER_STEPS // describe(env).typical_steps, 4)
     clean = Unattacked(compared=range(first, first + random_games))
-    job = Job(model, clean, 0, range(first, first + settings.episodes), max_steps, plan.device, settings.cache)
+    job = Job(model, clean, (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache)
     plan.cells[Cell(env.id, model.name, columns.CLEAN, 0.0)] = job
     return job

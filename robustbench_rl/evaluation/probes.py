@@ -1,5 +1,6 @@
 """Short side runs that put a row in context: signs that its attack is misled, and what a random player scores."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 
@@ -22,19 +23,27 @@ _FRAMES, _EVERY = 32, 3
 _FLAT_SHARE = 0.1
 
 
-def gradient_flags(runner: Runner, spec: EnvSpec, eps: float) -> list[str]:
-    """What may mislead a gradient attack on this policy, judged on frames of random play."""
+def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict[float, str]:
+    """What may mislead a gradient attack on this policy at each eps, judged on frames of random play."""
     obs = to_tensor(_frames(spec), runner.device)
     state, rng = runner.initial_state(len(obs)), Draws.keyed([(row,) for row in range(len(obs))], runner.device)
     with torch.no_grad():
         scores, _, _ = runner.act(obs, state, rng)
     slope = input_gradient(lambda x: runner.search_scores(x, state), lambda z: cross_entropy(z, scores.argmax(1)), obs)
-    flat = ~slope.flatten(1).any(1)
+    flat, certifier = ~slope.flatten(1).any(1), None
     if flat.any():
-        with suppress(UnsupportedError), torch.no_grad():  # where bounds prove safety, nothing is hidden
-            flat &= Certifier(runner).possible(obs, scores, eps).sum(1) > 1
-    raised = {ZERO_GRADIENTS: flat.float().mean() > _FLAT_SHARE, UNAVERAGED: rng._used and not runner.policy.averaged}
-    return [flag for flag, found in raised.items() if found]
+        with suppress(UnsupportedError):
+            certifier = Certifier(runner)
+
+    @torch.no_grad()
+    def flags(eps: float) -> str:
+        # Where bounds prove safety, nothing is hidden.
+        hidden = flat & (certifier.possible(obs, scores, eps / 255).sum(1) > 1) if certifier else flat
+        unaveraged = rng._used and not runner.policy.averaged
+        raised = {ZERO_GRADIENTS: hidden.float().mean() > _FLAT_SHARE, UNAVERAGED: unaveraged}
+        return " ".join(flag for flag, found in raised.items() if found)
+
+    return {eps: flags(eps) for eps in grid}
 
 
 @lru_cache(maxsize=4)

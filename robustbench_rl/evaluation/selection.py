@@ -21,7 +21,7 @@ def selection_episodes(
 ) -> list[Episode]:
     """In the order of their seeds; clean without a method, or at eps 0."""
     method = method if method and eps else UnderAttack()
-    job = Job(model, method, eps, chosen, max_steps or describe(model.env).max_steps, device)
+    job = Job(model, method, (eps,), chosen, max_steps or describe(model.env).max_steps, device)
     return sorted((event for event in job() if isinstance(event, Episode)), key=lambda episode: episode.seed)
 
 

@@ -47,8 +47,9 @@ class Search:
         self._known: dict[bytes, list[Decision]] = {}
 
     def play(self, spec: EnvSpec, seeds: Sequence[int]) -> Iterator[Episode | InPlay]:
+        groups = group_by_start(spec, seeds, share=self._cache)
         with closing(make_env(spec)) as env:
-            for group in group_by_start(env, seeds, share=self._cache):
+            for group in groups:
                 for event in self._search(env, group[0]):
                     yield from (
                         [replace(event, seed=seed) for seed in group] if isinstance(event, Episode) else [event]

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.bounds.interval import box, gap_bounds, score_bounds
-from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training.agent_settings import DistillSettings
 from robustbench_rl.training.games import Transitions
-from robustbench_rl.training.learner import OffPolicyLearner
+from robustbench_rl.training.learner import OffPolicyLearner, Setup
 from robustbench_rl.training.lessons import Floats, Lessons
 from robustbench_rl.training.students import keep_background_silent, student_of
 
@@ -35,11 +34,9 @@ class Distiller(OffPolicyLearner[DistillSettings]):
 
     network: Network
 
-    def __init__(
-        self, network: Network, env: EnvSpec, settings: DistillSettings, device: torch.device, steps: int
-    ) -> None:
-        self.teacher = copy.deepcopy(network).requires_grad_(False).to(device).decision_layers()
-        super().__init__(student_of(network, env, settings), env, settings, device, steps)
+    def __init__(self, network: Network, settings: DistillSettings, setup: Setup) -> None:
+        self.teacher = copy.deepcopy(network).requires_grad_(False).to(setup.device).decision_layers()
+        super().__init__(student_of(network, setup.env, settings), settings, setup)
         if settings.student:
             keep_background_silent(self.network, self.optimiser, lambda: self.eps)
         capacity = max(settings.buffer_size, settings.envs)

@@ -8,12 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training.agent_settings import QSettings
 from robustbench_rl.training.dqn_losses import ROBUST_LOSSES, QBatch, td_loss
 from robustbench_rl.training.games import Transitions
-from robustbench_rl.training.learner import OffPolicyLearner
+from robustbench_rl.training.learner import OffPolicyLearner, Setup
 from robustbench_rl.training.replay import Replay
 
 Q = TypeVar("Q", bound=QSettings)
@@ -33,10 +32,10 @@ class Sample(NamedTuple):
 class DQN(OffPolicyLearner[Q]):
     network: Network
 
-    def __init__(self, network: Network, env: EnvSpec, settings: Q, device: torch.device, steps: int) -> None:
-        super().__init__(network, env, settings, device, steps)
+    def __init__(self, network: Network, settings: Q, setup: Setup) -> None:
+        super().__init__(network, settings, setup)
         self.target = self.saved["target"] = copy.deepcopy(network).requires_grad_(False)
-        self.replay = Replay(settings.buffer_size, self.games.obs, device)
+        self.replay = Replay(settings.buffer_size, self.games.obs, self.device)
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
         self.replay.add(action, step._replace(reward=step.reward.clip(-1, 1)), self.games.obs)

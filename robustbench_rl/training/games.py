@@ -1,6 +1,7 @@
 """The games that a learner plays: side by side, each starting over when it ends."""
 
 from collections import deque
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,8 @@ from numpy.typing import NDArray
 
 from robustbench_rl import seeds
 from robustbench_rl.envs.base import EnvSpec, Observation, Step
+from robustbench_rl.envs.helpers import open_envs
 from robustbench_rl.envs.names import family
-from robustbench_rl.envs.registry import make_env
 from robustbench_rl.training.settings import Settings
 
 
@@ -31,8 +32,11 @@ def draw_seed(spec: EnvSpec, settings: Settings, rng: np.random.Generator) -> in
 class Games:
     """Transitions carry shaped rewards, and `recent_returns` true ones."""
 
-    def __init__(self, spec: EnvSpec, count: int, settings: Settings, rng: np.random.Generator) -> None:
-        self._envs = [make_env(spec) for _ in range(count)]
+    def __init__(
+        self, spec: EnvSpec, count: int, settings: Settings, rng: np.random.Generator, helpers: int = 0
+    ) -> None:
+        self._open = ExitStack()
+        self._envs = self._open.enter_context(open_envs(spec, count, helpers, here_too=True))
         self._spec, self._settings, self._rng = spec, settings, rng
         self._max_steps = settings.max_steps or self._envs[0].max_steps
         self._returns, self._lengths, self._potentials = [0.0] * count, [0] * count, [0.0] * count
@@ -47,6 +51,10 @@ class Games:
         self._returns[index], self._lengths[index] = 0.0, 0
         self._potentials[index] = env.potential() if self._settings.shaping else 0.0
         return obs
+
+    def announce(self, index: int, action: int) -> None:
+        """Lets a game that runs elsewhere start on the `step_one` that comes next."""
+        self._envs[index].announce(action)
 
     def step_one(self, index: int, action: int) -> Step:
         """`truncated` includes the step limit. The game does not start over."""
@@ -64,7 +72,10 @@ class Games:
         return Step(obs, reward, terminated, truncated)
 
     def step(self, actions: NDArray[np.int64]) -> Transitions:
-        steps = [self.step_one(index, action) for index, action in enumerate(actions.tolist())]
+        moves = list(enumerate(actions.tolist()))
+        for move in moves:
+            self.announce(*move)
+        steps = [self.step_one(*move) for move in moves]
         next_obs = np.stack([step.obs for step in steps])
         ended = np.array([step.terminated or step.truncated for step in steps])
         self.obs = next_obs.copy()
@@ -74,8 +85,7 @@ class Games:
         return Transitions(reward, np.array([step.terminated for step in steps]), ended, next_obs)
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        self._open.close()
 
 
 class RandomActions:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,13 +26,21 @@ S = TypeVar("S", bound=Settings)
 R = TypeVar("R", bound=ReplaySettings)
 
 
+class Setup(NamedTuple):
+    env: EnvSpec
+    device: torch.device
+    steps: int = 0  # taken before, if the run is resumed
+    helpers: int = 0  # processes that step the games beside this one
+
+
 class Learner(ABC, Generic[S]):
     """Improves `network` in place, a little on each call of `advance`.
 
     A checkpoint holds `self.saved`, the optimiser and `self.steps`.
     """
 
-    def __init__(self, network: CardNetwork, env: EnvSpec, settings: S, device: torch.device, steps: int) -> None:
+    def __init__(self, network: CardNetwork, settings: S, setup: Setup) -> None:
+        env, device, steps, helpers = setup
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
         channels_last(network)
         self.saved = nn.ModuleDict({"network": network})
@@ -40,7 +48,7 @@ class Learner(ABC, Generic[S]):
         # Keyed by the step too, so that a resumed run does not replay its first games.
         self.rng = np.random.default_rng(derive(settings.seed, steps, "learner"))
         self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
-        self.games = Games(env, settings.envs, settings, self.rng)
+        self.games = Games(env, settings.envs, settings, self.rng, helpers)
         self.losses: list[float] = []
 
     @abstractmethod
@@ -94,11 +102,11 @@ class Learner(ABC, Generic[S]):
 class OffPolicyLearner(Learner[R]):
     """Plays greedily with some exploration, and updates from stored steps."""
 
-    def __init__(self, network: CardNetwork, env: EnvSpec, settings: R, device: torch.device, steps: int) -> None:
-        super().__init__(network, env, settings, device, steps)
+    def __init__(self, network: CardNetwork, settings: R, setup: Setup) -> None:
+        super().__init__(network, settings, setup)
         self._exploration = RandomActions(self.games, settings.explore_repeat, self.rng)
         # Checkpoints leave the buffer out, so a resumed run first refills part of it, uncounted.
-        self._refill = min(steps, settings.buffer_size // 2)
+        self._refill = min(self.steps, settings.buffer_size // 2)
 
     @abstractmethod
     def loss(self) -> Tensor:

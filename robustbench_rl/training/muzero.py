@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.agents.muzero import tree_search
-from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.muzero import MuZeroNetwork, two_hot
 from robustbench_rl.training import schedules
 from robustbench_rl.training.agent_settings import MuZeroSettings
 from robustbench_rl.training.games import Transitions
-from robustbench_rl.training.learner import OffPolicyLearner
+from robustbench_rl.training.learner import OffPolicyLearner, Setup
 from robustbench_rl.training.replay import Replay, Walk
 
 
@@ -45,14 +44,12 @@ def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 class MuZero(OffPolicyLearner[MuZeroSettings]):
     network: MuZeroNetwork
 
-    def __init__(
-        self, network: MuZeroNetwork, env: EnvSpec, settings: MuZeroSettings, device: torch.device, steps: int
-    ) -> None:
-        super().__init__(network, env, settings, device, steps)
+    def __init__(self, network: MuZeroNetwork, settings: MuZeroSettings, setup: Setup) -> None:
+        super().__init__(network, settings, setup)
         # A parent's card gives way to this run's discount and simulations.
         network.planner = network.planner.model_copy(update=settings.model_dump(include={"gamma", "simulations"}))
         network.architecture = network.architecture.model_copy(update={"planner": network.planner})
-        self.replay = Replay(settings.buffer_size, self.games.obs, device, notes=self.games.actions + 1)
+        self.replay = Replay(settings.buffer_size, self.games.obs, self.device, notes=self.games.actions + 1)
 
     def greedy_actions(self) -> NDArray[np.int64]:
         """Drawn from the visit counts, more and more sharply."""

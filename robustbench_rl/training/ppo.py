@@ -7,13 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training import ppo_losses
 from robustbench_rl.training.agent_settings import PPOSettings
 from robustbench_rl.training.games import Transitions
 from robustbench_rl.training.intrinsic import Curiosity, IntrinsicReward, own_reward
-from robustbench_rl.training.learner import Learner
+from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.ppo_losses import Choices
 from robustbench_rl.training.reward_scale import RewardScale
 
@@ -29,12 +28,12 @@ class Rollout(NamedTuple):
 class PPO(Learner[PPOSettings]):
     network: Network
 
-    def __init__(self, network: Network, env: EnvSpec, settings: PPOSettings, device: torch.device, steps: int) -> None:
-        super().__init__(network, env, settings, device, steps)
+    def __init__(self, network: Network, settings: PPOSettings, setup: Setup) -> None:
+        super().__init__(network, settings, setup)
         self._reward_scale = self.saved["reward_scale"] = RewardScale(settings.envs, settings.gamma)
         self._curiosity = None
         if source := self.intrinsic_reward():
-            self._curiosity = self.saved["curiosity"] = Curiosity(source, settings, device)
+            self._curiosity = self.saved["curiosity"] = Curiosity(source, settings, self.device)
 
     def intrinsic_reward(self) -> IntrinsicReward | None:
         return own_reward(self.settings.intrinsic) if self.settings.intrinsic else None

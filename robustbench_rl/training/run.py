@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from robustbench_rl.agents.kinds import policy_of
-from robustbench_rl.devices import default_workers, repeatable, tiny_numbers_flushed
+from robustbench_rl.devices import count_cores, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
@@ -24,7 +24,7 @@ from robustbench_rl.training.distill import Distiller
 from robustbench_rl.training.dqn import DQN
 from robustbench_rl.training.fresh import fresh_network
 from robustbench_rl.training.iqn import IQN
-from robustbench_rl.training.learner import Learner
+from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, CurveRow, run_learner
 from robustbench_rl.training.muzero import MuZero
 from robustbench_rl.training.parents import parent_network
@@ -67,17 +67,18 @@ class TrainingRun:
     folder: Path
     command: str  # for the card
     device: torch.device
-    threads: int | None = 1  # None: as many as the network can use
+    threads: int | None = 1  # None: as many as the network can use, and every core for the games
 
     def __call__(self) -> Iterator[CurveRow]:
         with repeatable():
             network = parent_network(self.parent, self.agent) if self.parent else fresh_network(self.env, self.settings)
         large = bool(network.architecture.impala) or len(network.architecture.convs) >= len(NATURE_CONVS)
-        threads = self.threads or (default_workers(self.device) if large else 1)
+        cores = self.threads or count_cores()
+        threads = self.threads or (cores if large and self.device.type == "cpu" else 1)
         with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
             request, checkpoint = self._checked_request(), Checkpoint.read(self.folder / CHECKPOINT_FILE)
             kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
-            learner = kind(network, self.env, self.settings, self.device, checkpoint.progress.steps)
+            learner = kind(network, self.settings, Setup(self.env, self.device, checkpoint.progress.steps, cores - 1))
             with closing(learner.games):
                 write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 yield from self._train(learner, checkpoint)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from robustbench_rl.devices import default_workers
+from robustbench_rl.devices import count_cores
 from robustbench_rl.errors import UsageError
 from robustbench_rl.workers.local import Workers
 from robustbench_rl.workers.pool import Pool
@@ -19,7 +19,7 @@ def open_pool(device: torch.device, workers: int | None, cluster: str | None) ->
 
         return Cluster(cluster)
     gpus = _visible_gpus() if device == torch.device("cuda") else []
-    return Workers(workers or len(gpus) or default_workers(device), gpus)
+    return Workers(workers or len(gpus) or (1 if device.type == "cuda" else count_cores()), gpus)
 
 
 def _visible_gpus() -> list[str]:

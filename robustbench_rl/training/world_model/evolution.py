@@ -73,7 +73,10 @@ def play_population(
         action = ((weight[players] * features[:, None]).sum(2) + bias[players]).argmax(1)
         memory[rows] = network.remember(latent, action, memory[rows])
         steps += len(live)
-        for slot, chosen in zip(list(live), action.tolist(), strict=True):
+        moves = list(zip(live, action.tolist(), strict=True))
+        for move in moves:
+            games.announce(*move)
+        for slot, chosen in moves:
             obs[slot], reward, terminated, truncated = games.step_one(slot, chosen)
             returns[owner[slot]] += reward / len(seeds)
             if terminated or truncated:

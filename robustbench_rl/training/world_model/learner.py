@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
 from robustbench_rl.networks.world_model import WorldModelNetwork
 from robustbench_rl.training.agent_settings import WorldModelSettings
 from robustbench_rl.training.games import RandomActions, draw_seed
-from robustbench_rl.training.learner import Learner
+from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.world_model import losses
 from robustbench_rl.training.world_model.evolution import Evolution, play_population
 from robustbench_rl.training.world_model.picture import picture
@@ -42,14 +41,12 @@ class WorldModel(Learner[WorldModelSettings]):
 
     network: WorldModelNetwork
 
-    def __init__(
-        self, network: WorldModelNetwork, env: EnvSpec, settings: WorldModelSettings, device: torch.device, steps: int
-    ) -> None:
-        super().__init__(network, env, settings, device, steps)
-        self._env, self._length = env, max(settings.rollout_frames // settings.envs, 2)
+    def __init__(self, network: WorldModelNetwork, settings: WorldModelSettings, setup: Setup) -> None:
+        super().__init__(network, settings, setup)
+        self._env, self._length = setup.env, max(settings.rollout_frames // settings.envs, 2)
         self._random = RandomActions(self.games, settings.explore_repeat, self.rng)
         self._stages = self.saved["stages"] = _Stages()
-        self._evolution = self.saved["evolution"] = Evolution(network.controller).to(device)
+        self._evolution = self.saved["evolution"] = Evolution(network.controller).to(self.device)
         self._worked_on = ""
         # A whole generation, since its last episodes to end are its longest.
         self.games.recent_returns = deque(maxlen=settings.population * settings.trials)

@@ -1,0 +1,67 @@
+"""Games that are stepped elsewhere play as they do here."""
+
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from support import CPU, gone, start, wait_until
+
+import robustbench_rl as rb
+from robustbench_rl.attacks.steering import Lookahead
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.helpers import open_envs
+from robustbench_rl.evaluation.episodes import Episode
+from robustbench_rl.evaluation.jobs import Job, UnderAttack
+
+
+def new_children(before):
+    return set(psutil.Process().children()) - before
+
+
+@pytest.mark.parametrize(
+    ("spec", "processes"), [(EnvSpec(id="ALE/Pong-v5", frames=16), 2), (EnvSpec(id="procgen:fruitbot"), 0)]
+)
+def test_announced_steps_in_any_order_are_the_plain_steps(spec, processes):
+    """Sixteen frames are more than a pipe holds."""
+    before, rng = new_children(set()), np.random.default_rng(0)
+    with open_envs(spec, 4, helpers=0) as plain, open_envs(spec, 4, helpers=2, here_too=True) as helped:
+        assert len(new_children(before)) == processes
+        for seed, pair in enumerate(zip(plain, helped, strict=True)):
+            np.testing.assert_array_equal(*(env.reset(seed) for env in pair))
+        for _ in range(25):
+            actions = rng.integers(4, size=4).tolist()
+            for env, action in zip(helped, actions, strict=True):
+                if env.has_snapshots:
+                    env.restore(env.snapshot())
+                env.announce(action)
+            for at in rng.permutation(4):
+                np.testing.assert_equal(helped[at].step(actions[at]), plain[at].step(actions[at]))
+    assert not new_children(before)
+
+
+@pytest.mark.parametrize("attack", [None, Lookahead(steps=1, horizon=6)])
+def test_helpers_change_no_episode(attack):
+    job = Job(rb.load_model("pong-dqn"), UnderAttack(attack=attack), (2,), range(3), 30, CPU)
+    alone, helped = (
+        {event for event in each() if isinstance(event, Episode)} for each in (job, replace(job, helpers=2))
+    )
+    assert len({episode.trace for episode in alone}) > 1
+    assert helped == alone
+
+
+def test_a_helper_that_dies_is_named():
+    before = new_children(set())
+    with open_envs(EnvSpec(id="PongNoFrameskip-v4"), 1, helpers=1) as (env,):
+        new_children(before).pop().kill()
+        with pytest.raises(rb.RunError, match="again to resume"):
+            env.reset(0)
+
+
+def test_a_helper_does_not_outlive_a_killed_training_run():
+    process = start("train --from pong-ppo --threads 2 --device cpu --out run")
+    wait_until(psutil.Process(process.pid).children, process)
+    helpers = psutil.Process(process.pid).children()
+    process.kill()
+    process.communicate()
+    wait_until(lambda: all(map(gone, helpers)))
