@@ -17,7 +17,7 @@ from robustbench_rl.agents.policy import ModulePolicy, own_network
 from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.bounds.interval import box
-from robustbench_rl.devices import has_fast_bfloat16
+from robustbench_rl.devices import has_fast_bfloat16, repeatable
 from robustbench_rl.evaluation.episodes import Moment
 from robustbench_rl.evaluation.jobs import Job, UnderAttack
 from robustbench_rl.evaluation.rollout import BATCH_EPISODES
@@ -25,6 +25,7 @@ from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
 from robustbench_rl.networks.network import Network, he_initialise
 
 FRAMES = 64
+COPIES = {"cpu": 1, "cuda": 16}  # of those frames, to fill a GPU
 FIRST_LEVEL = 100_000
 
 
@@ -41,7 +42,8 @@ def load(name: str) -> rb.Model:
 def _setting(name: str, machine: Machine) -> tuple[rb.Model, nn.Module, Tensor]:
     model = load(name)
     network = plain.plain_network(model).to(machine.device)
-    return model, network, plain.play(model, network, lambda _, obs: obs, 2 * FRAMES, FIRST_LEVEL)[0][::2]
+    frames = plain.play(model, network, lambda _, obs: obs, 2 * FRAMES, FIRST_LEVEL)[0][::2]
+    return model, network, torch.cat([frames] * COPIES[machine.device.type])
 
 
 def _in_batches(network: nn.Module, attack: Callable[[Tensor], Tensor], frames: Tensor, size: int) -> Round:
@@ -76,7 +78,8 @@ def foolbox_pgd(name: str, machine: Machine) -> Round:
         float(attack(frames[:size], 4).sum())
         return (time.perf_counter() - started) / size
 
-    return _in_batches(network, attack, frames, min((8, 16, 32, 64), key=seconds_each))
+    sizes = [len(frames) // parts for parts in (8, 4, 2, 1)]
+    return _in_batches(network, attack, frames, min(sizes, key=seconds_each))
 
 
 def our_pgd(name: str, machine: Machine) -> Round:
@@ -85,6 +88,7 @@ def our_pgd(name: str, machine: Machine) -> Round:
     (decider,) = method.deciders(Job(model, method, (plain.EPS,), [], 1, machine.device))
 
     @torch.no_grad()
+    @repeatable()
     def work() -> tuple[float, float]:
         batches = frames.split(BATCH_EPISODES[machine.device.type])
         decisions = [
@@ -107,9 +111,10 @@ def pgd_operations(name: str) -> int:
 
 def matrix_multiply(machine: Machine) -> Round:
     """In the precision of our search. A 1x1 convolution is one too, and on some CPUs its library is the faster."""
-    dtype, side = torch.bfloat16 if has_fast_bfloat16(machine.device) else torch.float32, 1024
+    dtype = torch.bfloat16 if has_fast_bfloat16(machine.device) else torch.float32
+    side = 1024 if machine.device.type == "cpu" else 8192
     a, b = torch.rand(2, side, side, dtype=dtype, device=machine.device)
-    ways = [lambda: a @ b, lambda: torch.conv2d(a.view(4, 16, 16, side).permute(0, 3, 1, 2), b[..., None, None])]
+    ways = [lambda: a @ b, lambda: torch.conv2d(a.view(-1, 16, 16, side).permute(0, 3, 1, 2), b[..., None, None])]
 
     def seconds(way: Callable[[], Tensor]) -> float:
         way()
@@ -128,7 +133,8 @@ def bounds(name: str, backend: str, machine: Machine) -> Round:
 
     @torch.no_grad()
     def work() -> tuple[float, float]:
-        return sum(len(gaps(box(batch, 1 / 255)).lower) for _ in range(5) for batch in frames.split(32)), math.nan
+        batches = frames.split(BATCH_EPISODES[machine.device.type]) * 5
+        return sum(len(gaps(box(batch, 1 / 255)).lower) for batch in batches), math.nan
 
     work()
     return work

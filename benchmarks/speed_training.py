@@ -6,7 +6,7 @@ from typing import Any
 from timing import Machine, Round
 from torch import Tensor, nn
 
-from robustbench_rl.devices import tiny_numbers_flushed
+from robustbench_rl.devices import repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training.fresh import fresh_network
 from robustbench_rl.training.learner import Setup
@@ -34,7 +34,7 @@ def ours(agent: str, network: str, machine: Machine) -> Round:
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.steps
-        with tiny_numbers_flushed():
+        with repeatable(machine.cores if machine.device.type == "cpu" else 1), tiny_numbers_flushed():
             while learner.steps < before + steps:
                 learner.advance()
         return learner.steps - before, math.nan

@@ -1,11 +1,13 @@
 """Games that are stepped elsewhere play as they do here."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
-from support import CPU, gone, start, wait_until
+from support import CPU, gone, wait_until
 
 import robustbench_rl as rb
 from robustbench_rl.attacks.steering import Lookahead
@@ -58,8 +60,12 @@ def test_a_helper_that_dies_is_named():
             env.reset(0)
 
 
-def test_a_helper_does_not_outlive_a_killed_training_run():
-    process = start("train --from pong-ppo --threads 2 --device cpu --out run")
+def test_a_helper_does_not_outlive_a_killed_parent():
+    script = (
+        "from robustbench_rl.envs.helpers import EnvSpec, open_envs\n"
+        "with open_envs(EnvSpec(id='PongNoFrameskip-v4'), 1, helpers=1): input()"
+    )
+    process = subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE)
     wait_until(psutil.Process(process.pid).children, process)
     helpers = psutil.Process(process.pid).children()
     process.kill()

@@ -19,7 +19,7 @@ class Machine(Record):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     threads: PositiveInt | None = None
-    """CPU cores to use (default: all, though networks smaller than nature compute on one)."""
+    """CPU threads (default: every core for nature and impala; else one, and the other cores step Atari games)."""
 
 
 RECIPE_FORMAT = 1

@@ -67,18 +67,18 @@ class TrainingRun:
     folder: Path
     command: str  # for the card
     device: torch.device
-    threads: int | None = 1  # None: as many as the network can use, and every core for the games
+    threads: int | None = 1  # None: as many as the network can use, and the other cores for the games
 
     def __call__(self) -> Iterator[CurveRow]:
         with repeatable():
             network = parent_network(self.parent, self.agent) if self.parent else fresh_network(self.env, self.settings)
         large = bool(network.architecture.impala) or len(network.architecture.convs) >= len(NATURE_CONVS)
-        cores = self.threads or count_cores()
-        threads = self.threads or (cores if large and self.device.type == "cpu" else 1)
+        threads = self.threads or (count_cores() if large and self.device.type == "cpu" else 1)
+        helpers = 0 if self.threads else count_cores() - threads  # a core that also computes only slows both
         with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
             request, checkpoint = self._checked_request(), Checkpoint.read(self.folder / CHECKPOINT_FILE)
             kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
-            learner = kind(network, self.settings, Setup(self.env, self.device, checkpoint.progress.steps, cores - 1))
+            learner = kind(network, self.settings, Setup(self.env, self.device, checkpoint.progress.steps, helpers))
             with closing(learner.games):
                 write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 yield from self._train(learner, checkpoint)
