@@ -44,14 +44,15 @@ def pgd(network: nn.Module, obs: Tensor) -> Tensor:
     return point
 
 
-def ri_fgsm_multi(network: nn.Module, obs: Tensor) -> Tensor:
-    """For one observation. It stops at the first start that changes the action, as ours does."""
-    action = network(obs).argmax(1)
-    for _ in range(1000):
+def ri_fgsm_multi(network: nn.Module, obs: Tensor, together: int = 1000) -> Tensor:
+    """For one observation. The BCL authors try all 1000 starts in one batch; smaller ones can stop early."""
+    action, obs = network(obs).argmax(1).repeat(together), torch.cat([obs] * together)
+    for _ in range(1000 // together):
         start = (obs + torch.empty_like(obs).uniform_(-EPS / 255, EPS / 255)).clamp(0, 1)
-        if network(point := _step(network, obs, start, action, 0.375)).argmax(1) != action:
-            break
-    return point
+        points = _step(network, obs, start, action, 0.375)
+        if len(flipping := points[network(points).argmax(1) != action]):
+            return flipping[:1]
+    return points[:1]
 
 
 def play(model: rb.Model, network: nn.Module, attack: Perturb, steps: int, seed: int) -> tuple[Tensor, float]:

@@ -25,7 +25,7 @@ def show(title: str, ours: Timing, others: dict[str, Timing]) -> None:
     print(title)
     for name, timing in {"ours": ours, **others}.items():
         rate = statistics.median(timing.rates)
-        line = f"  {name:20}{rate:9.1f} a second  {timing.gigabytes:4.2f} GB"
+        line = f"  {name:22}{rate:9.1f} a second  {timing.gigabytes:4.2f} GB"
         line += "" if math.isnan(timing.flip_rate) else f"  flip rate {timing.flip_rate:.2f}"
         if timing is not ours:
             low, high = min(ours.rates) / max(timing.rates), max(ours.rates) / min(timing.rates)
@@ -47,15 +47,19 @@ def pgd(machine: Machine) -> None:
 
 
 def evaluations(machine: Machine) -> None:
-    for name, attack, baseline, steps, settings in (
-        ("nature", "pgd", plain.pgd, 30, {"cache": False, "skip_certified": False, "max_steps": 250}),
-        ("pong-dqn", "pgd", plain.pgd, 100, {}),
-        ("jumper-ppo", "pgd", plain.pgd, 15, {}),
-        ("pong-dqn", "ri-fgsm-multi", plain.ri_fgsm_multi, 760, {}),
-    ):
+    def run(name: str, attack: str, baselines: dict[str, tuple[plain.Perturb, int]], **settings: object) -> None:
+        """Each baseline plays its own number of steps."""
         ours = measure(partial(attacks.our_evaluation, name, attack, settings), machine)
-        theirs = measure(partial(attacks.plain_evaluation, name, baseline, steps), machine)
-        show(f"Evaluating {name} under {attack} with {settings or 'defaults'}, steps", ours, {"plain": theirs})
+        others = {
+            key: measure(partial(attacks.plain_evaluation, name, *way), machine) for key, way in baselines.items()
+        }
+        show(f"Evaluating {name} under {attack} with {settings or 'defaults'}, steps", ours, others)
+
+    run("nature", "pgd", {"plain": (plain.pgd, 30)}, cache=False, skip_certified=False, max_steps=250)
+    run("pong-dqn", "pgd", {"plain": (plain.pgd, 100)})
+    run("jumper-ppo", "pgd", {"plain": (plain.pgd, 15)})
+    early = partial(plain.ri_fgsm_multi, together=1)
+    run("pong-dqn", "ri-fgsm-multi", {"plain": (plain.ri_fgsm_multi, 20), "plain, stopping early": (early, 760)})
 
 
 def bounds(machine: Machine) -> None:

@@ -49,6 +49,7 @@ class Atari(Env):
         self._rom = atari_rom(spec.id)
         self._pipeline = PIPELINES[spec.preprocessing or "bcl"]
         self._sticky = spec.id.startswith("ALE/")
+        self.new_frames = 1.0 if self._sticky else 0.1  # games from the few starts soon run together
         self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
         self._buttons = self._ale.getMinimalActionSet()
         self.actions = self._pipeline.actions.get(self._rom, len(self._buttons))

@@ -48,6 +48,7 @@ class Env(ABC):
     max_steps: int = 10_000
     extra_inputs: int = 0  # the last channels of an image that each hold just one number
     typical_steps: int = 500  # only for estimating the time left
+    new_frames: float = 1.0  # likewise: the share of frames that a job has not met before
     action_names: tuple[str, ...] = ()
 
     def __init__(self, spec: EnvSpec) -> None:

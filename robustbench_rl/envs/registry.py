@@ -25,6 +25,7 @@ class EnvInfo(NamedTuple):
     obs_shape: tuple[int, ...]
     max_steps: int
     typical_steps: int
+    new_frames: float
     extra_inputs: int
     in_bytes: bool  # whether observations are whole pixel values
 
@@ -47,5 +48,5 @@ def describe(spec: EnvSpec) -> EnvInfo:
             raise UsageError(f"--obs-low and --obs-high are for vectors, and {spec.id} shows images.")
         if spec.effects is not None and len(spec.effects) != env.actions:
             raise UsageError(f"{spec.id} has {env.actions} actions, so `effects` must list {env.actions} numbers.")
-        sizes = env.actions, env.obs_shape, env.max_steps, env.typical_steps, env.extra_inputs
+        sizes = env.actions, env.obs_shape, env.max_steps, env.typical_steps, env.new_frames, env.extra_inputs
         return EnvInfo(env.spec, *sizes, in_bytes=env.reset(0).dtype == "uint8")

@@ -1,7 +1,6 @@
 """Running a plan: split what is missing into jobs, and store the episodes as they arrive."""
 
-import math
-from collections.abc import Hashable
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +12,13 @@ from robustbench_rl.evaluation.episodes import Episode
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.plan import Plan
 from robustbench_rl.evaluation.progress import Progress
+from robustbench_rl.evaluation.sharing import share_out
 from robustbench_rl.evaluation.store import Store
 from robustbench_rl.files import claim_folder
 from robustbench_rl.leaderboard.columns import Cell
 from robustbench_rl.leaderboard.sources import RUN_MANIFEST, protocol_of
 from robustbench_rl.workers.choice import open_pool
 from robustbench_rl.workers.pool import Pool
-
-_FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
 
 
 def execute(plan: Plan, folder: Path, show_progress: bool, report: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -43,32 +41,14 @@ def execute(plan: Plan, folder: Path, show_progress: bool, report: bool) -> tupl
         return leaderboard, results.episodes
 
 
-def _split(plan: Plan, store: Store, workers: int) -> list[tuple[Cell, Job]]:
-    """Costliest first, each with its first cell. Cells that differ only in eps share a job, to fill its batches."""
-    pending: dict[Hashable, tuple[Cell, Job]] = {}
+def _missing(plan: Plan, store: Store) -> Iterator[tuple[Cell, Job]]:
     for cell, job in plan.cells.items():
         if seeds := tuple(job.seeds[index] for index in store.missing(cell, len(job.seeds))):
-            key = cell._replace(eps=0), job.method.batch_key(job), seeds
-            first, shared = pending.get(key, (cell, None))
-            pending[key] = first, replace(job, seeds=seeds, grid=(shared.grid if shared else ()) + job.grid)
-    fair_share = sum(job.cost for _, job in pending.values()) / workers
-    jobs = [(cell, part) for cell, job in pending.values() for part in _parts(job, job.cost / fair_share)]
-    return sorted(jobs, key=lambda pair: -pair[1].cost)
-
-
-def _parts(job: Job, shares: float) -> list[Job]:
-    """A job stays whole, to share its cache, unless it is more than one worker's share."""
-    wanted = math.ceil(shares - 0.25)
-    if wanted <= 1:
-        return [job]
-    if wanted < len(job.grid) or len(job.grid) == 1:
-        parts = max(1, min(wanted, len(job.seeds), job.episodes // _FEWEST_EPISODES))
-        return [replace(job, seeds=job.seeds[part::parts]) for part in range(parts)]
-    return [part for eps in job.grid for part in _parts(replace(job, grid=(eps,)), shares / len(job.grid))]
+            yield cell, replace(job, seeds=seeds)
 
 
 def _play(plan: Plan, store: Store, pool: Pool, show_progress: bool) -> None:
-    pending = _split(plan, store, pool.count)
+    pending = share_out(_missing(plan, store), pool.count)
     # A CPU's workers take every core. A GPU's leave most of them to the games.
     helpers = max(pool.ask(count_cores) // pool.count - 1, 1) if plan.device.type == "cuda" else 0
     jobs = [replace(job, helpers=helpers) for _, job in pending]

@@ -65,7 +65,9 @@ class Job:
     @property
     def cost(self) -> float:
         """Rough work, in gradients. Stepping a game takes about as long as a few."""
-        return self.episodes * self.typical_steps * (self.method.cost + 5)
+        cached = self.cache and self.method.deterministic and self.model.policy.deterministic
+        asked = describe(self.model.env).new_frames if cached and self.model.policy.stateless else 1
+        return self.episodes * self.typical_steps * (asked * self.method.cost + 5)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,11 @@ class Method(ABC):
     @property
     def cost(self) -> float:
         return 1.0
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether a frame that is met again costs nothing."""
+        return False
 
     def batch_key(self, job: Job) -> Hashable:
         """Equal for the eps values that one job can play together."""
@@ -105,6 +112,10 @@ class UnderAttack(Method):
     @property
     def cost(self) -> float:
         return self.attack.cost if self.attack else 0.0
+
+    @property
+    def deterministic(self) -> bool:
+        return isinstance(self.attack, Attack) and self.attack.deterministic
 
     def check(self, job: Job) -> None:
         if self.attack and self.attack.needs_gradients:
