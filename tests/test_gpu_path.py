@@ -10,11 +10,13 @@ from pandas.testing import assert_frame_equal
 from support import flip_rate, frames_of, perturb, runner_for
 
 import robustbench_rl as rb
-from robustbench_rl.agents import graphs, runner
+from robustbench_rl.agents import runner
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.agents.tiles import Tiles
 from robustbench_rl.attacks.registry import ATTACKS
+from robustbench_rl.devices import repeatable
+from robustbench_rl.envs import helpers
 from robustbench_rl.envs.catch import Catch
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation import rollout
@@ -36,12 +38,6 @@ def plain():
     return rows()
 
 
-def capture_on_cpu(function, inputs):
-    """As a graph does, this reads and writes only the tensors that it was captured with."""
-    output = torch.zeros_like(function(*inputs))
-    return lambda: output.copy_(function(*inputs)), output
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["pong-dqn", "pong-dqn-certified", "catch-iqn", "catch-muzero", "catch-world-model"])
 def test_sign_steps_stay_on_the_device_and_read_no_value(name, dtype):
@@ -54,27 +50,6 @@ def test_sign_steps_stay_on_the_device_and_read_no_value(name, dtype):
     victim = rb.Victim(scores, torch.ones_like(scores).bool(), on_meta, state)
     seen = ATTACKS["fgsm"].perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([(0,)] * 3, META))
     assert (seen.device, seen.shape) == (META, obs.shape)
-
-
-def test_replayed_graphs_change_no_row(plain, monkeypatch, caplog):
-    sizes = []
-    monkeypatch.setattr(runner, "GRAPH_DEVICES", ("cpu",))
-    monkeypatch.setattr(graphs, "capture", lambda f, inputs: sizes.append(len(inputs[0])) or capture_on_cpu(f, inputs))
-    assert_frame_equal(rows(), plain)
-    assert 2 <= len(sizes) < 30
-    assert "without a CUDA graph" not in caplog.text
-
-
-@pytest.mark.parametrize("fault", ["refused", "wrong"])
-def test_a_graph_that_fails_is_not_used(fault, monkeypatch, caplog):
-    def capture(function, inputs):
-        if fault == "refused":
-            raise RuntimeError("not while capturing")
-        return lambda: None, torch.zeros(3)
-
-    monkeypatch.setattr(graphs, "capture", capture)
-    assert graphs.Replayed(torch.neg)(torch.ones(3)).tolist() == [-1, -1, -1]
-    assert "without a CUDA graph" in caplog.text
 
 
 def test_eps_values_share_batches_and_change_no_row(plain):
@@ -153,26 +128,21 @@ def test_each_gpu_gets_a_worker(monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_real_graphs_are_as_strong_as_the_cpu_and_never_wait(dtype, caplog):
+@pytest.mark.parametrize(("attack", "eps"), [("pgd", 0.5), ("pgd", 4), ("square", 4), ("effect", 1), ("apgd-t", 1)])
+def test_the_gpu_attacks_as_strongly_as_the_cpu(attack, eps, dtype):
     model = rb.load_model("pong-dqn")
-    obs = frames_of(model, 64)
-    cpu, gpu = runner_for(model.policy, obs), runner_for(model.policy, on_gpu := obs.cuda(), dtype)
-    expected = flip_rate(cpu, obs, perturb("pgd", cpu, obs, 4))
-    assert flip_rate(gpu, on_gpu, perturb("pgd", gpu, on_gpu, 4)) >= expected - 0.05
-    assert gpu._loops
-    assert "without a CUDA graph" not in caplog.text
-    scores = gpu.scores(on_gpu, None)
-    victim, eps = rb.Victim(scores, torch.ones_like(scores).bool(), gpu, None), on_gpu.new_full((64, 1, 1, 1), 0.1)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        ATTACKS["pgd"].perturb(victim, on_gpu, eps, Draws.keyed([(0,)] * 64, "cuda"))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    obs = frames_of(model, 64, every=3)
+    with repeatable():
+        cpu, gpu = runner_for(model.policy, obs), runner_for(model.policy, on_gpu := obs.cuda(), dtype)
+        expected = flip_rate(cpu, obs, perturb(attack, cpu, obs, eps))
+        assert flip_rate(gpu, on_gpu, perturb(attack, gpu, on_gpu, eps)) >= expected - 0.05 > 0
 
 
 @pytest.mark.cuda
-def test_real_graphs_and_overlap_change_no_row(monkeypatch):
-    tuned = rows(device="cuda", episodes=200)
-    monkeypatch.setattr(runner, "GRAPH_DEVICES", ())
-    monkeypatch.setitem(rollout.LIVE_BATCHES, "cuda", 1)
-    assert_frame_equal(rows(device="cuda", episodes=200), tuned)
+def test_helpers_and_overlap_change_no_row_on_the_gpu(monkeypatch):
+    settings = {"env": "ALE/Pong-v5", "attack": "pgd", "episodes": 10, "max_steps": 60, "device": "cuda"}
+    with monkeypatch.context() as patch:
+        patch.setattr(helpers, "MAX_HELPERS", 0)
+        expected = rows("pong-dqn", cache=False, **settings)
+    monkeypatch.setitem(rollout.BATCH_EPISODES, "cuda", 6)
+    assert_frame_equal(rows("pong-dqn", **settings), expected)

@@ -9,6 +9,7 @@ from support import PUBLISHED, episodes_in, flip_rate, perturb, runner_for
 import robustbench_rl as rb
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.bounds.interval import Interval, score_bounds
+from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
 
@@ -45,15 +46,23 @@ def test_procgen_frames(reference, game, level):
     assert ended == trace[f"{key}/ended"]
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    with repeatable():
+        yield request.param
+
+
 @pytest.fixture
-def case(reference, published, request):
+def case(reference, published, device, request):
     """A published agent, the reference frames of its game, and what the authors' code made of them."""
     name = request.param
     states = np.load(reference / "reference" / "bcl_procgen_states.npz")
-    obs = to_tensor(states[f"{name.split('-')[0]}/observations"].transpose(0, 3, 1, 2).copy())
+    obs = to_tensor(states[f"{name.split('-')[0]}/observations"].transpose(0, 3, 1, 2).copy(), device)
     prefix = f"{PUBLISHED[name]}/"
-    theirs = {key.removeprefix(prefix): torch.from_numpy(states[key]) for key in states if key.startswith(prefix)}
-    return rb.load_model(name, checkpoints=published).policy.requires_grad_(False), obs, theirs
+    theirs = {
+        key.removeprefix(prefix): torch.from_numpy(states[key]).to(device) for key in states if key.startswith(prefix)
+    }
+    return rb.load_model(name, checkpoints=published).policy.requires_grad_(False).to(device), obs, theirs
 
 
 @pytest.mark.parametrize("case", PUBLISHED, indirect=True)
@@ -69,7 +78,7 @@ def test_logits_values_and_bounds(case):
 @pytest.mark.parametrize("case", PUBLISHED, indirect=True)
 def test_pgd_flip_rates(case):
     policy, obs, theirs = case
-    runner = runner_for(policy, obs)
+    runner = runner_for(policy, obs, torch.bfloat16 if obs.is_cuda else torch.float32)
     for eps, rows in ((10, slice(0, None, 2)), (20, slice(1, None, 2))):
         expected = (theirs[f"pgd{eps}_logits"].argmax(1) != theirs["logits"].argmax(1))[rows].float().mean().item()
         ours = flip_rate(runner, obs[rows], perturb("pgd", runner, obs[rows], eps))

@@ -1,5 +1,6 @@
 import json
 import shlex
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -158,6 +159,14 @@ def test_a_users_module_is_a_parent_if_a_card_can_describe_it(cli, activation, c
     )
     result = cli("train --from mine.py:net --env Catch --agent ppo --steps 64 --out run", code=code)
     assert ("cannot describe" in result.err) == (not Path("run/model.toml").exists()) == bool(code)
+
+
+def test_a_long_run_reports_before_its_curve_has_a_row(monkeypatch):
+    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
+    parent = rb.load_model("catch-dqn")
+    settings = settings_for("dqn", parent.env, parent, {"steps": 10**9})
+    with closing(TrainingRun("dqn", parent.env, settings, parent, Path("run"), "", CPU)()) as rows:
+        assert [next(rows)["step"] for _ in range(2)] == [8, 16]
 
 
 @pytest.mark.cuda

@@ -62,6 +62,7 @@ def test_a_candidate_scores_in_the_search_what_it_scores_as_the_controller():
 
 def test_every_stage_goes_on_where_it_stopped(monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "REPORT_SECONDS", float("inf"))
     env = EnvSpec(id="Catch")
     chosen = {"steps": 1000, "rollout_frames": 600, "envs": 2, "vae_updates": 3, "memory_updates": 3, "batch_size": 4}
     settings = settings_for("world-model", env, None, chosen | {"population": 4, "trials": 2})

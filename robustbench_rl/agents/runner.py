@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.graphs import Replayed
+from robustbench_rl.agents.graphs import Replayed, has_graphs, in_a_graph
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import Policy, SampledPolicy, State, acts_greedily, own_network
 from robustbench_rl.agents.tiles import Tiles, padded
@@ -16,7 +16,6 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.frozen import search_copy
 from robustbench_rl.networks.network import channels_last
 
-GRAPH_DEVICES = ("cuda",)
 _SAMPLE_ROWS = 8
 
 
@@ -39,9 +38,9 @@ class Runner:
         self._search: Callable[[Tensor, State], Tensor] = self.policy.scores
         if weights := card_network(self.policy):
             channels_last(weights)
-        self._replays, self._loops = False, dict[Hashable, Replayed]()
+        self.replays, self._graphs = False, dict[Hashable, Replayed]()
         if network := own_network(self.policy):
-            self._replays = device.type in GRAPH_DEVICES
+            self.replays = has_graphs(device)
             frozen = search_copy(network, search_dtype)
             self._search = lambda obs, state: frozen(obs)
 
@@ -80,9 +79,13 @@ class Runner:
             return Tiles.probe(gradient, self.sample)
 
     def scores(self, obs: Tensor, state: State) -> Tensor:
-        scores = self._tiles.map(self.policy.scores, obs, state)
-        # Minus infinity is how policies rule an action out.
-        self.refuse_nan(scores.isnan().any() | scores.amax(1).isinf().any(), "scores")
+        """Within a graph, it is for the caller to look for NaN."""
+        if state is None and not obs.requires_grad:
+            scores = self._tiles.map(self.replayed("scores", partial(_without_state, self.policy)), obs)
+        else:
+            scores = self._tiles.map(self.policy.scores, obs, state)
+        if not in_a_graph():
+            self.refuse_nan(nan_if_broken(scores).isnan(), "scores")
         return scores
 
     def search_scores(self, obs: Tensor, state: State) -> Tensor:
@@ -90,10 +93,14 @@ class Runner:
         return self._search_tiles.map(self._search, obs, state)
 
     def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        """`loop(*rows)`, which calls `search_scores` often, padded only once. Equal names must mean the same loop."""
-        if self._replays:
-            loop = self._loops.setdefault(name, Replayed(loop))
-        return self._search_tiles.map(loop, *rows)
+        """`loop(*rows)`, which calls `search_scores` often, padded only once."""
+        return self._search_tiles.map(self.replayed(name, loop), *rows)
+
+    def replayed(self, name: Hashable, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """As a graph, where the policy's layers are ours and the device has them. Equal names must mean equal work."""
+        if self.replays and name not in self._graphs:
+            self._graphs[name] = Replayed(function)
+        return self._graphs.get(name, function)
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, Tensor, State]:
         """The scores, the actions really taken, and the next state."""
@@ -123,3 +130,12 @@ class Runner:
                 f"{self.name} gave NaN or infinity in its {where}, so the run stopped and no episode "
                 "in play was scored. Check the model's weights and its preprocessing."
             )
+
+
+def nan_if_broken(scores: Tensor) -> Tensor:
+    """One number. Minus infinity is how policies rule an action out, so only each row's best must be finite."""
+    return (scores.detach().amax(1) * 0).sum()
+
+
+def _without_state(policy: Policy, obs: Tensor) -> Tensor:
+    return policy.scores(obs, None)

@@ -102,15 +102,19 @@ class APGD(Attack):
     def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
         def candidates(rows: Tensor, starts: range) -> Tensor:
             each = rows.repeat_interleave(len(starts))
-            start, target = obs[each], victim.rows(each)
+            start = obs[each]
             if not (self.clean_start and starts == range(1)):
                 noise = rng.rows(rows.tolist()).uniform(len(starts), *obs.shape[1:]).flatten(0, 1)
                 start = start + eps[each] * (2 * noise - 1)
-            loss = self.goal(target, torch.tensor(starts, device=obs.device).repeat(len(rows)))
-            return apgd(target, loss, obs[each], eps[each], start, self.steps)
+            numbers = torch.tensor(starts, device=obs.device).repeat(len(rows))
+            name = "apgd", self.goal, self.steps
+            return victim.rows(each)._in_one_go(name, self._climb, obs[each], eps[each], start, numbers)
 
         starts = self.restarts * (_targets(victim) if self.goal is to_target else 1)
         return best_of_restarts(victim, obs, starts, self.merit(victim), candidates)
+
+    def _climb(self, victim: Victim, obs: Tensor, eps: Tensor, start: Tensor, numbers: Tensor) -> Tensor:
+        return apgd(victim, self.goal(victim, numbers), obs, eps, start, self.steps)
 
 
 APGD_ATTACKS = {

@@ -26,7 +26,7 @@ def ascend(
 ) -> Tensor:
     """Take sign steps from `start`, staying between `low` and `high`. The last iterate counts."""
     point = start.clamp(low, high)
-    step = torch.as_tensor(step, device=point.device)
+    step = step if isinstance(step, Tensor) else point.new_full((), step)
     for _ in range(steps):
         point.addcmul_(gradient(point).sign(), step).clamp_(low, high)
     return point

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.graphs import in_a_graph
 from robustbench_rl.agents.observations import to_whole_pixels
 from robustbench_rl.agents.policy import State
-from robustbench_rl.agents.runner import Runner
+from robustbench_rl.agents.runner import Runner, nan_if_broken
 from robustbench_rl.attacks.ascent import Loss, input_gradient
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.effects import effects_of
@@ -45,7 +46,10 @@ class Victim:
 
     def scores(self, obs: Tensor) -> Tensor:
         """The agent's float32 scores [B, A] for these observations."""
-        return self._runner.scores(self._shown(obs), self._state)
+        scores = self._runner.scores(self._shown(obs), self._state)
+        if in_a_graph():
+            self._watch_for_nan(nan_if_broken(scores))
+        return scores
 
     def gradient(self, obs: Tensor, loss: Loss) -> Tensor:
         """The gradient of `loss(scores)`, one value a row, with respect to `obs`.
@@ -94,7 +98,7 @@ class Victim:
 
     def _check_gradients(self) -> None:
         for total in self._gradient_sums:
-            self._runner.refuse_nan(torch.isnan(total), "gradients")
+            self._runner.refuse_nan(torch.isnan(total), "gradients or attacked scores")
 
 
 class Attack(ABC):

@@ -1,17 +1,20 @@
 """Attacks that aim at what an action does, since a flip between actions with one effect changes nothing."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.graphs import in_a_graph
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import acts_greedily
 from robustbench_rl.attacks.ascent import limits, per_row
 from robustbench_rl.attacks.base import Attack, Victim
 from robustbench_rl.attacks.losses import margin
+from robustbench_rl.attacks.race import Race, run_race
 from robustbench_rl.attacks.unmasking import Unmasked
 
 _FIRST_STEP, _LAST_STEP = 1.5, 0.2  # in eps
@@ -37,30 +40,30 @@ class Steer(Attack):
             wanted = (effects == self.target).expand(len(obs), -1)
         # Where the best score is the action, reaching the target is all that matters.
         settles = self.target is not None and acts_greedily(victim._runner.policy)
-        lead = margin(victim.clean_scores, wanted)
-        rows = ((lead <= 0) | (not settles)).nonzero().squeeze(1)
-        answer, (low, high) = obs.clone(), limits(obs[rows], eps[rows])
         # Noise wakes units that the clean observation leaves dead. It is always the same, so outcomes can be cached.
         noise = torch.rand(obs.shape[1:], generator=torch.Generator().manual_seed(0)).to(obs.device)
-        point = (obs[rows] + eps[rows] * (2 * noise - 1)).clamp_(low, high)
-        direction = torch.zeros_like(point)
+        start, search = obs + eps * (2 * noise - 1), partial(self._search, settles)
+        return run_race(victim, ("steer", settles), self.steps, search, obs, eps, start, wanted)
+
+    def _search(self, settles: bool, victim: Victim, obs: Tensor, eps: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
+        race, lead, (low, high) = Race(victim, obs), margin(victim.clean_scores, wanted), limits(obs, eps)
+        state = (obs, lead, start.clamp(low, high), torch.zeros_like(obs), low, high, eps, wanted)
+        left = race.end(lead > 0, obs, *state) if settles else state
         for size in [*np.geomspace(_FIRST_STEP, _LAST_STEP, self.steps).tolist(), None]:
-            if not len(rows):
+            answer, lead, point, direction, low, high, eps, wanted = left
+            if not len(point):
                 break
-            part = victim.rows(rows)
-            scores, slope = (part.scores(point), None) if size is None else _slope(part, point, wanted[rows])
-            value = margin(scores, wanted[rows])
-            better = value >= lead[rows]
-            answer[rows[better]], lead[rows[better]] = point[better], value[better]
+            scores, slope = (race.victim.scores(point), None) if size is None else _slope(race.victim, point, wanted)
+            value = margin(scores, wanted)
+            better = value >= lead
+            answer, lead = point.where(per_row(better, point), answer), value.where(better, lead)
             if slope is None or size is None:
                 break
             direction = slope.add_(direction, alpha=_MOMENTUM)
-            ahead = torch.addcmul(point, direction.sign(), size * eps[rows]).clamp_(low, high)
-            if settles and (done := _reached(part, point, wanted[rows], value > 0)).any():
-                answer[rows[done]] = point[done]
-                rows, ahead, direction, low, high = (each[~done] for each in (rows, ahead, direction, low, high))
-            point = ahead
-        return answer
+            ahead = torch.addcmul(point, direction.sign(), size * eps).clamp_(low, high)
+            state = (answer, lead, ahead, direction, low, high, eps, wanted)
+            left = race.end(_reached(race.victim, point, wanted, value > 0), point, *state) if settles else state
+        return race.finish(answer)
 
 
 def _slope(victim: Victim, point: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,6 +78,8 @@ def _slope(victim: Victim, point: Tensor, wanted: Tensor) -> tuple[Tensor, Tenso
 
 def _reached(victim: Victim, point: Tensor, wanted: Tensor, seems: Tensor) -> Tensor:
     """`seems`, confirmed in float32."""
+    if in_a_graph():
+        return seems & (margin(victim.scores(point), wanted) > 0)
     done = seems.clone()
     if len(rows := seems.nonzero().squeeze(1)):
         done[rows] = margin(victim.rows(rows).scores(point[rows]), wanted[rows]) > 0

@@ -83,7 +83,8 @@ def _rising(layer: nn.Module, region: Interval) -> Interval:
 
 def _centre(layer: Centre, region: Interval) -> Interval:
     ends = layer(region.lower), layer(region.upper)
-    return Interval(*ends) if (layer.scale >= 0).all() else Interval(torch.minimum(*ends), torch.maximum(*ends))
+    rising = layer.scale.is_cpu and (layer.scale >= 0).all()  # a GPU would have to stop to find out
+    return Interval(*ends) if rising else Interval(torch.minimum(*ends), torch.maximum(*ends))
 
 
 def _residual(layer: Residual, region: Interval) -> Interval:

@@ -12,7 +12,7 @@ from robustbench_rl.training.settings import Settings
 def adversarial_examples(
     network: Network,
     obs: Tensor,
-    eps: float,
+    eps: Tensor | float,
     values: Tensor,
     action: Tensor,
     settings: Settings,
@@ -30,7 +30,7 @@ def adversarial_examples(
         )
 
     layers = network.decision_layers()
-    noise = torch.empty_like(obs).uniform_(-eps, eps, generator=generator)
+    noise = torch.empty_like(obs).uniform_(-1, 1, generator=generator).mul_(eps)
     if settings.inner_attack == "pgd":
         steps, step = settings.inner_steps, 2 * eps / settings.inner_steps
     else:

@@ -75,6 +75,9 @@ class Distiller(OffPolicyLearner[DistillSettings]):
             path.clear()
         self._slips[step.ended] = 0
 
+    def update(self) -> None:
+        self.descend(self.loss())
+
     def loss(self) -> Tensor:
         settings, layers = self.settings, self.network.decision_layers()
         slots = self._lessons.choose(settings.batch_size, self.rng)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from robustbench_rl.agents.graphs import Replayed, has_graphs
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training.agent_settings import QSettings
 from robustbench_rl.training.dqn_losses import ROBUST_LOSSES, QBatch, td_loss
@@ -26,7 +27,7 @@ class Sample(NamedTuple):
     reward: Tensor
     discount: Tensor
     next_obs: Tensor
-    next_action: Tensor | None  # None leaves the choice to the target network
+    next_action: Tensor | None = None  # None leaves the choice to the target network
 
 
 class DQN(OffPolicyLearner[Q]):
@@ -36,6 +37,12 @@ class DQN(OffPolicyLearner[Q]):
         super().__init__(network, settings, setup)
         self.target = self.saved["target"] = copy.deepcopy(network).requires_grad_(False)
         self.replay = Replay(settings.buffer_size, self.games.obs, self.device)
+        self._replays = has_graphs(self.device)
+        self._replayed_scores, self._replayed_backward = Replayed(network), Replayed(self._backward, self.generator)
+
+    def greedy_actions(self) -> NDArray[np.int64]:
+        scores = self._replayed_scores if self._replays else self.network
+        return scores(self.tensor(self.games.obs)).argmax(1).cpu().numpy()
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
         self.replay.add(action, step._replace(reward=step.reward.clip(-1, 1)), self.games.obs)
@@ -46,21 +53,32 @@ class DQN(OffPolicyLearner[Q]):
         if self.steps // self.settings.target_every > period:
             self.target.load_state_dict(self.network.state_dict())
 
-    def loss(self) -> Tensor:
+    def update(self) -> None:
         settings = self.settings
         batch = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma, self.rng)
-        obs, next_obs = self.tensor(batch.obs), self.tensor(batch.next_obs)
-        action, reward, discount = (
-            torch.from_numpy(values).to(self.device) for values in (batch.action, batch.reward, batch.discount)
-        )
-        with torch.no_grad():
-            next_action = self.network(next_obs).argmax(1) if settings.double else None
-        standard, q, td_target = self.standard_loss(Sample(obs, action, reward, discount, next_obs, next_action))
+        outcome = (torch.from_numpy(values).to(self.device) for values in (batch.action, batch.reward, batch.discount))
+        steps = self.tensor(batch.obs), *outcome, self.tensor(batch.next_obs)
+        if self._replays:  # a graph would keep the first eps and kappa, unless they are tensors
+            ramps = torch.tensor([self.eps, self.kappa], device=self.device)
+            self.apply_gradients(self._replayed_backward(*steps, ramps))
+        else:
+            self.descend(self._loss(Sample(*steps), self.eps, self.kappa))
+
+    def _backward(self, *inputs: Tensor) -> Tensor:
+        *steps, (eps, kappa) = inputs
+        self.optimiser.zero_grad(set_to_none=False)  # each replay writes to the same memory
+        return self.backward(self._loss(Sample(*steps), eps, kappa))
+
+    def _loss(self, sample: Sample, eps: Tensor | float, kappa: Tensor | float) -> Tensor:
+        settings, obs = self.settings, sample.obs
+        if settings.double:
+            with torch.no_grad():
+                sample = sample._replace(next_action=self.network(sample.next_obs).argmax(1))
+        standard, q, td_target = self.standard_loss(sample)
         if settings.robust == "none":
             return standard
-        sample = QBatch(self.network, self.target, obs, self.network(obs) if q is None else q, action, td_target)
-        robust = ROBUST_LOSSES[settings.robust](sample, self.eps, settings, self.generator)
-        return self.kappa * standard + (1 - self.kappa) * robust
+        batch = QBatch(self.network, self.target, obs, self.network(obs) if q is None else q, sample.action, td_target)
+        return kappa * standard + (1 - kappa) * ROBUST_LOSSES[settings.robust](batch, eps, settings, self.generator)
 
     def standard_loss(self, sample: Sample) -> tuple[Tensor, Tensor | None, Tensor]:
         """The loss, the Q-values if it computed them, and their TD targets."""

@@ -45,23 +45,24 @@ def interval_q_loss(q: Tensor, overlap: Tensor, action: Tensor) -> Tensor:
     return (gap * (overlap + gap / 2).clamp(min=0)).sum(1).mean()
 
 
-def _adversarial(batch: QBatch, eps: float, settings: Settings, generator: torch.Generator) -> Tensor:
+def _adversarial(batch: QBatch, eps: Tensor | float, settings: Settings, generator: torch.Generator) -> Tensor:
     values, greedy = batch.target_network(batch.obs), batch.q.argmax(1)
     attacked = adversarial_examples(batch.network, batch.obs, eps, values, greedy, settings, generator)
     return adversarial_q_loss(batch.network(attacked), batch.q, batch.action, batch.td_target)
 
 
-def _radial(batch: QBatch, eps: float, settings: Settings, generator: torch.Generator) -> Tensor:
+def _radial(batch: QBatch, eps: Tensor | float, settings: Settings, generator: torch.Generator) -> Tensor:
     layers, region = batch.network.decision_layers(), box(batch.obs, eps)
     if settings.bounds == "margin":
-        overlap = gap_bounds(layers, region).upper[torch.arange(len(batch.obs)), :, batch.action]
+        rows = torch.arange(len(batch.obs), device=batch.obs.device)
+        overlap = gap_bounds(layers, region).upper[rows, :, batch.action]
     else:
         bounds = score_bounds(layers, region)
         overlap = bounds.upper - bounds.lower.gather(1, batch.action[:, None])
     return interval_q_loss(batch.q, overlap, batch.action)
 
 
-ROBUST_LOSSES: dict[str, Callable[[QBatch, float, Settings, torch.Generator], Tensor]] = {
+ROBUST_LOSSES: dict[str, Callable[[QBatch, Tensor | float, Settings, torch.Generator], Tensor]] = {
     "at": _adversarial,
     "radial": _radial,
 }

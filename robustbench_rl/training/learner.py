@@ -83,12 +83,19 @@ class Learner(ABC, Generic[S]):
     def descend(self, loss: Tensor, progress: float | None = None) -> None:
         """One update. The learning rate falls with `progress`, by default the share of the steps taken."""
         self.optimiser.zero_grad()
+        self.apply_gradients(self.backward(loss), progress)
+
+    def backward(self, loss: Tensor) -> Tensor:
+        """Adds to the gradients, and gives the loss and their norm."""
         loss.backward()
-        parameters, most = list(self.network.parameters()), self.settings.max_grad_norm
-        norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None], foreach=True)
+        gradients = [each.grad for each in self.network.parameters() if each.grad is not None]
+        return torch.stack([loss.detach(), nn.utils.get_total_norm(gradients, foreach=True)])
+
+    def apply_gradients(self, loss_and_norm: Tensor, progress: float | None = None) -> None:
+        (loss, norm), most = loss_and_norm.cpu(), self.settings.max_grad_norm
         self.require_finite(loss + norm)
         if norm + 1e-6 > most:  # otherwise clipping would multiply every gradient by 1
-            nn.utils.clip_grads_with_norm_(parameters, most, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(self.network.parameters(), most, loss_and_norm[1], foreach=True)
         progress = self.steps / self.settings.steps if progress is None else progress
         self.optimiser.param_groups[0]["lr"] = self.settings.lr * schedules.linear(1, self.settings.lr_end, progress)
         self.optimiser.step()
@@ -109,8 +116,8 @@ class OffPolicyLearner(Learner[R]):
         self._refill = min(self.steps, settings.buffer_size // 2)
 
     @abstractmethod
-    def loss(self) -> Tensor:
-        """The loss on a fresh sample of the stored steps."""
+    def update(self) -> None:
+        """Learn from a fresh sample of the stored steps."""
 
     @abstractmethod
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
@@ -129,7 +136,7 @@ class OffPolicyLearner(Learner[R]):
         if self.steps >= min(self.settings.learning_starts, self.settings.steps // 2):
             every = self.settings.train_every
             for _ in range(int(self.steps // every - before // every)):
-                self.descend(self.loss())
+                self.update()
 
     def _play(self) -> None:
         settings = self.settings

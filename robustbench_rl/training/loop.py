@@ -17,6 +17,7 @@ from robustbench_rl.training.learner import Learner
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CHECKPOINT_SECONDS = 20.0
+REPORT_SECONDS = 10.0
 
 CurveRow = dict[str, Any]
 
@@ -24,9 +25,9 @@ CurveRow = dict[str, Any]
 def run_learner(
     learner: Learner[Any], checkpoint: Checkpoint, folder: Path, score: Callable[[CardNetwork], float]
 ) -> Iterator[CurveRow]:
-    """Train to the step budget, yielding each new row of the learning curve."""
+    """Train to the step budget, yielding each new row of the learning curve, and others where those are far apart."""
     settings, progress = learner.settings, checkpoint.progress
-    saved_at = time.monotonic()
+    saved_at = reported_at = time.monotonic()
     started = saved_at - progress.seconds
     while learner.steps < settings.steps:
         before, milestone = learner.steps, learner.milestone()
@@ -42,17 +43,18 @@ def run_learner(
         log = finished or evaluated is not None or learner.milestone() != milestone
         if log:
             progress.curve.append(_curve_row(learner, progress.seconds, evaluated))
+            learner.losses.clear()
         if finished or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
             write_atomically(folder / "curve.csv", _as_csv(progress.curve))
             checkpoint.write(folder / CHECKPOINT_FILE, learner)
             saved_at = time.monotonic()
-        if log:
-            yield progress.curve[-1]
+        if log or time.monotonic() - reported_at > REPORT_SECONDS:
+            yield progress.curve[-1] if log else _curve_row(learner, progress.seconds, None)
+            reported_at = time.monotonic()
 
 
 def _curve_row(learner: Learner[Any], seconds: float, evaluated: float | None) -> CurveRow:
-    losses, learner.losses = learner.losses, []
-    returns = learner.games.recent_returns
+    losses, returns = learner.losses, learner.games.recent_returns
     return {
         "step": learner.steps,
         "episodes": learner.games.episodes,

@@ -65,6 +65,9 @@ class MuZero(OffPolicyLearner[MuZeroSettings]):
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
         self.replay.add(action, step, self.games.obs, self._notes)
 
+    def update(self) -> None:
+        self.descend(self.loss())
+
     def loss(self) -> Tensor:
         settings, unroll = self.settings, self.settings.unroll
         walk = self.replay.walk(settings.batch_size, unroll + settings.n_step + 1, self.rng, unroll + 1)

@@ -1,0 +1,126 @@
+"""CUDA graphs change no result: with stand-ins on the CPU, and with the mark `cuda`, for real."""
+
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+from support import frames_of, perturb, runner_for
+
+import robustbench_rl as rb
+from robustbench_rl.agents import graphs
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.tiles import Tiles
+from robustbench_rl.attacks.registry import ATTACKS
+from robustbench_rl.attacks.square import Square
+from robustbench_rl.attacks.steering import Steer
+from robustbench_rl.bounds.certifier import Certifier
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+SHORT = "pgd:steps=3", "ri-fgsm-multi:restarts=6", "apgd-t:steps=5", "square:steps=12", "lookahead:steps=3:horizon=6"
+
+
+def capture_on_cpu(function, inputs, generator):
+    """As a graph does, this reads and writes only the tensors that it was captured with."""
+    output = torch.zeros_like(function(*inputs))
+    return lambda: output.copy_(function(*inputs)), output
+
+
+@pytest.fixture
+def both_ways(device, monkeypatch, caplog):
+    """Gives what `run()` gives without graphs, and with them."""
+    capture, captured = graphs.capture if device == "cuda" else capture_on_cpu, []
+    monkeypatch.setattr(graphs, "capture", lambda *arguments: captured.append(1) or capture(*arguments))
+
+    def compare(run):
+        monkeypatch.setattr(graphs, "GRAPH_DEVICES", ())
+        plain = run()
+        assert not captured
+        monkeypatch.setattr(graphs, "GRAPH_DEVICES", (device,))
+        replayed = run()
+        assert 2 <= len(captured) < 50
+        assert "without a CUDA graph" not in caplog.text
+        return plain, replayed
+
+    return compare
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("attack", SHORT)
+def test_graphs_change_no_row(both_ways, device, attack):
+    settings = {"attack": attack, "eps": [10, 30], "episodes": 5, "device": device, "workers": 1, "per_episode": True}
+    plain, replayed = both_ways(lambda: rb.evaluate("catch-dqn", **settings))
+    assert 0 < plain["flips"].sum() < plain.query("eps > 0")["length"].sum()
+    assert_frame_equal(replayed, plain)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "flags",
+    ["catch-dqn --robust at --inner-attack pgd", "catch-dqn --robust radial", "catch-iqn --robust at"],
+)
+def test_graphs_change_no_weight(both_ways, cli, device, flags):
+    folders = iter(["plain", "replayed"])
+
+    def train():
+        cli(
+            f"train --from {flags} --eps 20 --steps 96 --kappa-end 0.5 --device {device} --out", folder := next(folders)
+        )
+        return rb.load_model(folder).policy.state_dict()
+
+    plain, replayed = both_ways(train)
+    torch.testing.assert_close(replayed, plain, rtol=0, atol=2e-5)  # eps and kappa are rounded to float32 sooner
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(rb.load_model(flags.split()[0]).policy.state_dict(), plain, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("fault", ["refused", "wrong"])
+def test_a_graph_that_fails_is_not_used(fault, monkeypatch, caplog):
+    def capture(function, inputs, generator):
+        if fault == "refused":
+            raise RuntimeError("not while capturing")
+        return lambda: None, torch.zeros(3)
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    assert graphs.Replayed(torch.neg)(torch.ones(3)).tolist() == [-1, -1, -1]
+    assert "without a CUDA graph" in caplog.text
+
+
+@pytest.mark.parametrize("attack", [Square(3), Steer(2), Steer(2, target=1)])
+def test_searches_and_bounds_in_a_graph_read_no_value(attack, monkeypatch):
+    """Meta tensors have none."""
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("meta",))
+    monkeypatch.setattr(graphs.Replayed, "_record", lambda self, examples: self._function)
+    monkeypatch.setattr(Tiles, "probe", lambda *arguments: Tiles((4,)))
+    obs, scores = torch.zeros(3, 1, 84, 84, device="meta"), torch.zeros(3, 4, device="meta")
+    runner = runner_for(rb.load_model("pong-dqn").policy, obs)
+    victim = rb.Victim(scores, Certifier(runner).possible(obs, scores, 0.1), runner, None)
+    assert attack.perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([], "meta")).shape == obs.shape
+
+
+def test_nan_met_inside_a_graph_stops_the_run(monkeypatch):
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("cpu",))
+    monkeypatch.setattr(graphs, "capture", capture_on_cpu)
+    model = rb.load_model("catch-dqn")
+
+    def break_on_patches(module, inputs, scores):
+        """Square then keeps none of them, so the agent itself never meets the fault."""
+        edges = inputs[0].diff(dim=2).abs().flatten(1)
+        return scores.masked_fill(((edges > 0) & (edges < 0.1)).any(1, keepdim=True), torch.nan)
+
+    model.policy.module.register_forward_hook(break_on_patches)
+    with pytest.raises(rb.UsageError, match="attacked scores"):
+        rb.evaluate(model, attack="square", episodes=2, device="cpu", workers=1)
+
+
+@pytest.mark.cuda
+def test_pgd_never_waits_for_the_gpu():
+    model = rb.load_model("pong-dqn")
+    runner = runner_for(model.policy, obs := frames_of(model, 64).cuda(), torch.bfloat16)
+    perturb("pgd", runner, obs, 4)
+    scores = runner.scores(obs, None)
+    victim, eps = rb.Victim(scores, torch.ones_like(scores).bool(), runner, None), obs.new_full((64, 1, 1, 1), 0.1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        seen = ATTACKS["pgd"].perturb(victim, obs, eps, Draws.keyed([(0,)] * 64, "cuda"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (seen - obs).abs().max().item() == pytest.approx(0.1)
