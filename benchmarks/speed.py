@@ -56,6 +56,8 @@ def evaluations(machine: Machine) -> None:
         show(f"Evaluating {name} under {attack} with {settings or 'defaults'}, steps", ours, others)
 
     run("nature", "pgd", {"plain": (plain.pgd, 30)}, cache=False, skip_certified=False, max_steps=250)
+    if machine.device.type == "cuda":
+        run("nature", "pgd", {"plain": (plain.pgd, 30)}, cache=False, skip_certified=False, max_steps=250, episodes=256)
     run("pong-dqn", "pgd", {"plain": (plain.pgd, 100)})
     run("jumper-ppo", "pgd", {"plain": (plain.pgd, 15)})
     early = partial(plain.ri_fgsm_multi, together=1)

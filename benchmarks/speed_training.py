@@ -30,11 +30,13 @@ THEIRS: dict[str, dict[str, Any]] = {
 def ours(agent: str, network: str, machine: Machine) -> Round:
     env = EnvSpec(id=GAME, preprocessing="sb3", frames=FRAMES[network])
     settings = settings_for(agent, env, None, {"network": network, "envs": GAMES, **OURS[agent]})
-    learner = LEARNERS[agent](fresh_network(env, settings), settings, Setup(env, machine.device, 0, machine.cores - 1))
+    threads = machine.cores if machine.device.type == "cpu" else 1
+    setup = Setup(env, machine.device, helpers=machine.cores - threads)
+    learner = LEARNERS[agent](fresh_network(env, settings), settings, setup)
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.steps
-        with repeatable(machine.cores if machine.device.type == "cpu" else 1), tiny_numbers_flushed():
+        with repeatable(threads), tiny_numbers_flushed():
             while learner.steps < before + steps:
                 learner.advance()
         return learner.steps - before, math.nan
