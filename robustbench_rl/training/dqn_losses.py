@@ -54,8 +54,7 @@ def _adversarial(batch: QBatch, eps: Tensor | float, settings: Settings, generat
 def _radial(batch: QBatch, eps: Tensor | float, settings: Settings, generator: torch.Generator) -> Tensor:
     layers, region = batch.network.decision_layers(), box(batch.obs, eps)
     if settings.bounds == "margin":
-        rows = torch.arange(len(batch.obs), device=batch.obs.device)
-        overlap = gap_bounds(layers, region).upper[rows, :, batch.action]
+        overlap = gap_bounds(layers, region).upper.take_along_dim(batch.action[:, None, None], 2).squeeze(2)
     else:
         bounds = score_bounds(layers, region)
         overlap = bounds.upper - bounds.lower.gather(1, batch.action[:, None])

@@ -18,11 +18,9 @@ def quantile_huber_loss(predicted: Tensor, taus: Tensor, targets: Tensor, huber:
 
 class IQN(DQN[IQNSettings]):
     def standard_loss(self, sample: Sample) -> tuple[Tensor, Tensor | None, Tensor]:
-        rows = torch.arange(len(sample.obs), device=self.device)
-
         def returns(network: Network, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
             taus = torch.rand(len(obs), self.settings.train_quantiles, generator=self.generator, device=self.device)
-            return network.quantile_values(obs, taus)[rows, :, action], taus
+            return network.quantile_values(obs, taus).take_along_dim(action[:, None, None], 2).squeeze(2), taus
 
         chosen = self.target(sample.next_obs).argmax(1) if sample.next_action is None else sample.next_action
         ahead, _ = returns(self.target, sample.next_obs, chosen)
