@@ -8,6 +8,7 @@ from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training.agent_settings import PPOSettings, RNDSettings
 from robustbench_rl.training.fresh import fresh_network
 from robustbench_rl.training.intrinsic import Curiosity
+from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.ppo import PPO
 from robustbench_rl.training.rnd import RND
 
@@ -70,7 +71,7 @@ def test_the_plug_in_sees_each_step_with_the_frame_that_it_led_to():
             return Rows()
 
     seen, env, settings = [], EnvSpec(id="Catch"), PPOSettings(network="tiny", envs=2, rollout_steps=13)
-    Curious(fresh_network(env, settings), env, settings, CPU, 0).advance()
+    Curious(fresh_network(env, settings), settings, Setup(env, CPU)).advance()
     assert [before for before, _, _ in seen[::2]] == [*range(11), 0, 1]
     # At the end the ball is level with the paddle, not at the top of the next episode.
     assert all(after == before + 1 if before < 10 else brightest < 0.5 for before, after, brightest in seen)
