@@ -34,7 +34,7 @@ lint: .venv/.dev-installed
 
 # auto_LiRPA's own requirements pin an old torch.
 .venv/.dev-installed: .venv/.installed
-	$(INSTALL) --editable '.[cluster,procgen,dev]'
+	$(INSTALL) --editable '.[cluster,procgen,tensorboard,dev]'
 	$(INSTALL) --no-deps auto_LiRPA
 	sh .ci/system-libraries
 	touch $@

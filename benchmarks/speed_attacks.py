@@ -129,7 +129,7 @@ def matrix_multiply(machine: Machine) -> Round:
 def bounds(name: str, backend: str, machine: Machine) -> Round:
     """Both bound the same gaps between scores, in the same batches."""
     model, _, frames = _setting(name, machine)
-    gaps = Certifier(Job(model, UnderAttack(), (0,), [], 1, machine.device).runner(), backend)._gaps
+    gaps = Certifier(Job(model, UnderAttack(), (0,), [], 1, machine.device).runner(), backend).bounds.gaps
 
     @torch.no_grad()
     def work() -> tuple[float, float]:

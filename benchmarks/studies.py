@@ -54,6 +54,16 @@ class ValueSurrogate(TreeSearch):
         return unrolled_values(self.module, self.module.represent(obs), depth=1)
 
 
+def own_network(out: Path, seed: int) -> Iterator[Row]:
+    """Run it from the repository's folder, where the cards look for the network's file."""
+    parent, hardened = out / f"own-{seed}", out / f"own-radial-{seed}"
+    run(f"train --from benchmarks/own_network.py:Padded --agent dqn --env Catch --seed {seed}", parent)
+    run(f"curriculum --from {parent} --variant bcl-radial --eps 20 --increment 10 --seed {seed} --workers 1", hardened)
+    for name, folder in (("parent", parent), ("bcl-radial", hardened)):
+        rates = rb.certify(folder, figure="certification-rate", eps=20, episodes=100, workers=1)["certified_rate"]
+        yield {"": name, **returns(folder, [20], 100), "certified": rates.max()}
+
+
 def muzero(out: Path, seed: int) -> Iterator[Row]:
     run(f"train --agent muzero --env Catch --seed {seed}", folder := out / f"catch-muzero-{seed}")
     for search in ("mcts", "naive", "direct"):
@@ -77,7 +87,7 @@ def shaping(out: Path, seed: int) -> Iterator[Row]:
         yield {"": f"--shaping {weight}", **returns(folder, [], 200)}
 
 
-STUDIES = {study.__name__: study for study in (variants, muzero, curiosity, shaping)}
+STUDIES = {study.__name__: study for study in (variants, own_network, muzero, curiosity, shaping)}
 
 
 def main() -> None:

@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     from robustbench_rl.attacks.base import Attack, Victim
     from robustbench_rl.envs.pushblock_gym import PushBlockEnv
     from robustbench_rl.results_api import compare, merge_results
+    from robustbench_rl.training.defences.base import Defence, Minibatch
     from robustbench_rl.training.intrinsic import IntrinsicReward
+    from robustbench_rl.training_api import run_curriculum, train
     from robustbench_rl.zoo.model import Model
 
 __all__ = [
     "Attack",
+    "Defence",
     "Draws",
     "IntrinsicReward",
+    "Minibatch",
     "Model",
     "Policy",
     "PushBlockEnv",
@@ -30,13 +34,17 @@ __all__ = [
     "evaluate",
     "load_model",
     "merge_results",
+    "run_curriculum",
+    "train",
 ]
 
 # Imported on first use, so that --help does not wait for torch.
 _HOMES = {
     "Attack": "attacks.base",
+    "Defence": "training.defences.base",
     "Draws": "agents.draws",
     "IntrinsicReward": "training.intrinsic",
+    "Minibatch": "training.defences.base",
     "Model": "zoo.model",
     "Policy": "agents.policy",
     "PushBlockEnv": "envs.pushblock_gym",
@@ -46,6 +54,8 @@ _HOMES = {
     "evaluate": "api",
     "load_model": "api",
     "merge_results": "results_api",
+    "run_curriculum": "training_api",
+    "train": "training_api",
 }
 
 

@@ -31,6 +31,13 @@ class Child:
             pickle.dump(message, self._process.stdin)
             self._process.stdin.flush()
 
+    def interrupt(self) -> None:
+        self._process.terminate()
+
+    def wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -4,6 +4,9 @@ import hashlib
 import importlib
 import re
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -11,7 +14,7 @@ from typing import NamedTuple
 import cloudpickle
 import torch
 
-from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.errors import RunError, UsageError, unknown
 
 _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 
@@ -44,6 +47,22 @@ def call_factory(reference: str) -> Made:
     source = Path(module.__file__).read_bytes() if module.__file__ else b""
     name = f"{Path(where).stem if where.endswith('.py') else where}:{function}"
     return Made(value, name, hashlib.sha256(source).hexdigest())
+
+
+@contextmanager
+def user_code(what: str, theirs: bool = True) -> Iterator[None]:
+    """Show an exception as the user's, with the first line outside this package that it passed through."""
+    try:
+        yield
+    except (UsageError, RunError):
+        raise
+    except Exception as error:
+        if not theirs:
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        outside = (frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent))
+        place = next((f" at {frame.filename}, line {frame.lineno}" for frame in outside), "")
+        raise RunError(f"{what} failed{place}: {type(error).__name__}: {error}") from error
 
 
 def _import(name: str) -> ModuleType:

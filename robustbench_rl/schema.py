@@ -58,6 +58,11 @@ class Record(BaseModel):
         return self.model_dump(mode="json", exclude_none=True, by_alias=True)
 
 
+def take(arguments: dict[str, Any], record: type[Record]) -> dict[str, Any]:
+    """Remove and return the arguments that belong to `record`."""
+    return {name: arguments.pop(name) for name in list(arguments) if name in record.model_fields}
+
+
 def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
     """Read a TOML file, with its keys in lower case."""
     try:

@@ -8,6 +8,7 @@ from support import start, wait_until
 
 import robustbench_rl as rb
 from robustbench_rl.curriculum.recipe import Recipe, bundled_recipes, recipe_values
+from robustbench_rl.curriculum.request import make_plan
 from robustbench_rl.errors import DivergedError
 from robustbench_rl.training.dqn import DQN
 
@@ -114,12 +115,44 @@ def test_a_dry_run_prints_the_most_steps_and_writes_nothing(cli, flags, most):
 
 
 @pytest.mark.parametrize("name", bundled_recipes())
-def test_a_bundled_recipe_makes_a_plan(cli, name, published):
+def test_a_bundled_recipe_makes_a_plan(name, published):
     import torch
     from support import dueling_state
 
-    recipe, parent = Recipe.parse(recipe_values(name), name), ""
+    recipe, parent = Recipe.with_flags(recipe_values(name), {}, name), {}
     if recipe.parent is None:  # the paper's Atari parents are not in the zoo
         torch.save(dueling_state({"pong": 4, "freeway": 3}.get(name.split("-")[1], 6))[0], "parent.pt")
-        parent = "--from parent.pt"
-    assert "At most" in cli(f"curriculum {name} {parent} --dry-run --checkpoints", published).out
+        parent = {"from": "parent.pt"}
+    assert "At most" in make_plan({"recipe": name, "checkpoints": published} | parent).describe()
+
+
+def test_a_curriculum_from_an_untrained_network_is_warned_of_and_fails(cli):
+    Path("mine.py").write_text("from torch.nn import *\ndef net(): return Sequential(Flatten(), Linear(576, 3))")
+    result = cli("curriculum --from mine.py:net --env Catch --agent dqn --eps 1 --phase-steps 64 --k 1 --out run")
+    assert result.err.index("does not beat blind play") < result.err.index("Phase 1")
+    assert "FAILED to meet" in result.out
+    assert "evaluate --model run/model.toml --attack standard --eps 1" in result.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [
+        ("--from catch-dqn --start 3", True),
+        ("quick.toml --variant bcl-radial", True),
+        ("--from catch-dqn --variant bcl-radial", False),
+        ("--from catch-dqn-bcl --start 3", False),
+    ],
+)
+def test_a_recipe_that_presumes_a_radial_parent_says_so(cli, flags, warned):
+    result = cli(f"curriculum {flags} --dry-run")
+    assert ("presumes a RADIAL parent" in result.err) == warned
+    assert "Here it may take" in result.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "stage"),
+    [({"variant": "bcl-radial", "eps": 10}, ("radial", (5, 10))), ({}, ("distill", (10, 15, 20, 25)))],
+)
+def test_the_distillation_recipe_serves_only_if_nothing_else_is_asked(flags, stage):
+    (found,) = make_plan({"from": "pong-dqn"} | flags).stages
+    assert (found.loss, found.grid) == stage

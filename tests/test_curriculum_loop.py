@@ -127,3 +127,15 @@ def test_the_grid():
     assert Recipe(eps=12, start=1, grid=(1, 3, 7.5), increment=2).eps_grid() == [3, 7.5, 9.5, 11.5, 12]
     assert Recipe(eps=0.3, increment=0.1).eps_grid() == [0.1, 0.2, 0.3]
     assert Recipe(eps=2, grid=(1, 3)).eps_grid() == [1, 2]
+
+
+def test_no_phase_passes_without_beating_blind_play_and_a_blind_winner_is_no_parent():
+    recipe = Recipe(variant="ncl", eps=3, max_failures=3, thresholds=Thresholds(clean=0, attacked=0, relative=False))
+    trainer = Script({"1.1": (5.5, 9), "2.1": (10, 1), "3.1": (10, 9)}, 1)
+    curriculum = Curriculum(stages_of(recipe), trainer, recipe.thresholds, max_failures=3, blind=5, blind_noise=1)
+    list(curriculum.run())
+    assert phases(curriculum) == [
+        ("at", 0, 1, "parent", False),
+        ("at", 1, 2, "parent", False),
+        ("at", 2, 3, "2.1", True),
+    ]

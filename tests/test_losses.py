@@ -10,9 +10,11 @@ from torch import tensor
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training import dqn_losses, ppo_losses, schedules
-from robustbench_rl.training.adversary import adversarial_examples
+from robustbench_rl.training.defences.inner_attack import adversarial_examples
+from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
 from robustbench_rl.training.distill import distillation_loss
 from robustbench_rl.training.games import Transitions
+from robustbench_rl.training.hardening import CleanPass, Hardening
 from robustbench_rl.training.replay import Replay
 from robustbench_rl.training.settings import Settings
 
@@ -27,6 +29,13 @@ def linear_network():
     return network
 
 
+def on_linear_network(parent_scores=None, **settings):
+    """A robust phase's parts, and its batch of the one step (x = 0.5, action 0)."""
+    network, obs = linear_network(), tensor([[0.5]])
+    hardening = Hardening(network, Settings(eps=1, inner_attack="pgd", **settings), None, GENERATOR)
+    return hardening, CleanPass(obs, None, network(obs), FIRST, parent_scores)
+
+
 def test_td_loss():
     q = tensor([[1.0, 9.0], [9.0, 0.0]])
     assert dqn_losses.td_loss(q, tensor([0, 1]), tensor([1.5, -3.0])) == (0.25 + 3) / 2
@@ -35,7 +44,7 @@ def test_td_loss():
 def test_interval_q_loss():
     # Action 1 is 1 worse and may overtake by 0.5. Action 2 is better, and action 3 stays well behind.
     q, overlap = tensor([[2.0, 1.0, 3.0, 0.0]], requires_grad=True), tensor([[0.0, 0.5, 4.0, -1.5]])
-    loss = dqn_losses.interval_q_loss(q, overlap, FIRST)
+    loss = q_hinge(q, overlap, FIRST)
     assert loss == 1 * (0.5 + 1 / 2)
     assert not loss.requires_grad  # the gaps are held constant
 
@@ -50,9 +59,8 @@ def test_interval_q_loss():
     ],
 )
 def test_robust_dqn_losses_on_a_linear_network(robust, bounds, expected):
-    network, obs = linear_network(), tensor([[0.5]])
-    batch = dqn_losses.QBatch(network, linear_network().requires_grad_(False), obs, network(obs), FIRST, tensor([3.0]))
-    loss = dqn_losses.ROBUST_LOSSES[robust](batch, 0.4, Settings(bounds=bounds, inner_attack="pgd"), GENERATOR)
+    hardening, clean = on_linear_network(robust=robust, bounds=bounds)
+    loss = hardening.q_terms(clean, 0.4, tensor([3.0]), linear_network().requires_grad_(False)).loss
     assert loss.item() == pytest.approx(expected, abs=1e-5)
 
 
@@ -67,13 +75,32 @@ def test_robust_dqn_losses_on_a_linear_network(robust, bounds, expected):
 @pytest.mark.parametrize("advantage", [1.0, -1.0])
 def test_robust_ppo_surrogates_on_a_linear_network(robust, bounds, leads, advantage):
     """`leads` are the taken action's two leads over the other action, in logits."""
-    network, obs = linear_network(), tensor([[0.5]])
-    settings = Settings(bounds=bounds, inner_attack="pgd")
-    extremes = ppo_losses.ROBUST_LOGITS[robust](network, obs, network(obs).detach(), FIRST, 0.4, settings, GENERATOR)
+    hardening, clean = on_linear_network(robust=robust, bounds=bounds)
     choices = ppo_losses.Choices(FIRST, tensor([0.8]).log(), tensor([advantage]))
     ratios = [1 / (1 + math.exp(-lead)) / 0.8 for lead in leads]
     expected = min(ratios) if advantage > 0 else -max(ratios)
-    assert ppo_losses.robust_surrogate(extremes, choices, 0.2).item() == pytest.approx(expected, abs=1e-5)
+    terms = hardening.policy_terms(clean, 0.4, lambda logits: ppo_losses.clipped_surrogate(logits, choices, 0.2))
+    assert -terms.loss.item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("robust", ["at", "radial"])
+def test_an_anchor_gives_the_action_and_its_gaps(robust):
+    """The parent prefers action 1 by 3. The network prefers action 0 by 1.5, and at x = 0.9 by 1.9."""
+    hardening, clean = on_linear_network(tensor([[0.0, 3.0]]), robust=robust, anchor=2)
+    terms = hardening.q_terms(clean, 0.4, tensor([0.0]), linear_network())
+    assert terms.loss.item() == pytest.approx(3 * (1.9 + 1.5))
+    assert terms.anchor.item() == pytest.approx(2 * 2 * (4.5 / 2) ** 2)
+
+    parent, own = 1 / (1 + math.exp(-3)), 1 / (1 + math.exp(1.5))  # each one's chance of action 1
+    terms = hardening.policy_terms(clean, 0.4, None)
+    assert terms.loss.item() == pytest.approx((2 * parent - 1) * (1.9 + 1))
+    divergence = parent * math.log(parent / own) + (1 - parent) * math.log((1 - parent) / (1 - own))
+    assert terms.anchor.item() == pytest.approx(2 * divergence)
+
+
+def test_the_policy_hinge_asks_for_half_a_small_gap():
+    logits = tensor([[0.6, 0.4]]).log()
+    assert policy_hinge(logits, tensor([[0.0, 0.1]]), FIRST).item() == pytest.approx(0.2 * (0.1 + math.log(1.5) / 2))
 
 
 def test_the_surrogate_and_the_value_loss_are_clipped():
@@ -104,6 +131,34 @@ def test_the_inner_attack_finds_the_worst_corner(inner_attack, inner_loss):
     settings = Settings(inner_attack=inner_attack, inner_loss=inner_loss)
     found = adversarial_examples(network, obs, 0.1, network(obs).detach(), tensor([0, 0]), settings, GENERATOR)
     assert found.flatten().tolist() == pytest.approx([0.4, 0.0], abs=1e-6)
+
+
+def test_the_own_value_attack_ignores_the_clean_scores():
+    network, obs, misleading = linear_network(), tensor([[0.5]]), tensor([[0.0, 9.0]])
+    found = {
+        loss: adversarial_examples(network, obs, 0.1, misleading, FIRST, Settings(inner_loss=loss), GENERATOR).item()
+        for loss in ("value", "own-value")
+    }
+    assert found == pytest.approx({"value": 0.6, "own-value": 0.4})
+
+
+def test_a_clean_start_draws_nothing():
+    generator, obs = torch.Generator(), tensor([[0.5]])
+    before, settings = generator.get_state(), Settings(inner_attack="pgd", inner_start="clean", inner_loss="action")
+    assert adversarial_examples(linear_network(), obs, 0.1, obs, FIRST, settings, generator) == pytest.approx(0.4)
+    assert torch.equal(generator.get_state(), before)
+
+
+def test_the_learning_rate_warms_up_holds_and_falls():
+    settings = Settings(steps=6400, batch_size=64, lr=1, warm_up=0.1, lr_hold=0.5, lr_end=0.2)
+    rates = [schedules.lr_at(settings, updates / 100, updates) for updates in (0, 4, 9, 50, 75, 100)]
+    assert rates == pytest.approx([0.1, 0.5, 1, 1, 0.6, 0.2])
+
+
+def test_the_exponential_ramp_has_its_foldings():
+    assert schedules.ramp("exponential", 0.25, 13.8) / schedules.ramp("exponential", 0.125, 13.8) == pytest.approx(
+        math.exp(6.9), rel=0.01
+    )
 
 
 @pytest.mark.parametrize("shape", ["linear", "quartic", "exponential"])

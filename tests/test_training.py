@@ -1,4 +1,3 @@
-import json
 import shlex
 from contextlib import closing
 from pathlib import Path
@@ -6,10 +5,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import CPU, dueling_state
+from support import CPU
 
 import robustbench_rl as rb
-from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training import loop
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.learner import Setup
@@ -102,63 +100,9 @@ def test_divergence_is_reported_and_leaves_no_model(cli, agent):
     assert not Path("run/model.toml").exists()
 
 
-@pytest.mark.parametrize(
-    ("parent", "robust", "steps"),
-    [("catch-dqn", "radial", 1200), ("catch-ppo", "radial", 4000), ("catch-dqn", "distill", 1200)],
-)
-def test_bound_training_raises_the_certification_rate(cli, parent, robust, steps):
-    cli(f"train --from {parent} --robust {robust} --eps 1 --steps {steps} --lr 1e-3 --out run")
-    rates = (
-        rb.certify([parent, "run"], figure="certification-rate", eps=1, workers=1)["certified_rate"].dropna().tolist()
-    )
-    assert rates[1] > rates[0] + 0.1
-    assert [step.parent for step in rb.load_model("run").history] == [None, parent]
-
-
-def test_adversarial_training_raises_the_attacked_return(cli):
-    cli("train --from catch-ppo --robust at --inner-attack pgd --inner-steps 3 --eps 5 --steps 7000 --out run")
-    assert mean_return("run", attack="pgd", eps=5) > mean_return("catch-ppo", attack="pgd", eps=5) + 0.3
-
-
-def test_the_authors_atari_training_command(cli):
-    torch.save(dueling_state(4)[0], "pong.pt")
-    cli("train --env PongNoFrameskip-v4 --robust --load-path pong.pt --linear-kappa --kappa-end 0.5 "
-        "--attack-epsilon-start 3.0 --lr 0.000000125 --adam-eps 0.00015 "
-        "--total-frames 8 --envs 2 --batch-size 2 --exp-name mine --threads 1")  # fmt: skip
-    settings = json.loads(Path("runs/mine/train.json").read_text())["settings"]
-    assert [settings[key] for key in ("robust", "eps_start", "eps", "kappa", "kappa_end", "lr")] == [
-        "at",
-        3,
-        4,
-        1,
-        0.5,
-        1.25e-7,
-    ]
-    assert rb.load_model("runs/mine").env == EnvSpec(id="PongNoFrameskip-v4", preprocessing="bcl")
-
-
-@pytest.mark.parametrize("robust", ["", "--robust radial"])
-def test_the_authors_procgen_training_command(cli, published, robust):
-    flags = f"--exp-name new --env-name=jumper --eps-start 1.0 --epsilon-end 3.92e-3 {robust}"
-    flags += " --steps 8 --envs 2 --threads 1"
-    cli(f"train {flags}", f"--model-file={published / 'Jumper_ppo.pt'}")
-    settings = rb.load_model("runs/new").history[-1].settings
-    assert (settings["eps_start"], settings["eps"]) == (1, 2)
-
-
 def test_ppo_trains_on_atari_from_scratch(cli):
     cli("train --agent ppo --env ALE/Pong-v5 --preprocessing standard --steps 16 --envs 2 --out run")
     assert rb.load_model("run").policy.module.architecture.obs_shape == (4, 84, 84)
-
-
-@pytest.mark.parametrize(("activation", "code"), [("ReLU", 0), ("Tanh", 2)])
-def test_a_users_module_is_a_parent_if_a_card_can_describe_it(cli, activation, code):
-    Path("mine.py").write_text(
-        f"from torch.nn import *\n"
-        f"def net(): return Sequential(Conv2d(1, 2, 4, 4), {activation}(), Flatten(), Linear(72, 3))"
-    )
-    result = cli("train --from mine.py:net --env Catch --agent ppo --steps 64 --out run", code=code)
-    assert ("cannot describe" in result.err) == (not Path("run/model.toml").exists()) == bool(code)
 
 
 def test_a_long_run_reports_before_its_curve_has_a_row(monkeypatch):

@@ -11,6 +11,7 @@ from robustbench_rl.agents.world_model import WorldModelPolicy
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.muzero import MuZeroNetwork
 from robustbench_rl.networks.network import CardNetwork, Network
+from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.networks.world_model import WorldModelNetwork
 
 
@@ -37,7 +38,8 @@ def policy_of(network: CardNetwork, options: ActOptions | None = None) -> Policy
 
 
 def card_network(policy: Policy) -> CardNetwork | None:
-    """The weights behind a policy that `policy_of` made."""
+    """The weights behind a policy that `policy_of` made, if all their layers are ours."""
     network = getattr(policy, "module", None)
     ours = type(policy).__module__.startswith(__package__) and isinstance(network, CardNetwork)
+    ours = ours and not isinstance(network, OwnNetwork)
     return network if ours else None

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.own import OwnNetwork
 
 State = Tensor | None  # [B, ...] for a policy with memory
 
@@ -122,7 +123,9 @@ def decision_module(policy: Policy) -> nn.Module:
         raise UnsupportedError("Bounds cannot pass through a tree search or a random choice. Attack it instead.")
     if network := own_network(policy):
         return network.decision_layers()
-    return policy.module if isinstance(policy, ModulePolicy) else _Scores(policy)
+    if not isinstance(policy, ModulePolicy):
+        return _Scores(policy)
+    return policy.module.decision_layers() if isinstance(policy.module, OwnNetwork) else policy.module
 
 
 class _Scores(nn.Module):

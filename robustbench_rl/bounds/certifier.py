@@ -4,12 +4,14 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robustbench_rl.agents.policy import decision_module
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.agents.tiles import Tiles
-from robustbench_rl.bounds.interval import Interval, box, check_supported, gap_bounds
+from robustbench_rl.bounds.backends import interval_bounds, own_bounds
+from robustbench_rl.bounds.interval import Bounds, Interval, box
+from robustbench_rl.bounds.lirpa import LirpaBounds
 
 LIRPA_METHODS = {"lirpa-ibp": "IBP", "crown-ibp": "CROWN-IBP", "crown": "CROWN"}
 # Bounds and networks both round. A gap counts as proved only beyond this share of the scores' size.
@@ -19,21 +21,20 @@ ROUNDING_MARGIN = 1e-4
 class Certifier:
     """Raises UnsupportedError if the backend cannot bound the runner's policy."""
 
-    def __init__(self, runner: Runner, backend: str = "interval") -> None:
+    def __init__(self, runner: Runner, backend: str | None = None) -> None:
+        """Without a `backend`, only our own rules are tried."""
         module = decision_module(runner.policy)
-        self._gaps: Callable[[Interval], Interval]
-        if backend == "interval":
-            check_supported([module])
-            self._gaps = partial(gap_bounds, list(module) if type(module) is nn.Sequential else [module])
-            self._leads = runner.replayed("interval bounds", partial(_least_leads, self._gaps))
-            with torch.no_grad():
-                self._tiles = Tiles.probe(lambda obs: self._gaps(box(obs, 0.01)).lower, runner.sample)
+        if backend in LIRPA_METHODS:
+            self.bounds: Bounds = LirpaBounds(module, runner.sample, LIRPA_METHODS[backend])
         else:
-            from robustbench_rl.bounds.lirpa import LirpaBounds
-
-            self._gaps = LirpaBounds(module, runner.sample[:1], LIRPA_METHODS[backend]).gaps
-            self._leads = partial(_least_leads, self._gaps)
+            self.bounds = (interval_bounds if backend else own_bounds)(module, runner.sample)
+        self._leads: Callable[..., Tensor] = partial(_least_leads, self.bounds.gaps)
+        if isinstance(self.bounds, LirpaBounds):
             self._tiles = Tiles((1,))  # CROWN needs gigabytes for a batch
+        else:
+            self._leads = runner.replayed("interval bounds", self._leads)
+            with torch.no_grad():
+                self._tiles = Tiles.probe(lambda obs: self.bounds.gaps(box(obs, 0.01)).lower, runner.sample)
 
     def possible(self, obs: Tensor, scores: Tensor, eps: Tensor | float) -> Tensor:
         """[B, A]: False for each action that some other action beats everywhere within `eps` of `obs`."""

@@ -1,7 +1,9 @@
 """Interval bound propagation (Gowal et al., 2018). Differentiable, so it serves training too."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -32,7 +34,7 @@ def box(obs: Tensor, eps: Tensor | float) -> Interval:
 def score_bounds(layers: Iterable[nn.Module], region: Interval) -> Interval:
     """Bounds on the output of `layers`, applied in order, over every input in `region`."""
     for layer in layers:
-        region = _rule(layer)(layer, region)
+        region = rule_for(layer)(layer, region)
     return region
 
 
@@ -44,10 +46,7 @@ def gap_bounds(layers: Iterable[nn.Module], region: Interval) -> Interval:
     """
     *body, last = layers
     if type(last) is not nn.Linear:
-        scores = score_bounds([*body, last], region)
-        distinct = 1 - torch.eye(scores.lower.shape[1], device=scores.lower.device)
-        upper = (scores.upper[:, :, None] - scores.lower[:, None, :]) * distinct
-        return Interval(-upper.transpose(1, 2), upper)
+        return gaps_between(score_bounds([*body, last], region))
     centre, radius = score_bounds(body, region).centre_and_radius()
     middle = last(centre)
     spread = F.linear(radius, (last.weight[:, None] - last.weight[None]).abs().flatten(0, 1))
@@ -55,11 +54,51 @@ def gap_bounds(layers: Iterable[nn.Module], region: Interval) -> Interval:
     return Interval.around(gaps, spread.view_as(gaps))
 
 
-def check_supported(layers: Iterable[nn.Module]) -> None:
-    for layer in layers:
-        _rule(layer)
-        if isinstance(layer, nn.Sequential):
-            check_supported(layer)
+def gaps_between(scores: Interval) -> Interval:
+    """Bounds [B, A, A] on score[i] - score[j], from those on each score."""
+    distinct = 1 - torch.eye(scores.lower.shape[1], device=scores.lower.device)
+    upper = (scores.upper[:, :, None] - scores.lower[:, None, :]) * distinct
+    return Interval(-upper.transpose(1, 2), upper)
+
+
+class Bounds(ABC):
+    """Bounds on one module, over every input in a region."""
+
+    @abstractmethod
+    def scores(self, region: Interval) -> Interval: ...
+
+    @abstractmethod
+    def gaps(self, region: Interval) -> Interval:
+        """[B, A, A], on score[i] - score[j]."""
+
+    @torch.no_grad()
+    def check_against(self, module: nn.Module, example: Tensor) -> None:
+        """A traced copy may miss something that the module does, and would then certify another network."""
+        real = module(example.clone())
+        tolerance = 1e-4 * (1 + real.abs().max().item())
+        if not all(torch.allclose(end, real, 0, tolerance) for end in self.scores(Interval(example, example))):
+            raise UnsupportedError(f"Bounds on {type(module).__name__} disagree with its real output.")
+
+
+class LayerBounds(Bounds):
+    """For layers that are applied in order."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._layers = layers
+
+    def checked(self, module: nn.Module) -> Self:
+        """Raises UnsupportedError unless there is a rule for every part of `module`."""
+        rule_for(module)
+        if isinstance(module, nn.Sequential):
+            for layer in module:
+                self.checked(layer)
+        return self
+
+    def scores(self, region: Interval) -> Interval:
+        return score_bounds(self._layers, region)
+
+    def gaps(self, region: Interval) -> Interval:
+        return gap_bounds(self._layers, region)
 
 
 def _linear(layer: nn.Linear, region: Interval) -> Interval:
@@ -87,6 +126,12 @@ def _centre(layer: Centre, region: Interval) -> Interval:
     return Interval(*ends) if rising else Interval(torch.minimum(*ends), torch.maximum(*ends))
 
 
+def _batch_norm(layer: nn.BatchNorm2d, region: Interval) -> Interval:
+    """With stored statistics it scales and shifts each input, perhaps by a negative factor."""
+    ends = layer(region.lower), layer(region.upper)
+    return Interval(torch.minimum(*ends), torch.maximum(*ends))
+
+
 def _residual(layer: Residual, region: Interval) -> Interval:
     inner = score_bounds(layer, region)
     return Interval(region.lower + inner.lower, region.upper + inner.upper)
@@ -102,17 +147,36 @@ _RULES: dict[type, Callable[[Any, Interval], Interval]] = {
     Residual: _residual,
     nn.Sequential: score_bounds,
     **dict.fromkeys((nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d, nn.AvgPool2d, nn.Flatten, nn.Identity), _rising),
+    **dict.fromkeys((nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.ZeroPad2d, nn.Dropout, nn.Dropout2d), _rising),
+    **dict.fromkeys((nn.ReLU6, nn.LeakyReLU, nn.ELU), _rising),
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d), _batch_norm),
 }
 
 
-def _rule(layer: nn.Module) -> Callable[[Any, Interval], Interval]:
+def knows(layer: nn.Module) -> bool:
+    return type(layer) in _RULES
+
+
+def rule_for(layer: nn.Module) -> Callable[[Any, Interval], Interval]:
     name = type(layer).__name__
-    if type(layer) not in _RULES:
-        known = ", ".join(kind.__name__ for kind in _RULES if kind.__module__.startswith("torch"))
-        raise UnsupportedError(
-            f"Interval bounds cannot pass through the layer {name}. They support {known}. "
-            "For other networks try --bounds lirpa-ibp."
-        )
-    if layer._forward_hooks or layer._forward_pre_hooks:
-        raise UnsupportedError(f"Interval bounds cannot see what the hooks on the layer {name} do. Remove them.")
+    if not knows(layer) or getattr(layer, "negative_slope", 0) < 0 or getattr(layer, "alpha", 0) < 0:
+        raise UnsupportedError(f"Interval bounds cannot pass through the layer {name}.")
+    if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and (layer.training or layer.running_mean is None):
+        raise UnsupportedError(f"Interval bounds cannot pass through a {name} that uses the batch's own statistics.")
+    _refuse_own_hooks(layer)
     return _RULES[type(layer)]
+
+
+def sharing_weights(module: nn.Module) -> nn.Module:
+    """A copy for a tracer to work on, which follows the module as it is trained."""
+    return copy.deepcopy(module, {id(each): each for each in module.parameters() if each.requires_grad})
+
+
+def refuse_hooks(module: nn.Module) -> None:
+    for layer in module.modules():
+        _refuse_own_hooks(layer)
+
+
+def _refuse_own_hooks(layer: nn.Module) -> None:
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        raise UnsupportedError(f"Bounds cannot see what the hooks on the layer {type(layer).__name__} do. Remove them.")

@@ -1,50 +1,79 @@
 """Bounds from auto_LiRPA (Xu et al., 2020): IBP, CROWN-IBP and CROWN."""
 
-import copy
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.bounds.interval import Interval, box, score_bounds
+from robustbench_rl.bounds.interval import Bounds, Interval, box, refuse_hooks, score_bounds, sharing_weights
 from robustbench_rl.bounds.lirpa_compat import auto_lirpa
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.networks.layers import Centre, Conv, Gate
 
 
-class LirpaBounds:
+class LirpaBounds(Bounds):
+    """It shares the module's parameters, so it follows training."""
+
     def __init__(self, module: nn.Module, example: Tensor, method: str) -> None:
         self._library, self._method = auto_lirpa(), method
-        module = copy.deepcopy(module).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        refuse_hooks(module)
+        original, example = module, example[:1]
+        module = sharing_weights(module)
+        module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         self._before: list[nn.Module] = []
         if type(module) is nn.Sequential and isinstance(module[0], Centre | Gate):  # maps a box to a box exactly
             self._before, module = [module[0]], module[1:]
         for layer in module.modules():
             if type(layer) is Conv:  # the same sums, in a form that can be traced
                 layer.__class__ = nn.Conv2d  # type: ignore[assignment]
+        self._module, self._by_batch_size = module, dict[int, Any]()
         try:
             with warnings.catch_warnings(), torch.no_grad():
                 warnings.simplefilter("ignore")
                 self._actions = module(example).shape[1]
-                self._bounded = self._library.BoundedModule(module, example, device=example.device)
                 self.gaps(box(example, 1 / 255))
         except Exception as error:  # the library has no error type of its own
             raise UnsupportedError(
-                f"auto_LiRPA's {method} cannot bound this network ({type(error).__name__}: {error}). "
-                "Try --bounds interval."
+                f"auto_LiRPA's {method} cannot bound this network ({type(error).__name__}: {error})."
+                + ("" if method == "IBP" else " Try --bounds interval.")
             ) from error
+        self.check_against(original, example)
+
+    def scores(self, region: Interval) -> Interval:
+        identity = torch.eye(self._actions, device=region.lower.device)
+        lower, negated_upper = self._least(torch.cat([identity, -identity]), region).chunk(2, 1)
+        return Interval(lower, -negated_upper)
 
     def gaps(self, region: Interval) -> Interval:
-        """Bounds [B, A, A] on score[i] - score[j]."""
+        identity = torch.eye(self._actions, device=region.lower.device)
+        distinct = identity == 0
+        lead = region.lower.new_zeros(len(region.lower), self._actions, self._actions)
+        lead[:, distinct] = self._least((identity[:, None] - identity[None])[distinct], region)
+        return Interval(lead, -lead.transpose(1, 2))
+
+    def _least(self, weights: Tensor, region: Interval) -> Tensor:
+        """[B, K]: the least of each weighted sum [K, A] of the scores."""
         lower, upper = score_bounds(self._before, region)
         limits = self._library.PerturbationLpNorm(norm=float("inf"), x_L=lower, x_U=upper)
         point = self._library.BoundedTensor((lower + upper) / 2, limits)
-        identity = torch.eye(self._actions, device=lower.device)
-        distinct = identity == 0
-        differences = (identity[:, None] - identity[None])[distinct].repeat(len(lower), 1, 1)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            least, _ = self._bounded.compute_bounds(x=(point,), C=differences, method=self._method, bound_upper=False)
-        lead = lower.new_zeros(len(lower), self._actions, self._actions)
-        lead[:, distinct] = least
-        return Interval(lead, -lead.transpose(1, 2))
+            least, _ = self._bounded(lower).compute_bounds(
+                x=(point,), C=weights.repeat(len(lower), 1, 1), method=self._method, bound_upper=False
+            )
+        return least
+
+    def _bounded(self, example: Tensor) -> Any:
+        """One for each batch size, since a trace may fix that."""
+        if len(example) not in self._by_batch_size:
+            trained = {id(each) for each in self._module.parameters() if each.requires_grad}
+            bounded = self._library.BoundedModule(self._module, example.detach(), device=example.device)
+            bounded.eval()
+            for node in bounded.modules():
+                if id(getattr(node, "param", None)) in trained:
+                    node.training = True  # or the library would switch the parameter's gradient off
+            for each in self._module.parameters():
+                each.requires_grad_(id(each) in trained)
+            self._by_batch_size[len(example)] = bounded
+        return self._by_batch_size[len(example)]

@@ -35,7 +35,9 @@ def auto_lirpa() -> Any:
     try:
         if metadata.version("auto_LiRPA") == "0.3":
             _patch_for_0_3()
-        return import_module("auto_LiRPA")
+        library = import_module("auto_LiRPA")
+        logging.getLogger("auto_LiRPA.utils").setLevel(logging.CRITICAL)  # it logs each error before it raises it
+        return library
     except ImportError as error:
         raise UsageError(f"These bounds need auto_LiRPA ({error}). {_INSTALL}") from None
     finally:  # it sets up logging for the whole process as it loads

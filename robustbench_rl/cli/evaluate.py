@@ -9,7 +9,7 @@ from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.cli import aliases
 from robustbench_rl.cli.flags import Arguments, Parser
 from robustbench_rl.eps import DEFAULT_GRID
-from robustbench_rl.evaluation.settings import EvalSettings
+from robustbench_rl.evaluation.settings import EvalSettings, PlaySettings
 from robustbench_rl.zoo.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -48,11 +48,22 @@ def configure(parser: Parser) -> None:
 
 def run(arguments: Arguments) -> None:
     used = aliases.translate(arguments, "evaluate")
-    if "--pgd" in used and (str(arguments.get("env", "")).startswith("procgen:") or "--model-file" in used):
+    procgen = aliases.on_procgen(arguments) or "--model-file" in used
+
+    from robustbench_rl.api import certify, evaluate
+
+    if figures := arguments.pop("figure", None):
+        shared = {"model", "eps", "out"}.union(*(kind.model_fields for kind in (PlaySettings, LoadOptions, ActOptions)))
+        for_bounds = {key: value for key, value in arguments.items() if key in shared} | {"figure": figures}
+        if procgen:
+            for_bounds.setdefault("eps", [1])
+        if "attack" not in arguments:
+            report(certify, for_bounds)
+            return
+        for_bounds.setdefault("out", DEFAULT_OUT)
+        certify(progress=True, **for_bounds)
+    if procgen and "--pgd" in used:
         arguments.setdefault("eps", [10, 20])
-
-    from robustbench_rl.api import evaluate
-
     report(evaluate, arguments)
 
 

@@ -1,10 +1,10 @@
 """Command-line flags made from the records in which settings are declared."""
 
 import argparse
-import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from robustbench_rl.command_lines import flag
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.schema import Record
 
@@ -47,23 +47,3 @@ class Parser(argparse.ArgumentParser):
             elif any(get_origin(kind) is tuple for kind in kinds):
                 options["nargs"] = "+"
             group.add_argument(flag(name), **options)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def take(arguments: Arguments, record: type[Record]) -> Arguments:
-    """Remove and return the arguments that belong to `record`."""
-    return {name: arguments.pop(name) for name in list(arguments) if name in record.model_fields}
-
-
-def command_line(words: Iterable[str], values: Mapping[str, Any]) -> str:
-    """A command that repeats a run, for its card."""
-    line = ["robustbench-rl", *words]
-    for name, value in values.items():
-        if isinstance(value, bool):
-            line.append(flag(name if value else f"no_{name}"))
-        elif value is not None:
-            line += [flag(name), *map(str, value if isinstance(value, list | tuple) else [value])]
-    return shlex.join(line)

@@ -4,6 +4,7 @@ Given the same scores it makes the same decisions, so a curriculum resumes by ru
 a trainer that remembers its results.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -63,6 +64,8 @@ class Curriculum:
     thresholds: Thresholds
     start: float = 0
     max_failures: int = 2
+    blind: float = -math.inf  # the blind baseline
+    blind_noise: float = 0.0
     outcomes: list[Outcome] = field(default_factory=list, init=False)
     best: str = field(default=PARENT, init=False)
     best_eps: float = field(default=0, init=False)  # the highest at which `best` was seen to meet the thresholds
@@ -84,7 +87,7 @@ class Curriculum:
                 before, failures, skipped = eps, 0, [*skipped, eps]
                 continue
             outcome = self._run_phase(stage, Phase(len(self.outcomes) + 1, stage.loss, before, eps, current), skipped)
-            if outcome.winner and outcome.winner.model:
+            if outcome.winner and outcome.winner.model and self.beats_blind(outcome.winner.clean or 0):
                 current = outcome.winner.model
                 if outcome.met:
                     self.best, self.best_eps = current, eps
@@ -117,7 +120,11 @@ class Curriculum:
         )
 
     def _meets(self, clean: float, attacked: float) -> bool:
-        return clean >= self.needed[0] - _TOLERANCE and attacked >= self.needed[1] - _TOLERANCE
+        thresholds = clean >= self.needed[0] - _TOLERANCE and attacked >= self.needed[1] - _TOLERANCE
+        return thresholds and self.beats_blind(clean) and attacked > self.blind
+
+    def beats_blind(self, clean: float) -> bool:
+        return clean > self.blind + self.blind_noise
 
     def _holds(self, model: str, eps: float) -> bool:
         return self._meets(*self.trainer.score([(model, 0), (model, eps)]))

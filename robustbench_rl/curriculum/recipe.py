@@ -3,17 +3,26 @@
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from robustbench_rl import seeds
 from robustbench_rl.eps import Eps
+from robustbench_rl.errors import UsageError
+from robustbench_rl.evaluation.settings import Hardware
 from robustbench_rl.schema import Record, bundled_files, read_recipe
+from robustbench_rl.training.settings import BUILT_IN_LOSSES, Robust
 
-RECIPE_FORMAT = 1
+RECIPE_FORMAT = 2  # of curriculum.json too. Format 2 has the anchored defaults of training, and a wider grid.
+_WIDE_INCREMENT = 5  # the pacing takes the small steps
 Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-distill", "bcl-radial-distill"]
 _SET_BY_THE_CURRICULUM = ("robust", "eps", "eps_start", "seed")
+
+
+class Machine(Hardware):
+    tensorboard: bool = False
+    """Also write each run's learning curve for TensorBoard."""
 
 
 class Thresholds(Record):
@@ -46,13 +55,13 @@ class Schedule(Record):
     start: Eps = 0
     """The eps that the parent is already trained for."""
     increment: Annotated[Eps, Field(ge=0.01)] = 1
-    """Spacing of the eps grid, beyond any `grid` that the recipe lists."""
+    """Spacing of the eps grid, beyond any `grid` that the recipe lists (default: 5, or 1 in format 1)."""
     switch_at: Eps | None = None
     """Two-stage variants: leave RADIAL after this eps even if it has not failed."""
-    loss: Literal["at", "radial"] = "at"
-    """The robust loss of the ncl variant."""
+    loss: Robust = "at"
+    """at or radial, for the ncl variant; or file.py:Defence, which takes the place of both in any variant."""
     phase_steps: PositiveInt | None = None
-    """Environment steps in each run."""
+    """Environment steps in each run (default: by the game and by how far eps rises)."""
     k: Annotated[int, Field(ge=1, le=100)] | None = None
     """Most runs in a phase (default: the variant's)."""
     k_min: PositiveInt | None = None
@@ -66,7 +75,7 @@ class Schedule(Record):
 
 
 class Recipe(Schedule):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     description: str = ""
     parent: Annotated[str | None, Field(alias="from")] = None
     env: str | None = None
@@ -80,8 +89,35 @@ class Recipe(Schedule):
     radial: dict[str, Any] = Field(default_factory=dict)
     distill: dict[str, Any] = Field(default_factory=dict)
 
+    @classmethod
+    def with_flags(cls, values: Mapping[str, Any], flags: Mapping[str, Any], source: str) -> Self:
+        """Flags win over the table `when.VARIANT`, and that over the rest of the recipe."""
+        values, special = dict(values), values.get("when", {})
+        known = [name.replace("-", "_") for name in (*get_args(Variant), "ncl-radial")]
+        tables = isinstance(special, dict) and all(isinstance(table, dict) for table in special.values())
+        if not tables or special.keys() - set(known):
+            raise UsageError(f"{source}: `when` takes a table for each of: {', '.join(known).replace('_', '-')}.")
+        values.pop("when", None)
+        variant, loss = ((values | dict(flags)).get(key) for key in ("variant", "loss"))
+        name = "ncl-radial" if (variant, loss) == ("ncl", "radial") else str(variant or "bcl-mos")
+        for key, value in special.get(name.replace("-", "_"), {}).items():
+            both_tables = isinstance(value, dict) and isinstance(values.get(key), dict)
+            values[key] = values[key] | value if both_tables else value
+        if values.get("format") == 2:
+            values.setdefault("increment", _WIDE_INCREMENT)
+        recipe = cls.parse(values | dict(flags), source)
+        if "phase_steps" not in flags:
+            return recipe
+        without_steps = {  # the flag is for every kind of phase, whatever the recipe gives each
+            name: {key: value for key, value in getattr(recipe, name).items() if key != "steps"}
+            for name in BUILT_IN_LOSSES
+        }
+        return recipe.model_copy(update=without_steps)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.loss in ("none", "distill"):
+            raise ValueError(f"loss must be at, radial or file.py:Defence, not {self.loss}.")
         for before, after in pairwise(self.grid):
             if after <= before:
                 raise ValueError(f"grid must rise, but {after:g} follows {before:g}.")

@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from robustbench_rl.command_lines import check_command
 from robustbench_rl.curriculum.loop import PARENT, Curriculum, Outcome, Run
 from robustbench_rl.curriculum.trainer import run_name
 from robustbench_rl.files import write_atomically
@@ -28,6 +29,21 @@ def headline(outcome: Outcome) -> str:
         return f"{title}: every run diverged.{skipped}"
     scores = f"clean {winner.clean:.2f}, attacked {winner.attacked:.2f}"
     return f"{title}: run {winner.number} of {len(outcome.runs)} kept, {scores}.{skipped}"
+
+
+def conclusion(curriculum: Curriculum, target: float, folder: Path) -> str:
+    phases, failed = len(curriculum.outcomes), sum(not outcome.met for outcome in curriculum.outcomes)
+    if curriculum.best_eps >= target:
+        verdict = f"It meets the thresholds at eps {target:g} on the selection seeds."
+    else:
+        reached = f"it meets them at eps {curriculum.best_eps:g}" if curriculum.best_eps else "no phase met them"
+        verdict = f"The curriculum FAILED to meet the thresholds at eps {target:g}; {reached}."
+    parent, best = curriculum.trainer.score([(PARENT, 0), (curriculum.best, 0)])
+    return (
+        f"{phases} phases trained, {failed} failed. The best model is {curriculum.best}, saved in {folder}.\n"
+        f"Its clean return is {best:.2f}, its parent's {parent:.2f} and blind play's {curriculum.blind:.2f}.\n"
+        f"{verdict}\nTo check it: {check_command(folder, target)}"
+    )
 
 
 def _rows(outcome: Outcome, folder: Path) -> Iterator[dict[str, Any]]:

@@ -3,36 +3,46 @@
 import logging
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
 from robustbench_rl.curriculum import report
-from robustbench_rl.curriculum.loop import Curriculum
+from robustbench_rl.curriculum.loop import PARENT, Curriculum
 from robustbench_rl.curriculum.plan import Plan
+from robustbench_rl.curriculum.recipe import RECIPE_FORMAT
 from robustbench_rl.curriculum.trainer import FolderTrainer
 from robustbench_rl.devices import choose_device
+from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
+from robustbench_rl.evaluation.blind import blind_returns, noise
 from robustbench_rl.files import claim_folder, read_json, write_json
 from robustbench_rl.schema import differences
 from robustbench_rl.training.parents import parent_network
-from robustbench_rl.workers.pool import Pool
+from robustbench_rl.training.verdict import Verdict, warn_if_undefended, warn_of_blind_parent
+from robustbench_rl.workers.choice import open_pool
 from robustbench_rl.zoo.saving import save_model
 
 log = logging.getLogger(__name__)
 
-CURRICULUM_FORMAT = 1
 MANIFEST = "curriculum.json"
 
 
-def run_curriculum(
-    plan: Plan, folder: Path, command: str, device: torch.device, pool: Pool, show_progress: bool
-) -> Curriculum:
-    recipe = plan.recipe
-    with claim_folder(folder, MANIFEST):
+def follow_plan(plan: Plan, show_progress: bool) -> Curriculum:
+    recipe, folder, machine = plan.recipe, plan.folder, plan.machine
+    with open_pool(plan.device, machine.workers, machine.cluster) as pool, claim_folder(folder, MANIFEST):
         _record_request(plan, folder)
-        pool.ask(partial(_check_worker, folder.absolute(), device))
-        trainer = FolderTrainer(plan, folder, command, device, pool, show_progress)
-        curriculum = Curriculum(plan.stages, trainer, recipe.thresholds, recipe.start, recipe.max_failures)
+        pool.ask(partial(_check_worker, folder.absolute(), plan.device))
+        trainer = FolderTrainer(plan, pool, show_progress)
+        blind = blind_returns(plan.parent.env, plan.seeds, describe(plan.parent.env).max_steps)
+        curriculum = Curriculum(
+            plan.stages, trainer, recipe.thresholds, recipe.start, recipe.max_failures, fmean(blind), noise(blind)
+        )
+        (clean,) = trainer.score([(PARENT, 0)])
+        if curriculum.beats_blind(clean):
+            check_presumption(plan)
+        else:
+            warn_of_blind_parent(plan.parent.name, clean, curriculum.blind)
 
         def keep(name: str, where: Path) -> None:
             model = trainer.model(name)
@@ -47,9 +57,20 @@ def run_curriculum(
             log.log(logging.INFO if outcome.met else logging.WARNING, report.headline(outcome))
             if outcome.winner and outcome.winner.model:
                 keep(outcome.winner.model, (folder / outcome.winner.model).parent)
+                if (verdict := Verdict.read(folder / outcome.winner.model)) and verdict.failures():
+                    log.warning(f"{outcome.winner.model}: {verdict}")
             publish()
         publish()
     return curriculum
+
+
+def check_presumption(plan: Plan) -> None:
+    """The paper starts RADIAL phases, and any curriculum above eps 0, from a RADIAL agent."""
+    first = plan.stages[0].loss
+    if plan.recipe.start and first != "distill":
+        warn_if_undefended(plan.parent, f"This recipe starts at eps {plan.recipe.start:g}, which", torch.device("cpu"))
+    elif first == "radial" and not plan.typical_settings(first).anchor:
+        warn_if_undefended(plan.parent, "This recipe has no anchor, and so", torch.device("cpu"))
 
 
 def _check_worker(folder: Path, device: torch.device) -> None:
@@ -69,13 +90,13 @@ def _record_request(plan: Plan, folder: Path) -> None:
     ):  # how the parent is named does not matter; what it is does
         recipe.pop(key, None)
     request = {
-        "format": CURRICULUM_FORMAT,
+        "format": plan.recipe.format,
         "parent": plan.parent.sha256,
         "agent": plan.agent,
         "env": plan.parent.env.plain(),
         **recipe,
     }
-    if stored := read_json(folder / MANIFEST, CURRICULUM_FORMAT):
+    if stored := read_json(folder / MANIFEST, RECIPE_FORMAT):
         if changes := differences(stored, request):
             raise UsageError(f"{folder} holds another curriculum ({'; '.join(changes)}). Choose another --out.")
     elif (folder / "model.toml").exists():

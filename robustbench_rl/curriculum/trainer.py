@@ -1,8 +1,8 @@
 """Training and scoring for the outer loop, on workers, with every result kept on disk."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from contextlib import closing
+from dataclasses import dataclass
 
 import torch
 from tqdm import tqdm
@@ -15,11 +15,10 @@ from robustbench_rl.evaluation.jobs import Method
 from robustbench_rl.evaluation.selection import selection_score
 from robustbench_rl.files import read_json, write_atomically, write_json
 from robustbench_rl.training.loop import CHECKPOINT_FILE
+from robustbench_rl.training.parents import trained_model
 from robustbench_rl.training.run import TrainingRun
 from robustbench_rl.workers.pool import Pool
-from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
-from robustbench_rl.zoo.options import LoadOptions
 
 SCORES_FORMAT = 1
 DIVERGED_FILE = "diverged.txt"
@@ -31,7 +30,8 @@ class _Train:
 
     def __call__(self) -> Iterator[int]:
         try:
-            yield from (row["step"] for row in self.run())
+            with closing(self.run()) as rows:
+                yield from (row["step"] for row in rows)
         except DivergedError as error:
             write_atomically(self.run.folder / DIVERGED_FILE, f"{error}\n")
         (self.run.folder / CHECKPOINT_FILE).unlink(missing_ok=True)
@@ -42,12 +42,12 @@ class _Score:
     model: Model
     eps: float
     methods: Sequence[Method]
-    episodes: int
+    seeds: Sequence[int]
     device: torch.device
 
     def __call__(self) -> Iterator[float]:
         methods = self.methods if self.eps else self.methods[:1]
-        yield min(selection_score(self.model, self.episodes, self.device, method, self.eps) for method in methods)
+        yield min(selection_score(self.model, self.seeds, self.device, method, self.eps) for method in methods)
 
 
 def run_name(phase: int, run: int) -> str:
@@ -57,17 +57,15 @@ def run_name(phase: int, run: int) -> str:
 class FolderTrainer:
     """A model's name is the path of its training run within the curriculum's folder."""
 
-    def __init__(
-        self, plan: Plan, folder: Path, command: str, device: torch.device, workers: Pool, show_progress: bool
-    ) -> None:
-        self._plan, self._folder, self._command, self._device = plan, folder, command, device
+    def __init__(self, plan: Plan, workers: Pool, show_progress: bool) -> None:
+        self._plan, self._folder = plan, plan.folder
         self._workers, self._show_progress = workers, show_progress
         self.width = workers.count
-        stored = read_json(folder / "scores.json", SCORES_FORMAT)
+        stored = read_json(plan.folder / "scores.json", SCORES_FORMAT)
         self.scores: dict[str, dict[str, float]] = stored["returns"] if stored else {}  # by model, then eps
 
     def model(self, name: str) -> Model:
-        return self._plan.parent if name == PARENT else replace(load(self._folder / name, LoadOptions()), name=name)
+        return self._plan.parent if name == PARENT else trained_model(self._folder / name, self._plan.parent, name)
 
     def _finished(self, name: str) -> bool:
         return any((self._folder / name / file).exists() for file in ("model.toml", DIVERGED_FILE))
@@ -82,20 +80,7 @@ class FolderTrainer:
 
     def _train(self, phase: Phase, names: dict[int, str]) -> None:
         plan, parent = self._plan, self.model(phase.parent)
-        jobs = [
-            _Train(
-                TrainingRun(
-                    plan.agent,
-                    parent.env,
-                    plan.settings(phase, run),
-                    parent,
-                    (self._folder / name).absolute(),
-                    self._command,
-                    self._device,
-                )
-            )
-            for run, name in names.items()
-        ]
+        jobs = [_Train(plan.training_run(plan.settings(phase, run), parent, name)) for run, name in names.items()]
         steps, total = [0] * len(jobs), sum(job.run.settings.steps for job in jobs)
         title = f"Phase {phase.number}, eps {phase.eps:g}"
         with tqdm(
@@ -110,8 +95,8 @@ class FolderTrainer:
             (name, eps) for name, eps in dict.fromkeys(requests) if format_eps(eps) not in self.scores.get(name, {})
         ]
         wanted.sort(key=lambda request: -request[1])  # the clean run is the quickest
-        episodes = self._plan.recipe.score.episodes
-        jobs = [_Score(self.model(name), eps, self._plan.methods, episodes, self._device) for name, eps in wanted]
+        plan = self._plan
+        jobs = [_Score(self.model(name), eps, plan.methods, plan.seeds, plan.device) for name, eps in wanted]
         for index, value in self._workers.run(jobs):
             name, eps = wanted[index]
             self.scores.setdefault(name, {})[format_eps(eps)] = value

@@ -17,10 +17,11 @@ from robustbench_rl.envs.effects import effects_of
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.evaluation.attacked import Attacked
+from robustbench_rl.evaluation.blind import random_return
 from robustbench_rl.evaluation.certified import Bounded
 from robustbench_rl.evaluation.episodes import Episode, InPlay
 from robustbench_rl.evaluation.lookahead import Planner
-from robustbench_rl.evaluation.probes import gradient_flags, random_return
+from robustbench_rl.evaluation.probes import gradient_flags
 from robustbench_rl.evaluation.rollout import play
 from robustbench_rl.evaluation.worst_case import Search
 from robustbench_rl.leaderboard.columns import CLEAN

@@ -1,4 +1,4 @@
-"""Short side runs that put a row in context: signs that its attack is misled, and what a random player scores."""
+"""Short side runs that look for signs that an attack is misled."""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -58,17 +58,3 @@ def _frames(spec: EnvSpec) -> np.ndarray:
             obs, _, terminated, truncated = env.step(int(rng.integers(env.actions)))
             ended = terminated or truncated
     return np.stack(frames[_EVERY - 1 :: _EVERY])
-
-
-@lru_cache(maxsize=4096)
-def random_return(spec: EnvSpec, seed: int, max_steps: int) -> float:
-    """The return of uniformly random actions."""
-    rng, total = np.random.default_rng(seeds.derive(seed, "random player")), 0.0
-    with closing(make_env(spec)) as env:
-        env.reset(seed)
-        for _ in range(max_steps):
-            _, reward, terminated, truncated = env.step(int(rng.integers(env.actions)))
-            total += reward
-            if terminated or truncated:
-                break
-    return total

@@ -1,19 +1,33 @@
 """Scores for choosing between models, on seeds that no leaderboard uses."""
 
 import statistics
+from collections.abc import Hashable, Sequence
+from contextlib import closing
 
 import torch
 
 from robustbench_rl import seeds
-from robustbench_rl.envs.registry import describe
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.evaluation.episodes import Episode
 from robustbench_rl.evaluation.jobs import Job, Method, UnderAttack
 from robustbench_rl.zoo.model import Model
 
+_SEEDS_TRIED = 20  # for each start that is wanted
+
+
+def distinct_starts(spec: EnvSpec, count: int) -> tuple[int, ...]:
+    """The first selection seeds that each start another game. Pong has only 30, and Catch 120."""
+    by_start: dict[Hashable, int] = {}
+    with closing(make_env(spec)) as env:
+        for seed in seeds.SELECTION[: _SEEDS_TRIED * count]:
+            by_start.setdefault(env.start_key(seed), seed)
+    return tuple(by_start.values())[:count]
+
 
 def selection_episodes(
     model: Model,
-    chosen: range,
+    chosen: Sequence[int],
     device: torch.device,
     method: Method | None = None,
     eps: float = 0,
@@ -25,6 +39,6 @@ def selection_episodes(
     return sorted((event for event in job() if isinstance(event, Episode)), key=lambda episode: episode.seed)
 
 
-def selection_score(model: Model, episodes: int, device: torch.device, method: Method, eps: float) -> float:
-    played = selection_episodes(model, seeds.SELECTION[:episodes], device, method, eps)
+def selection_score(model: Model, chosen: Sequence[int], device: torch.device, method: Method, eps: float) -> float:
+    played = selection_episodes(model, chosen, device, method, eps)
     return statistics.fmean(episode.total for episode in played)

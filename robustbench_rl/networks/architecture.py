@@ -35,6 +35,13 @@ class World(Record):
     """The last channels that each hold one number. They go to the controller directly."""
 
 
+class Own(Record):
+    """A network of the user's own."""
+
+    factory: str | None = None
+    """What makes it, as file.py:Class from the folder that it was trained in."""
+
+
 class Architecture(Record):
     obs_shape: tuple[PositiveInt, ...]
     actions: PositiveInt
@@ -49,14 +56,20 @@ class Architecture(Record):
     """What first happens to an observation: nothing, the layer Centre or the layer Gate."""
     planner: Planner | None = None
     world: World | None = None
+    own: Own | None = None
+    """If given, the scores come from the user's module, and the layers above are only PPO's critic."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         for head, part in (("muzero", "planner"), ("world-model", "world")):
             if (self.head == head) != (getattr(self, part) is not None):
                 raise ValueError(f'architecture.{part} goes with head = "{head}", and each needs the other.')
+        if self.own and self.head not in ("plain", "actor-critic"):
+            raise ValueError('architecture.own goes with head = "plain" or "actor-critic".')
         return self
 
     def encoder(self, outputs: int) -> "Architecture":
         """The same trunk, ending in one linear layer."""
-        return self.model_copy(update={"head": "plain", "actions": outputs, "planner": None, "world": None})
+        return self.model_copy(
+            update={"head": "plain", "actions": outputs, "planner": None, "world": None, "own": None}
+        )

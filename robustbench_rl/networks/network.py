@@ -1,13 +1,14 @@
 """One network class for every feed-forward agent: a trunk, a score head and perhaps a value head."""
 
 import math
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.networks.layers import INPUT_LAYERS, Conv, MeanOverQuantiles, Quantiles, Residual
+from robustbench_rl.networks.layers import INPUT_LAYERS, Centre, Conv, MeanOverQuantiles, Quantiles, Residual
 
 
 class CardNetwork(nn.Module):
@@ -18,8 +19,31 @@ class CardNetwork(nn.Module):
         self.architecture = architecture
 
 
-class Network(CardNetwork):
-    """Maps observations [B, ...] in [0, 1] to scores [B, A]: Q-values or logits."""
+class ScoreNetwork(CardNetwork, ABC):
+    """Maps observations [B, ...] in [0, 1] to scores [B, A]: Q-values or logits. DQN and PPO train any of these."""
+
+    @abstractmethod
+    def encode(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The features that the heads share, and the first layer's output if that is linear in `obs`."""
+
+    @abstractmethod
+    def scores(self, features: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def state_value(self, features: Tensor) -> Tensor:
+        """[B], for PPO."""
+
+    @abstractmethod
+    def decision_layers(self) -> nn.Module:
+        """What gives the scores up to a constant for each row, which no choice depends on."""
+
+    def logits_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        features, _ = self.encode(obs)
+        return self.scores(features), self.state_value(features)
+
+
+class Network(ScoreNetwork):
+    """The layers that an Architecture lists."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
@@ -37,24 +61,47 @@ class Network(CardNetwork):
         self.value = stream(1) if architecture.head in ("dueling", "actor-critic") else None
         if architecture.head == "quantile":  # the last layer is linear, so the mean may come before it
             self.head.insert(0, Quantiles(width)).insert(-1, MeanOverQuantiles())
+        linear = [at for at, layer in enumerate(layers) if isinstance(layer, nn.Conv2d | nn.Linear)]
+        self.first_layer_end = linear[0] + 1 if linear and architecture.inputs != "gated" else 0
 
     def forward(self, obs: Tensor) -> Tensor:
-        features = self.trunk(obs)
+        return self.scores(self.trunk(obs))
+
+    def encode(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        values, first = obs, None
+        for count, layer in enumerate(self.trunk, start=1):
+            values = layer(values)
+            if count == self.first_layer_end:
+                first = values
+        return values, first
+
+    def first_layer_gain(self) -> Tensor:
+        """The most that a perturbation of size 1 adds to each output of the first layer."""
+        centre, layer = self.trunk[0], self.trunk[self.first_layer_end - 1]
+        weight = layer.get_parameter("weight").abs()
+        if isinstance(centre, Centre):
+            scale = centre.scale.abs()
+            weight = weight * (scale if weight.ndim > 2 else scale.expand_as(centre.shift).flatten())
+        return weight.flatten(1).sum(1).view(-1, *[1] * (weight.ndim - 2))
+
+    def scores(self, features: Tensor) -> Tensor:
         scores: Tensor = self.head(features)
         if self.architecture.head == "dueling":
             assert self.value is not None
             scores = self.value(features) + scores - scores.mean(1, keepdim=True)
         return scores
 
-    def logits_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+    def state_value(self, features: Tensor) -> Tensor:
         assert self.value is not None
-        features = self.trunk(obs)
-        return self.head(features), self.value(features).squeeze(1)
+        return self.value(features).squeeze(1)
 
     def quantile_values(self, obs: Tensor, taus: Tensor) -> Tensor:
         """[B, K, A]: the return of each action at the quantiles `taus`, which are [B, K] or [K]."""
+        return self.quantiles_of(self.trunk(obs), taus)
+
+    def quantiles_of(self, features: Tensor, taus: Tensor) -> Tensor:
         spread, *hidden, _, last = self.head
-        values = spread(self.trunk(obs), taus)
+        values = spread(features, taus)
         for layer in hidden:
             values = layer(values)
         return last(values)
@@ -64,7 +111,6 @@ class Network(CardNetwork):
         return [] if self.architecture.inputs == "raw" else [self.trunk[0]]
 
     def decision_layers(self) -> nn.Sequential:
-        """The layers that give the scores up to a constant for each row, which no choice depends on."""
         return nn.Sequential(*self.trunk, *self.head)
 
 

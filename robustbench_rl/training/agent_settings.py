@@ -28,6 +28,12 @@ class ReplaySettings(Settings):
     explore_repeat: Annotated[float, Field(ge=1)] = 1
     """Mean number of steps for which a random action is held."""
 
+    def first_update(self) -> int:
+        return min(self.learning_starts, self.steps // 2)
+
+    def updates(self) -> float:
+        return (self.steps - self.first_update()) / self.train_every
+
 
 class QSettings(ReplaySettings):
     n_step: PositiveInt = 3
@@ -36,6 +42,8 @@ class QSettings(ReplaySettings):
     """Environment steps between copies to the target network."""
     double: bool = True
     """Whether the online network, not the target, chooses the action to bootstrap from."""
+    perturb_once: bool = False
+    """Adversarial training: attack each step when it is collected and store the result, as BCL's authors do."""
 
 
 class DQNSettings(QSettings):
@@ -86,6 +94,10 @@ class PPOSettings(Settings):
     """Weight of the value loss."""
     rewards: Literal["normalise", "clip", "raw"] = "normalise"
     """How rewards are scaled for learning."""
+    reward_gamma: Share | None = None
+    """Discount of the return whose deviation normalises the rewards (default: gamma)."""
+    standardise: Literal["minibatch", "rollout"] = "minibatch"
+    """Over what the advantages are standardised."""
     intrinsic: str | None = None
     """An intrinsic reward of your own, as file.py:factory. With rnd-ppo it takes the place of RND."""
     intrinsic_weight: NonNegativeFloat = 0.1
@@ -96,6 +108,9 @@ class PPOSettings(Settings):
     """Divide it by its running standard deviation, stretch each rollout's to [0, 1], or leave it."""
     intrinsic_gamma: Share = 0
     """With rms: take the deviation of the sum discounted by this."""
+
+    def updates(self) -> float:
+        return self.steps * self.epochs / min(self.batch_size, self.envs * self.rollout_steps)
 
     def head(self, extra_inputs: int) -> dict[str, Any]:
         return {"head": "actor-critic"}

@@ -28,11 +28,27 @@ class Progress:
 
 
 @dataclass
+class GuardRecord:
+    """Of the best weights so far, the last good ones, and those that the guard last saw or restored."""
+
+    best_returns: list[float]
+    good_returns: list[float]
+    returns: list[float]
+    good_steps: int = 0
+    steps: int = 0
+    good_eps: float = 0.0
+    eps: float = 0.0
+    collapses: int = 0
+
+
+@dataclass
 class Checkpoint:
     progress: Progress = field(default_factory=Progress)
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights that scored best_return
     modules: dict[str, Tensor] = field(default_factory=dict)
     optimiser: dict[str, Tensor] = field(default_factory=dict)
+    guard: GuardRecord | None = None
+    good: dict[str, Tensor] = field(default_factory=dict)  # `modules`, as they last were when the guard found them good
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -44,6 +60,8 @@ class Checkpoint:
             with safetensors.safe_open(path, "pt") as file:
                 check_format(int(file.metadata()["format"]), CHECKPOINT_FORMAT, path)
                 checkpoint.progress = Progress(**json.loads(file.metadata()["progress"]))
+                if guard := file.metadata().get("guard"):
+                    checkpoint.guard = GuardRecord(**json.loads(guard))
                 for key in file.keys():  # noqa: SIM118  (not a dict)
                     group, name = key.split("/")
                     getattr(checkpoint, group)[name] = file.get_tensor(key).clone()
@@ -69,9 +87,12 @@ class Checkpoint:
         moments = learner.optimiser.state_dict()["state"]
         groups = {
             "best": self.best,
+            "good": self.good,
             "modules": learner.saved.state_dict(),
             "optimiser": {f"{i}.{name}": value for i, state in moments.items() for name, value in state.items()},
         }
         tensors = {f"{group}/{name}": value for group, named in groups.items() for name, value in named.items()}
         metadata = {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(self.progress))}
+        if self.guard:
+            metadata["guard"] = json.dumps(asdict(self.guard))
         write_atomically(path, serialise(tensors, metadata))

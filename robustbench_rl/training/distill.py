@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.bounds.interval import box, gap_bounds, score_bounds
+from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.networks.network import Network
 from robustbench_rl.training.agent_settings import DistillSettings
 from robustbench_rl.training.games import Transitions
@@ -35,6 +36,8 @@ class Distiller(OffPolicyLearner[DistillSettings]):
     network: Network
 
     def __init__(self, network: Network, settings: DistillSettings, setup: Setup) -> None:
+        if not (settings.student or isinstance(network, Network)):
+            raise UnsupportedError("A network of your own can only teach a new one. Choose that with --student.")
         self.teacher = copy.deepcopy(network).requires_grad_(False).to(setup.device).decision_layers()
         super().__init__(student_of(network, setup.env, settings), settings, setup)
         if settings.student:

@@ -12,9 +12,10 @@ from robustbench_rl.agents.kinds import build_network
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
-from robustbench_rl.networks.architecture import Architecture
+from robustbench_rl.networks.architecture import Architecture, Own
 from robustbench_rl.networks.layers import Centre
 from robustbench_rl.networks.network import CardNetwork
+from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.seeds import derive
 from robustbench_rl.training.games import Games
 from robustbench_rl.training.presets import NETWORKS
@@ -41,9 +42,39 @@ def fresh_network(env: EnvSpec, settings: Settings) -> CardNetwork:
         assert isinstance(last, nn.Linear)
         last.weight.data *= 0.01
         nn.init.zeros_(last.bias)
-    seen = random_play(env, settings)
-    next(layer for layer in network.modules() if isinstance(layer, Centre)).fit(seen, seen.mean(0))
+    _centre(network, random_play(env, settings))
     return network
+
+
+def own_network_for(module: nn.Module, factory: str | None, agent: str, env: EnvSpec) -> OwnNetwork:
+    """The user's module, for PPO with an untrained critic."""
+    info, own = describe(env), Own(factory=factory)
+    if agent == "dqn":
+        return OwnNetwork(Architecture(obs_shape=info.obs_shape, actions=info.actions, head="plain", own=own), module)
+    side = min(info.obs_shape[1:], default=0)
+    critic = "narrow" if side >= 36 else "tiny" if side >= 8 else "mlp"
+    with seeded("critic"):
+        network = OwnNetwork(architecture_for(critic, {"head": "actor-critic", "own": own}, env), module)
+    assert network.critic is not None
+    _centre(network.critic, random_play(env, Settings()))
+    return network
+
+
+def calibrate_batch_norm(network: nn.Module, env: EnvSpec, settings: Settings) -> None:
+    """Give an untrained network's BatchNorm layers the statistics of random play, which they then keep."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
+    if layers:
+        for layer in layers:
+            layer.train().reset_running_stats()
+            layer.momentum = None  # a plain average, here of one batch
+        with torch.no_grad():
+            network(random_play(env, settings))
+        for layer in layers:
+            layer.eval()
+
+
+def _centre(network: nn.Module, seen: Tensor) -> None:
+    next(layer for layer in network.modules() if isinstance(layer, Centre)).fit(seen, seen.mean(0))
 
 
 @contextmanager

@@ -25,7 +25,8 @@ class Transitions(NamedTuple):
 
 def draw_seed(spec: EnvSpec, settings: Settings, rng: np.random.Generator) -> int:
     """The seed, or the Procgen level, of one training episode."""
-    allowed = range(settings.levels) if family(spec.id) == "procgen" else seeds.TRAINING
+    levels = range(settings.start_level, settings.start_level + settings.levels)
+    allowed = levels if family(spec.id) == "procgen" else seeds.TRAINING
     return int(rng.integers(allowed.start, allowed.stop))
 
 

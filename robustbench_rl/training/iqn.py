@@ -17,13 +17,17 @@ def quantile_huber_loss(predicted: Tensor, taus: Tensor, targets: Tensor, huber:
 
 
 class IQN(DQN[IQNSettings]):
-    def standard_loss(self, sample: Sample) -> tuple[Tensor, Tensor | None, Tensor]:
-        def returns(network: Network, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-            taus = torch.rand(len(obs), self.settings.train_quantiles, generator=self.generator, device=self.device)
-            return network.quantile_values(obs, taus).take_along_dim(action[:, None, None], 2).squeeze(2), taus
+    network: Network
+    target: Network
+
+    def standard_loss(self, sample: Sample, features: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        def returns(network: Network, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+            shape = len(features), self.settings.train_quantiles
+            taus = torch.rand(shape, generator=self.generator, device=self.device)
+            return network.quantiles_of(features, taus).take_along_dim(action[:, None, None], 2).squeeze(2), taus
 
         chosen = self.target(sample.next_obs).argmax(1) if sample.next_action is None else sample.next_action
-        ahead, _ = returns(self.target, sample.next_obs, chosen)
+        ahead, _ = returns(self.target, self.target.trunk(sample.next_obs), chosen)
         targets = sample.reward[:, None] + sample.discount[:, None] * ahead
-        predicted, taus = returns(self.network, sample.obs, sample.action)
+        predicted, taus = returns(self.network, features, sample.action)
         return quantile_huber_loss(predicted, taus, targets, self.settings.huber), None, targets.mean(1)

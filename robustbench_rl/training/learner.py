@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.errors import DivergedError
-from robustbench_rl.networks.network import CardNetwork, channels_last
+from robustbench_rl.networks.network import CardNetwork, ScoreNetwork, channels_last
+from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.seeds import derive
 from robustbench_rl.training import schedules
 from robustbench_rl.training.agent_settings import ReplaySettings
+from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.games import Games, RandomActions, Transitions
+from robustbench_rl.training.hardening import Hardening
 from robustbench_rl.training.settings import Settings
 
 CURVE_POINTS = 100
@@ -31,6 +34,7 @@ class Setup(NamedTuple):
     device: torch.device
     steps: int = 0  # taken before, if the run is resumed
     helpers: int = 0  # processes that step the games beside this one
+    defence: Defence | None = None  # the user's own, which `settings.robust` names
 
 
 class Learner(ABC, Generic[S]):
@@ -40,14 +44,21 @@ class Learner(ABC, Generic[S]):
     """
 
     def __init__(self, network: CardNetwork, settings: S, setup: Setup) -> None:
-        env, device, steps, helpers = setup
+        env, device, steps, helpers, defence = setup
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
-        channels_last(network)
+        if not isinstance(network, OwnNetwork):  # whose code may view a tensor in its usual layout
+            channels_last(network)
         self.saved = nn.ModuleDict({"network": network})
         self.optimiser = torch.optim.Adam(network.parameters(), settings.lr, eps=settings.adam_eps, fused=True)
         # Keyed by the step too, so that a resumed run does not replay its first games.
         self.rng = np.random.default_rng(derive(settings.seed, steps, "learner"))
         self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
+        self.hardening: Hardening | None = None
+        if settings.robust not in ("none", "distill"):
+            assert isinstance(network, ScoreNetwork)
+            self.hardening = self.saved["hardening"] = Hardening(network, settings, defence, self.generator)
+        self.speed = 1.0  # a factor on the learning rate and the pace of eps, which the guard lowers
+        self._updates = 0  # since the optimiser started
         self.games = Games(env, settings.envs, settings, self.rng, helpers)
         self.losses: list[float] = []
 
@@ -66,12 +77,30 @@ class Learner(ABC, Generic[S]):
         return self.steps * CURVE_POINTS // self.settings.steps
 
     def curve_columns(self) -> dict[str, Any]:
-        return {}
+        return {"regret": round(self.hardening.pacer.regret, 3)} if self.hardening and self.hardening.pacer else {}
+
+    def anchor_moved(self) -> None:
+        """Called when scores that were taken from the anchor have become stale."""
+
+    def restart_optimiser(self) -> None:
+        self.optimiser.state.clear()
+        self._updates = 0
+
+    @property
+    def eps_reached(self) -> float:
+        """In 1/255."""
+        if self.hardening and self.hardening.pacer:
+            return self.hardening.pacer.eps
+        return schedules.eps_at(self.settings, self.steps)
 
     @property
     def eps(self) -> float:
-        """The ramp's value now, on the [0, 1] scale."""
-        return schedules.eps_at(self.settings, self.steps) / 255
+        """On the [0, 1] scale."""
+        return self.eps_reached / 255
+
+    def pace(self, regret: Tensor) -> None:
+        if self.hardening and self.hardening.pacer:
+            self.hardening.pacer.update(float(regret), self.speed)
 
     @property
     def kappa(self) -> float:
@@ -94,11 +123,12 @@ class Learner(ABC, Generic[S]):
     def apply_gradients(self, loss_and_norm: Tensor, progress: float | None = None) -> None:
         (loss, norm), most = loss_and_norm.cpu(), self.settings.max_grad_norm
         self.require_finite(loss + norm)
-        if norm + 1e-6 > most:  # otherwise clipping would multiply every gradient by 1
+        if 0 < most < norm + 1e-6:  # otherwise clipping would multiply every gradient by 1
             nn.utils.clip_grads_with_norm_(self.network.parameters(), most, loss_and_norm[1], foreach=True)
         progress = self.steps / self.settings.steps if progress is None else progress
-        self.optimiser.param_groups[0]["lr"] = self.settings.lr * schedules.linear(1, self.settings.lr_end, progress)
+        self.optimiser.param_groups[0]["lr"] = self.speed * schedules.lr_at(self.settings, progress, self._updates)
         self.optimiser.step()
+        self._updates += 1
         self.losses.append(loss.item())
 
     def require_finite(self, values: Tensor) -> None:
@@ -133,7 +163,7 @@ class OffPolicyLearner(Learner[R]):
             self._refill -= self.settings.envs
             return
         before, self.steps = self.steps, self.steps + self.settings.envs
-        if self.steps >= min(self.settings.learning_starts, self.settings.steps // 2):
+        if self.steps >= self.settings.first_update():
             every = self.settings.train_every
             for _ in range(int(self.steps // every - before // every)):
                 self.update()

@@ -1,18 +1,24 @@
 """Turning any model into the network that a learner starts from."""
 
 import copy
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from robustbench_rl.agents.kinds import card_network
-from robustbench_rl.agents.policy import ModulePolicy
+from robustbench_rl.agents.policy import acts_greedily, decision_module
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import CardNetwork, Network
+from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.training.agent_settings import AGENTS
+from robustbench_rl.training.fresh import own_network_for
+from robustbench_rl.zoo.cards import read_card
+from robustbench_rl.zoo.loading import load_card
 from robustbench_rl.zoo.model import Model
+from robustbench_rl.zoo.options import LoadOptions
 
 
 def agent_for(parent: Model | None, asked: str | None) -> str:
@@ -35,17 +41,37 @@ def parent_network(parent: Model, agent: str) -> CardNetwork:
         return copy.deepcopy(ours).requires_grad_()
     if agent not in ("dqn", "ppo", "rnd-ppo"):
         raise UnsupportedError(f"{agent} cannot go on from a module of your own. Use --agent dqn or ppo.")
-    module = parent.policy.module if isinstance(parent.policy, ModulePolicy) else parent.policy
-    if network := _rebuilt(module, parent, agent):
-        return network
-    raise UnsupportedError(
-        f"{parent.name} cannot be trained, because a model card cannot describe it. Training takes an "
-        "nn.Sequential of unpadded Conv2d layers, Flatten and Linear layers, with a ReLU after each but the last."
-    )
+    if isinstance(trained := getattr(parent.policy, "module", None), OwnNetwork):
+        return _trainable(copy.deepcopy(trained))
+    if not (parent.policy.stateless and acts_greedily(parent.policy)):
+        raise UnsupportedError(f"{parent.name} has a memory or its own act(), so DQN and PPO cannot train it.")
+    module = copy.deepcopy(decision_module(parent.policy)).eval()
+    if not list(module.parameters()):
+        raise UnsupportedError(f"{parent.name} has no parameters to train.")
+    return _rebuilt(module, parent, agent) or _trainable(own_network_for(module, parent.factory, agent, parent.env))
+
+
+def _trainable(network: OwnNetwork) -> OwnNetwork:
+    """Layers that the user has frozen stay so, unless that is all of them."""
+    if not any(parameter.requires_grad for parameter in network.module.parameters()):
+        network.module.requires_grad_()
+    return network
+
+
+def trained_model(folder: Path, ancestor: Model | None, name: str | None = None) -> Model:
+    """The model in a run's folder. A user's own network is copied from `ancestor`, so no file is run again."""
+    module = None
+    if ancestor and read_card(folder / "model.toml").architecture.own:
+        module = copy.deepcopy(decision_module(ancestor.policy))
+    with torch.random.fork_rng(devices=[]):
+        return load_card(folder / "model.toml", name or folder.resolve().name, LoadOptions(), module)
 
 
 def _rebuilt(module: nn.Module, parent: Model, agent: str) -> Network | None:
-    """One of our networks with the module's weights, if it then gives the module's scores."""
+    """One of our networks with the module's weights, if it then gives the module's scores. Its card needs no code."""
+    layers = [layer for layer in module.modules() if not list(layer.children())]
+    if not all(isinstance(layer, nn.Conv2d | nn.Linear | nn.ReLU | nn.Flatten | nn.Identity) for layer in layers):
+        return None  # a new BatchNorm, say, changes the scores too little to show
     convs = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d)]
     dense = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     env = describe(parent.env)
@@ -58,9 +84,9 @@ def _rebuilt(module: nn.Module, parent: Model, agent: str) -> Network | None:
     )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)  # PPO's value head is new
-        network, obs = Network(architecture), torch.rand(16, *env.obs_shape)
-        ours = [layer for layer in network.decision_layers() if isinstance(layer, nn.Conv2d | nn.Linear)]
         try:
+            network, obs = Network(architecture), torch.rand(16, *env.obs_shape)
+            ours = [layer for layer in network.decision_layers() if isinstance(layer, nn.Conv2d | nn.Linear)]
             for layer, theirs in zip(ours, [*convs, *dense], strict=True):
                 layer.load_state_dict(theirs.state_dict())
             return network if torch.allclose(network(obs), module(obs), rtol=1e-4, atol=1e-5) else None

@@ -7,10 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.network import ScoreNetwork
 from robustbench_rl.training import ppo_losses
 from robustbench_rl.training.agent_settings import PPOSettings
 from robustbench_rl.training.games import Transitions
+from robustbench_rl.training.hardening import CleanPass
 from robustbench_rl.training.intrinsic import Curiosity, IntrinsicReward, own_reward
 from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.ppo_losses import Choices
@@ -23,14 +24,17 @@ class Rollout(NamedTuple):
     obs: NDArray[Any]
     choices: Choices
     value: Tensor
+    value_target: Tensor
+    parent_logits: Tensor | None
 
 
 class PPO(Learner[PPOSettings]):
-    network: Network
+    network: ScoreNetwork
 
-    def __init__(self, network: Network, settings: PPOSettings, setup: Setup) -> None:
+    def __init__(self, network: ScoreNetwork, settings: PPOSettings, setup: Setup) -> None:
         super().__init__(network, settings, setup)
-        self._reward_scale = self.saved["reward_scale"] = RewardScale(settings.envs, settings.gamma)
+        reward_gamma = settings.gamma if settings.reward_gamma is None else settings.reward_gamma
+        self._reward_scale = self.saved["reward_scale"] = RewardScale(settings.envs, reward_gamma)
         self._curiosity = None
         if source := self.intrinsic_reward():
             self._curiosity = self.saved["curiosity"] = Curiosity(source, settings, self.device)
@@ -44,7 +48,9 @@ class PPO(Learner[PPOSettings]):
         count = len(rollout.obs)
         for _ in range(self.settings.epochs):
             for rows in np.array_split(self.rng.permutation(count), max(count // self.settings.batch_size, 1)):
-                self.descend(self._loss(rollout, rows))
+                loss, regret = self._loss(rollout, rows)
+                self.descend(loss)
+                self.pace(regret)
         self.steps += count
 
     def _collect(self) -> Rollout:
@@ -73,8 +79,17 @@ class PPO(Learner[PPOSettings]):
         advantage = ppo_losses.advantages(
             reward, torch.cat([value, last_value[None]]), ended, settings.gamma, settings.gae_lambda
         )
+        value_target = (value + advantage).flatten()
+        if settings.standardise == "rollout":
+            advantage = ppo_losses.standardised(advantage)
         choices = Choices(action.flatten(), log_prob.flatten(), advantage.flatten())
-        return Rollout(flat_obs, choices, value.flatten())
+        return Rollout(flat_obs, choices, value.flatten(), value_target, self._parent_logits(flat_obs))
+
+    def _parent_logits(self, obs: NDArray[Any]) -> Tensor | None:
+        if not (self.hardening and (anchor := self.hardening.anchor)):
+            return None
+        batches = np.array_split(obs, -(-len(obs) // self.settings.batch_size))
+        return torch.cat([anchor.scores(self.tensor(batch)) for batch in batches])
 
     def _value_if_cut_off(self, step: Transitions) -> Tensor:
         """An episode that ends only for lack of time would have gone on to earn this."""
@@ -88,19 +103,27 @@ class PPO(Learner[PPOSettings]):
             return self._reward_scale.forward(reward, ended)
         return reward.clamp(-1, 1) if self.settings.rewards == "clip" else reward
 
-    def _loss(self, rollout: Rollout, rows: NDArray[np.int64]) -> Tensor:
-        settings, obs, old_value = self.settings, self.tensor(rollout.obs[rows]), rollout.value[rows]
-        action, log_prob, advantage = (values[rows] for values in rollout.choices)
-        choices = Choices(action, log_prob, (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8))
-        logits, value = self.network.logits_and_value(obs)
-        surrogate = ppo_losses.clipped_surrogate(logits, choices, settings.clip)
-        if settings.robust != "none":
-            perturb = ppo_losses.ROBUST_LOGITS[settings.robust]
-            extremes = perturb(self.network, obs, logits, action, self.eps, settings, self.generator)
-            surrogate = torch.lerp(ppo_losses.robust_surrogate(extremes, choices, settings.clip), surrogate, self.kappa)
-        value_loss = ppo_losses.clipped_value_loss(value, old_value, old_value + advantage, settings.clip)
-        return (
-            -surrogate.mean()
-            + settings.value_weight * value_loss
-            - settings.entropy_weight * ppo_losses.entropy(logits)
+    def _loss(self, rollout: Rollout, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        """The loss, and the regret that paces eps."""
+        settings, obs = self.settings, self.tensor(rollout.obs[rows])
+        choices = Choices(*(values[rows] for values in rollout.choices))
+        if settings.standardise == "minibatch":
+            choices = choices._replace(advantage=ppo_losses.standardised(choices.advantage))
+
+        def surrogate(logits: Tensor) -> Tensor:
+            first_rows = Choices(*(values[: len(logits)] for values in choices))
+            return ppo_losses.clipped_surrogate(logits, first_rows, settings.clip)
+
+        features, first_layer = self.network.encode(obs)
+        logits, value = self.network.scores(features), self.network.state_value(features)
+        policy_loss, regret = -surrogate(logits).mean(), logits.new_zeros(())
+        if self.hardening:
+            parent_logits = None if rollout.parent_logits is None else rollout.parent_logits[rows]
+            clean = CleanPass(obs, first_layer, logits, choices.action, parent_logits)
+            robust, anchor, regret = self.hardening.policy_terms(clean, self.eps, surrogate)
+            policy_loss = self.kappa * policy_loss + (1 - self.kappa) * robust + anchor
+        value_loss = ppo_losses.clipped_value_loss(
+            value, rollout.value[rows], rollout.value_target[rows], settings.clip
         )
+        entropy = ppo_losses.entropy(logits)
+        return policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy, regret

@@ -1,13 +1,15 @@
 """Settings that work on a laptop, for each learner and kind of game. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from robustbench_rl.envs.names import family, game
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.training.agent_settings import LEARNER_SETTINGS, learner_name
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.hardening_presets import hardening_defaults
+from robustbench_rl.training.settings import Settings, known_loss
+from robustbench_rl.zoo.cards import Training
 
 Values = Mapping[str, Any]
 
@@ -95,8 +97,12 @@ _FROM_PARENT: Mapping[str, Values] = {
 }
 
 
-def resolve_settings(agent: str, env_id: str, chosen: Values, *, has_parent: bool, images: bool) -> Settings:
-    """The user's `chosen` values on top of the presets."""
+def resolve_settings(
+    agent: str, env_id: str, chosen: Values, history: Sequence[Training] | None, *, images: bool, format: int
+) -> Settings:
+    """The user's `chosen` values on top of the presets of a recipe format. `history` is the parent's, if any."""
+    has_parent = history is not None
+    chosen = {**chosen, "robust": known_loss(str(chosen.get("robust", "none")))}
     learner = learner_name(agent, chosen)
     kind = LEARNER_SETTINGS[learner]
     for key in chosen.keys() - kind.model_fields.keys():
@@ -115,4 +121,6 @@ def resolve_settings(agent: str, env_id: str, chosen: Values, *, has_parent: boo
         values["network"] = "mlp"
     if has_parent:
         values |= _FROM_PARENT.get(base, {})
+    if history is not None and format > 1 and chosen["robust"] not in ("none", "distill"):
+        values |= hardening_defaults((base, learner), kind, env_id, history, chosen)
     return kind.parse(values | dict(chosen), "Training settings")

@@ -1,5 +1,6 @@
 """A replay buffer that stores each observation once, as the environment gave it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from robustbench_rl.training.games import Transitions
 
 Frames = NDArray[Any] | Tensor
 _MOST_OF_GPU = 0.5  # of its free memory
+_REWRITTEN_AT_ONCE = 128
 
 
 class Batch(NamedTuple):
@@ -19,6 +21,7 @@ class Batch(NamedTuple):
     reward: NDArray[np.float32]  # discounted sum over up to n steps
     discount: NDArray[np.float32]  # weight of next_obs's value; 0 if the episode terminated
     next_obs: Frames
+    notes: NDArray[np.float32]  # [B, n]
 
 
 class Walk(NamedTuple):
@@ -115,4 +118,13 @@ class Replay:
     def sample(self, size: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
         walk, powers = self.walk(size, n_step, rng), np.float32(gamma) ** np.arange(n_step + 1, dtype=np.float32)
         discount = powers[walk.acted.sum(1)] * ~walk.terminated
-        return Batch(walk.obs[:, 0], walk.action[:, 0].copy(), walk.reward @ powers[:-1], discount, walk.next_obs)
+        action, notes = walk.action[:, 0].copy(), walk.notes[:, 0].copy()
+        return Batch(walk.obs[:, 0], action, walk.reward @ powers[:-1], discount, walk.next_obs, notes)
+
+    def rewrite_notes(self, first_notes: Callable[[Frames], NDArray[np.float32]]) -> None:
+        """Replace the first few notes of every stored step by what its observation gives."""
+        games, slots = np.nonzero(self._acted)
+        for start in range(0, len(games), _REWRITTEN_AT_ONCE):
+            at = games[start : start + _REWRITTEN_AT_ONCE], slots[start : start + _REWRITTEN_AT_ONCE]
+            notes = first_notes(self._obs[at])
+            self._notes[(*at, slice(notes.shape[1]))] = notes

@@ -1,44 +1,53 @@
 """A training run: its folder, its resumption and the models that it leaves."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+import sys
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
+from torch import nn
+from tqdm import tqdm
 
 from robustbench_rl.agents.kinds import policy_of
 from robustbench_rl.devices import count_cores, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
+from robustbench_rl.evaluation.blind import beats
 from robustbench_rl.files import claim_folder, read_json, write_json
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.schema import differences
 from robustbench_rl.training.agent_settings import learner_name
 from robustbench_rl.training.checkpoint import Checkpoint
+from robustbench_rl.training.curves import CurveFiles, CurveRow
+from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.distill import Distiller
 from robustbench_rl.training.dqn import DQN
-from robustbench_rl.training.fresh import fresh_network
+from robustbench_rl.training.fresh import calibrate_batch_norm, fresh_network
+from robustbench_rl.training.guard import Guard
 from robustbench_rl.training.iqn import IQN
 from robustbench_rl.training.learner import Learner, Setup
-from robustbench_rl.training.loop import CHECKPOINT_FILE, CurveRow, run_learner
+from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
 from robustbench_rl.training.muzero import MuZero
+from robustbench_rl.training.options import TRAIN_FORMAT
 from robustbench_rl.training.parents import parent_network
 from robustbench_rl.training.periodic import periodic_score
 from robustbench_rl.training.ppo import PPO
 from robustbench_rl.training.presets import resolve_settings
 from robustbench_rl.training.rnd import RNDPPO
 from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.verdict import VERDICT_FILE, Baselines, Verdict
 from robustbench_rl.training.world_model.learner import WorldModel
 from robustbench_rl.zoo.cards import Training
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.saving import save_model
 
-TRAIN_FORMAT = 1
 MANIFEST = "train.json"
 LEARNERS: Mapping[str, type[Learner[Any]]] = {
     "dqn": DQN,
@@ -51,9 +60,11 @@ LEARNERS: Mapping[str, type[Learner[Any]]] = {
 }
 
 
-def settings_for(agent: str, env: EnvSpec, parent: Model | None, chosen: Mapping[str, Any]) -> Settings:
+def settings_for(
+    agent: str, env: EnvSpec, parent: Model | None, chosen: Mapping[str, Any], format: int = TRAIN_FORMAT
+) -> Settings:
     images = len(describe(env).obs_shape) == 3
-    return resolve_settings(agent, env.id, chosen, has_parent=parent is not None, images=images)
+    return resolve_settings(agent, env.id, chosen, parent.history if parent else None, images=images, format=format)
 
 
 @dataclass(frozen=True)
@@ -68,42 +79,117 @@ class TrainingRun:
     command: str  # for the card
     device: torch.device
     threads: int | None = 1  # None: as many as the network can use, and the other cores for the games
+    _: KW_ONLY
+    defence: Defence | None = None  # the user's own
+    tensorboard: bool = False
+    format: int = TRAIN_FORMAT  # whose defaults the settings have
+    untrained: bool = False  # whether the parent only lends its layers
+    baselines: Baselines | None = None  # if they have been measured already
 
-    def __call__(self) -> Iterator[CurveRow]:
-        with repeatable():
-            network = parent_network(self.parent, self.agent) if self.parent else fresh_network(self.env, self.settings)
-        large = bool(network.architecture.impala) or len(network.architecture.convs) >= len(NATURE_CONVS)
-        threads = self.threads or (count_cores() if large and self.device.type == "cpu" else 1)
+    def __call__(self) -> Generator[CurveRow]:
+        network = self.network()
+        threads = self.thread_count(network)
         helpers = 0 if self.threads else count_cores() - threads  # a core that also computes only slows both
         with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
             request, checkpoint = self._checked_request(), Checkpoint.read(self.folder / CHECKPOINT_FILE)
-            kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
-            learner = kind(network, self.settings, Setup(self.env, self.device, checkpoint.progress.steps, helpers))
+            run = self._with_baselines()
+            learner = run.learner(network, checkpoint.progress.steps, helpers)
             with closing(learner.games):
                 write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
-                yield from self._train(learner, checkpoint)
+                with closing(CurveFiles(self.folder, self.tensorboard)) as curves:
+                    yield from run._train(learner, checkpoint, curves)
 
-    def _train(self, learner: Learner[Any], checkpoint: Checkpoint) -> Iterator[CurveRow]:
+    def to_the_end(self, show_progress: bool) -> None:
+        total, interval = self.settings.steps, 0.5 if sys.stderr.isatty() else 30
+        with ExitStack() as stack:
+            bar = None
+            for row in stack.enter_context(closing(self())):
+                step = min(row["step"], total)
+                if bar is None:  # only now is it known where a resumed run stands
+                    bar = tqdm(
+                        total=total, initial=step, unit=" steps", mininterval=interval, disable=not show_progress
+                    )
+                    stack.enter_context(bar)
+                bar.set_postfix({"return": row["return"]} | ({"eps": row["eps"]} if row["eps"] else {}), refresh=False)
+                bar.update(step - bar.n)
+
+    def network(self) -> CardNetwork:
+        """The one to start from."""
+        with repeatable():
+            network = parent_network(self.parent, self.agent) if self.parent else fresh_network(self.env, self.settings)
+            if self.untrained:
+                calibrate_batch_norm(network, self.env, self.settings)
+        return network
+
+    def thread_count(self, network: CardNetwork) -> int:
+        convs = sum(isinstance(layer, nn.Conv2d) for layer in network.modules())
+        large = bool(network.architecture.impala) or len(network.architecture.convs) >= len(NATURE_CONVS)
+        if network.architecture.own:
+            large = convs - len(network.architecture.convs) >= len(NATURE_CONVS)
+        return self.threads or (count_cores() if large and self.device.type == "cpu" else 1)
+
+    def learner(self, network: CardNetwork, steps: int, helpers: int = 0) -> Learner[Any]:
+        kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
+        return kind(network, self.settings, Setup(self.env, self.device, steps, helpers, self.defence))
+
+    def _with_baselines(self) -> "TrainingRun":
+        """A parent without skill is nothing to be anchored to."""
+        if self.parent is None or self.settings.robust == "none":
+            return self
+        baselines = self.baselines or Baselines.measure(self.parent, self.settings, self.device)
+        settings = self.settings if baselines.parent_has_skill else self.settings.model_copy(update={"anchor": 0})
+        return replace(self, baselines=baselines, settings=settings)
+
+    def _train(self, learner: Learner[Any], checkpoint: Checkpoint, curves: CurveFiles) -> Iterator[CurveRow]:
         network, best_saved = learner.network, 0  # a distilled student need not be the network that was given
         checkpoint.restore(learner)
         learner.open(self.folder)
-        for row in run_learner(learner, checkpoint, self.folder, self._score):
-            if checkpoint.progress.best_steps != best_saved:
-                best_saved = self._save_best(network, checkpoint)
-            yield row
+        guard = None
+        if self.baselines and self.settings.guard:
+            guard = Guard(learner, checkpoint, self.baselines, self._play)
+        with closing(run_learner(learner, guard, checkpoint, self.folder, curves, self._score)) as rows:
+            for row in rows:
+                if checkpoint.progress.best_steps != best_saved:
+                    best_saved = self._save_best(network, checkpoint)
+                yield row
         learner.finish()
         self._save_best(network, checkpoint)
-        self._save("model", network, learner.steps)
+        if self.baselines is None:
+            self._save("model", network, learner.steps)
+            return
+        verdict = self._verdict(learner, guard, self.baselines)
+        write_json(self.folder / VERDICT_FILE, verdict.plain())
+        self._save("model", network, guard.record.steps if guard else learner.steps, self._note(verdict))
+
+    def _verdict(self, learner: Learner[Any], guard: Guard | None, baselines: Baselines) -> Verdict:
+        returns = guard.record.returns if guard else self._play(learner.network)
+        return Verdict(
+            eps=self.settings.eps,
+            eps_reached=round(guard.record.eps if guard else learner.eps_reached, 9),
+            episodes=len(returns),
+            clean=fmean(returns),
+            parent=fmean(baselines.parent),
+            blind=fmean(baselines.blind),
+            beats_blind=beats(returns, baselines.blind),
+            collapses=guard.record.collapses if guard else 0,
+        )
+
+    def _note(self, verdict: Verdict) -> str:
+        used = {"an anchor to the parent": self.settings.anchor, "a paced eps": self.settings.pace}
+        ours = " and ".join(name for name, on in used.items() if on)
+        return f"{verdict} It had {ours}: ours, not the BCL paper's." if ours else str(verdict)
 
     def _checked_request(self) -> dict[str, Any]:
         request = {
-            "format": TRAIN_FORMAT,
+            "format": self.format,
             "agent": self.agent,
             "env": self.env.plain(),
             "parent": self.parent and self.parent.sha256,
             "settings": self.settings.plain(),
         }
         if stored := read_json(self.folder / MANIFEST, TRAIN_FORMAT):
+            unset = {key: field.default for key, field in type(self.settings).model_fields.items()}
+            stored["settings"] = unset | stored["settings"]  # an older run lacks the newer keys
             stored["settings"]["steps"] = max(stored["settings"]["steps"], self.settings.steps)  # more is welcome
             if changes := differences(stored, request):
                 raise UsageError(f"{self.folder} holds another run ({'; '.join(changes)}). Choose another --out.")
@@ -114,8 +200,14 @@ class TrainingRun:
         return request
 
     def _score(self, network: CardNetwork) -> float:
-        model = Model(self.folder.name, self.env, policy_of(network), self.agent, "")
-        return periodic_score(model, self.settings, self.device)
+        return periodic_score(self._as_model(network), self.settings, self.device)
+
+    def _play(self, network: CardNetwork) -> tuple[float, ...]:
+        assert self.baselines
+        return self.baselines.play(self._as_model(network), self.device)
+
+    def _as_model(self, network: CardNetwork) -> Model:
+        return Model(self.folder.name, self.env, policy_of(network), self.agent, "")
 
     def _save_best(self, network: CardNetwork, checkpoint: Checkpoint) -> int:
         progress = checkpoint.progress

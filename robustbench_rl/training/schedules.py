@@ -5,14 +5,13 @@ import math
 from robustbench_rl.training.settings import Settings
 
 _BEND = 0.25  # share of the ramp that is curved
-_EXPONENTIAL_RATE = 5.0  # e-foldings within the curved part
 
 
 def linear(start: float, end: float, progress: float) -> float:
     return start + (end - start) * min(max(progress, 0.0), 1.0)
 
 
-def ramp(shape: str, progress: float) -> float:
+def ramp(shape: str, progress: float, foldings: float) -> float:
     """Rises from 0 to 1: curved at first, then along the curve's tangent."""
     t = min(max(progress, 0.0), 1.0)
     if shape == "linear":
@@ -21,8 +20,8 @@ def ramp(shape: str, progress: float) -> float:
     if shape == "quartic":
         curve, slope = u**4, 4 / _BEND
     else:
-        top = math.expm1(_EXPONENTIAL_RATE)
-        curve, slope = math.expm1(_EXPONENTIAL_RATE * u) / top, _EXPONENTIAL_RATE * (top + 1) / top / _BEND
+        top = math.expm1(foldings)
+        curve, slope = math.expm1(foldings * u) / top, foldings * (top + 1) / top / _BEND
     return (curve + slope * max(t - _BEND, 0.0)) / (1 + slope * (1 - _BEND))
 
 
@@ -30,9 +29,15 @@ def eps_at(settings: Settings, step: int) -> float:
     """In units of 1/255."""
     elapsed, span = step / settings.steps - settings.ramp_start, settings.ramp_end - settings.ramp_start
     progress = elapsed / span if span else float(elapsed >= 0)
-    return linear(settings.eps_start, settings.eps, ramp(settings.ramp, progress))
+    return linear(settings.eps_start, settings.eps, ramp(settings.ramp, progress, settings.ramp_foldings))
 
 
 def kappa_at(settings: Settings, step: int) -> float:
     end = settings.kappa if settings.kappa_end is None else settings.kappa_end
-    return linear(settings.kappa, end, step / settings.steps)
+    return linear(settings.kappa, end, step / settings.steps / settings.kappa_share)
+
+
+def lr_at(settings: Settings, progress: float, updates: int) -> float:
+    """At a share `progress` of the run, for the first update after `updates` of them."""
+    warmth = min((updates + 1) / max(settings.warm_up * settings.updates(), 1), 1)
+    return settings.lr * linear(1, settings.lr_end, (progress - settings.lr_hold) / (1 - settings.lr_hold)) * warmth

@@ -2,18 +2,38 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from robustbench_rl.eps import Eps
+from robustbench_rl.errors import unknown
 from robustbench_rl.schema import Record
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Robust = Literal["none", "at", "radial", "distill"]
+BUILT_IN_LOSSES = ("at", "radial", "distill")
 NetworkName = Literal["tiny", "narrow", "small", "nature", "impala", "vae", "mlp"]
 
 
+def known_loss(name: str) -> str:
+    if name.endswith(")"):  # how a defence of the user's own is recorded: Mine(weight=2)
+        return name
+    if name.lower() not in ("none", *BUILT_IN_LOSSES):
+        raise unknown("robust loss", name, BUILT_IN_LOSSES, "Choose at, radial, distill or file.py:Defence.")
+    return name.lower()
+
+
+Robust = Annotated[str, AfterValidator(known_loss)]
+
+
 class Settings(Record):
-    """What all learners share."""
+    """What all learners share. These defaults are what a stored run or card means by a key that it lacks."""
 
     ROBUST: ClassVar[bool] = True  # whether the learner has robust losses
     SHAPE: ClassVar[tuple[str, ...]] = ("network",)  # settings that a parent's network fixes
@@ -27,7 +47,9 @@ class Settings(Record):
     envs: PositiveInt = 8
     """Games played side by side."""
     levels: PositiveInt = 200
-    """Procgen: train on levels 0 to this number less one."""
+    """Procgen: how many levels to train on."""
+    start_level: Annotated[int, Field(ge=0, lt=2**30)] = 0
+    """Procgen: the first of those levels."""
     max_steps: PositiveInt | None = None
     """Step limit of episodes in training and its evaluations (default: the game's own limit, or 10000)."""
     batch_size: PositiveInt = 64
@@ -36,10 +58,14 @@ class Settings(Record):
     """Adam's learning rate at the start."""
     lr_end: Share = 0.1
     """Share of the learning rate left at the end; it falls linearly."""
+    lr_hold: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Share of the run before the learning rate starts to fall."""
+    warm_up: Share = 0
+    """Share of the updates over which the learning rate first rises from 0."""
     adam_eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
-    max_grad_norm: PositiveFloat = 10.0
-    """Gradients are scaled down to this norm."""
+    max_grad_norm: NonNegativeFloat = 10.0
+    """Gradients are scaled down to this norm; 0 leaves them alone."""
     gamma: Share = 0.99
     """Discount."""
     shaping: NonNegativeFloat = 0
@@ -54,13 +80,15 @@ class Settings(Record):
     """Chance of a random action in those evaluations."""
 
     robust: Robust = "none"
-    """Robust loss: adversarial examples, interval bounds, or distilling the parent through bounds."""
+    """Robust loss: adversarial examples, interval bounds, distilling the parent, or file.py:Defence."""
     eps: Eps = 0
     """The eps that the ramp ends at, in 1/255."""
     eps_start: Eps = 0
     """The eps that the ramp starts from, in 1/255."""
     ramp: Literal["linear", "quartic", "exponential"] = "quartic"
     """Shape of the ramp's first quarter; the rest is linear."""
+    ramp_foldings: Annotated[float, Field(gt=0, le=100)] = 5.0
+    """How many times an exponential ramp grows by the factor e in that quarter."""
     ramp_start: Share = 0.0
     """Share of the run before the ramp starts."""
     ramp_end: Share = 8 / 9
@@ -68,15 +96,38 @@ class Settings(Record):
     kappa: Share = 0.8
     """Weight of the standard loss; the robust loss has the rest."""
     kappa_end: Share | None = None
-    """If given, kappa moves linearly to this value over the run."""
+    """If given, kappa moves linearly to this value."""
+    kappa_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Share of the run over which it moves."""
+    robust_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Share of each batch that the robust loss is taken on."""
     inner_attack: Literal["ri-fgsm", "pgd"] = "ri-fgsm"
     """How adversarial training finds its examples."""
     inner_steps: PositiveInt = 10
     """Steps of the inner PGD; each moves 2 eps / steps."""
-    inner_loss: Literal["value", "action"] = "value"
-    """What the inner attack lowers: the expected score, or the chosen action's probability."""
+    inner_start: Literal["random", "clean"] = "random"
+    """Where the inner attack starts."""
+    inner_loss: Literal["value", "own-value", "action"] = "value"
+    """What it lowers: the expected clean score, the expected attacked score, or the chosen action's probability."""
     bounds: Literal["margin", "interval"] = "margin"
     """RADIAL: bound each gap between scores, or each score on its own as the paper does."""
+    clip_box: bool = True
+    """RADIAL: clip the box to [0, 1]. That is tighter, but the first layer's bounds are then no longer free."""
+
+    anchor: NonNegativeFloat = 0
+    """Weight of the distance to the frozen parent, which also gives the robust loss its action; 0 for no anchor."""
+    pace: bool = False
+    """Raise eps only as fast as the network can bear, in place of the ramp."""
+    max_regret: Annotated[float, Field(gt=0, lt=1)] = 0.35
+    """Pacing: eps waits while an attacker can take more than this share of what is at stake."""
+    pace_share: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """Pacing: share of the updates in which eps arrives if it never waits."""
+    guard: bool = False
+    """Watch the clean return. After a collapse, go back to the last good weights and slow down."""
+    guard_checks: Annotated[int, Field(ge=1, le=1000)] = 4
+    """How many times the guard looks; the last is at the end."""
+    guard_episodes: Annotated[int, Field(ge=2, le=10_000)] | None = None
+    """Episodes in each look, and in the comparisons with the parent and blind play (default: by their length)."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -88,7 +139,17 @@ class Settings(Record):
             raise ValueError(f"eps_start ({self.eps_start:g}) is above eps ({self.eps:g}). The ramp must rise.")
         if self.ramp_start > self.ramp_end:
             raise ValueError("ramp_start is after ramp_end. Swap them.")
+        if self.robust in ("none", "distill") and (self.anchor or self.pace or self.guard):
+            raise ValueError("The anchor, the pacing and the guard need a robust loss other than distill.")
         return self
+
+    def first_update(self) -> int:
+        """The step at which learning starts."""
+        return 0
+
+    def updates(self) -> float:
+        """About how many the run takes."""
+        return self.steps / self.batch_size
 
     def head(self, extra_inputs: int) -> dict[str, Any]:
         """The fields of a new network's Architecture that go beyond its trunk."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from robustbench_rl.workers.pool import Event, Pool, Work, dying, pack
 from robustbench_rl.workers.process import ATTEMPTS, Inbox, Process
 
+_SAVING_SECONDS = 5  # for an interrupted training run to write its checkpoint
+
 
 class Workers(Pool):
     """With one worker, jobs run in this process. With `gpus`, each worker sees only one of them."""
@@ -19,9 +21,15 @@ class Workers(Pool):
         self._busy: dict[Process, int] = {}
 
     def close(self) -> None:
-        for worker in [*self._idle, *self._busy]:
-            worker.stop()
-        self._idle, self._busy = [], {}
+        try:
+            for worker in self._busy:
+                worker.interrupt()
+            for worker in self._busy:
+                worker.wait(_SAVING_SECONDS)
+        finally:
+            for worker in [*self._idle, *self._busy]:
+                worker.stop()
+            self._idle, self._busy = [], {}
 
     def run(self, jobs: Sequence[Work[Event]]) -> Iterator[tuple[int, Event]]:
         if self.count == 1 or len(jobs) == 1:

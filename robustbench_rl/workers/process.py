@@ -6,10 +6,12 @@ The standard pools return a job's result only at its end, and their workers outl
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from robustbench_rl.children import Child, Parent, messages
@@ -58,13 +60,26 @@ def serve(patience: float | None) -> None:
         except queue.Empty:
             os._exit(0)
         try:
-            for event in _unpack(packed)():
-                reply("event", event)
+            with _interruptible():
+                for event in _unpack(packed)():
+                    reply("event", event)
             reply("done")
         except (UsageError, RunError) as error:
             reply("error", error)
         except Exception:
             reply("error", RuntimeError(f"A job failed in a worker:\n{traceback.format_exc()}"))
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """SIGTERM reaches the job as Ctrl-C would, so that it can save its work. Then the worker ends."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        os._exit(0)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _unpack(job: bytes) -> Any:

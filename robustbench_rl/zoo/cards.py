@@ -11,7 +11,7 @@ from robustbench_rl.files import write_atomically
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.schema import Record, bundled_files, read_toml
 
-CARD_FORMAT = 1
+CARD_FORMAT = 2  # 2 added architecture.own, and only such cards are written with it
 
 
 class Download(Record):
@@ -39,7 +39,7 @@ class Training(Record):
 class Card(Record):
     """Unless there is a `download`, the weights lie beside the card, as NAME.safetensors."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     agent: Annotated[str, StringConstraints(to_lower=True)]
     description: str = ""
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]

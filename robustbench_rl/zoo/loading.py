@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robustbench_rl import factories
 from robustbench_rl.agents.kinds import build_network, policy_of
@@ -17,13 +17,15 @@ from robustbench_rl.envs.names import canonical, family, game
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.networks.network import CardNetwork
+from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import file_hash, read_tensors
 from robustbench_rl.zoo.importers import import_checkpoint
 from robustbench_rl.zoo.model import Model, check_fit, check_own_policy, hash_weights
 from robustbench_rl.zoo.options import LoadOptions
+from robustbench_rl.zoo.own_networks import factory_of, portable, run_factory
 
-Source = str | os.PathLike[str] | nn.Module | Model
+Source = str | os.PathLike[str] | nn.Module | type[nn.Module] | Model
 
 # A file with such a name is better known by its folder.
 _GENERIC_STEMS = {"model", "model_final"}
@@ -83,14 +85,17 @@ def _is_path(text: str) -> bool:
 def _load(source: Source, options: LoadOptions) -> Model:
     if isinstance(source, Model):
         return replace(source, env=_adapted(source.name, source.env, options))
+    if isinstance(source, type) and issubclass(source, nn.Module):
+        torch.manual_seed(0)  # as for a factory
+        source = source()
     if isinstance(source, nn.Module):
-        return _own(source, type(source).__name__, "", options)
+        return replace(_own(source, type(source).__name__, "", options), factory=factory_of(source))
     text = os.fspath(source)
     path = Path(text).expanduser()
     if isinstance(source, str) and (card := zoo_cards().get(text.lower())):
         if os.path.exists(path / "model.toml") and read_card(path / "model.toml").sha256 != read_card(card).sha256:
             raise UsageError(f"'{text}' is both a zoo model and a folder. Write ./{text} for the folder.")
-        return _from_card(card, card.stem, options)
+        return load_card(card, card.stem, options)
     if path.name in _RUN_WEIGHTS and not os.path.exists(path) and os.path.exists(path.parent / "train.json"):
         path = path.with_name(_RUN_WEIGHTS[path.name])
         if not path.exists():
@@ -102,7 +107,7 @@ def _load(source: Source, options: LoadOptions) -> Model:
     if os.path.exists(path):
         return _from_file(path, options)
     if factories.is_factory(text):
-        return _own(*factories.call_factory(text), options)
+        return replace(_own(*factories.call_factory(text), options), factory=portable(text))
     if path.suffix or os.sep in text:
         raise UsageError(f"There is no file or folder {path}. Check the path.")
     raise unknown("model", text, zoo_cards(), "See: robustbench-rl models")
@@ -114,7 +119,7 @@ def _from_file(path: Path, options: LoadOptions) -> Model:
     if path.suffix == ".py":
         raise UsageError(f"Say which function in {path} makes the policy, as in {path}:make_policy.")
     if path.suffix == ".toml" or (path.suffix == ".safetensors" and path.with_suffix(".toml").exists()):
-        return _from_card(path.with_suffix(".toml"), name, options)
+        return load_card(path.with_suffix(".toml"), name, options)
     sha256 = file_hash(path)
     imported = import_checkpoint(read_tensors(path), str(path))
     if published := next((card for card in map(read_card, zoo_cards().values()) if card.sha256 == sha256), None):
@@ -130,14 +135,18 @@ def _from_file(path: Path, options: LoadOptions) -> Model:
     return Model(name, env, policy_of(imported.network), imported.agent, sha256)
 
 
-def _from_card(path: Path, name: str, options: LoadOptions) -> Model:
+def load_card(path: Path, name: str, options: LoadOptions, module: nn.Module | None = None) -> Model:
+    """For a network of the user's own, `module` takes the weights in place of what the card's factory makes."""
     card = read_card(path)
     env = _adapted(name, card.env, options)
     check_fit(name, card.architecture.obs_shape, card.architecture.actions, env)
-    return Model(name, env, policy_of(_network(path, card, options)), card.agent, card.sha256, card.history)
+    model = Model(name, env, policy_of(_network(path, card, options, module)), card.agent, card.sha256, card.history)
+    if card.architecture.own:
+        check_own_policy(model)
+    return model
 
 
-def _network(path: Path, card: Card, options: LoadOptions) -> CardNetwork:
+def _network(path: Path, card: Card, options: LoadOptions, module: nn.Module | None) -> CardNetwork:
     weights = path.with_suffix(".safetensors")
     if card.download:
         from robustbench_rl.zoo.downloads import fetch
@@ -148,12 +157,28 @@ def _network(path: Path, card: Card, options: LoadOptions) -> CardNetwork:
     tensors = read_tensors(weights)
     if card.download:
         return import_checkpoint(tensors, str(weights)).network
+    if own := card.architecture.own:
+        module = run_factory(own.factory, path) if module is None else module
+        return _own_network(card, module, tensors, f"{weights} does not fit {own.factory}")
     with torch.device("meta"):  # allocate nothing until the weights have shown the card to be true
         network = build_network(card.architecture)
     try:
         network.load_state_dict({key: value.float().clone() for key, value in tensors.items()}, assign=True)
     except RuntimeError:
         raise UsageError(f"{weights} does not fit the architecture in {path.name}. Restore the card.") from None
+    return network
+
+
+def _own_network(card: Card, module: nn.Module, tensors: dict[str, Tensor], misfit: str) -> OwnNetwork:
+    with torch.device("meta"):
+        network = OwnNetwork(card.architecture, module)
+    try:
+        if network.critic:
+            critic = {key.removeprefix("critic."): value for key, value in tensors.items() if key.startswith("critic.")}
+            network.critic.load_state_dict({key: value.clone() for key, value in critic.items()}, assign=True)
+        network.load_state_dict(tensors)
+    except RuntimeError:
+        raise UsageError(f"{misfit}. Has its code changed since the training?") from None
     return network
 
 

@@ -27,6 +27,11 @@ class Model:
     agent: str  # as `train --agent` names it, or "own" for a user's policy
     sha256: str
     history: tuple[Training, ...] = ()
+    factory: str | None = None  # what makes a user's policy again
+
+    @property
+    def name_in_commands(self) -> str:
+        return self.factory or self.name
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, env={self.env.id!r}, agent={self.agent!r})"

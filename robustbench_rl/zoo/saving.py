@@ -14,13 +14,15 @@ from robustbench_rl.zoo.cards import Card, Training, write_card
 
 
 def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, metadata)
+    """Tied weights are stored once for each name."""
+    return safetensors.torch.save({k: v.detach().cpu().contiguous().clone() for k, v in tensors.items()}, metadata)
 
 
 def save_model(path: Path, network: CardNetwork, agent: str, env: EnvSpec, history: Sequence[Training]) -> None:
     """Write the card at `path` and the weights beside it. The card goes last: it marks the model whole."""
     weights = serialise(network.state_dict())
     card = Card(
+        format=2 if network.architecture.own else 1,
         agent=agent,
         sha256=hashlib.sha256(weights).hexdigest(),
         env=env,

@@ -1,0 +1,107 @@
+"""From a recipe and flags, or the API's arguments, to a plan."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.command_lines import command_line
+from robustbench_rl.curriculum.plan import Plan
+from robustbench_rl.curriculum.recipe import RECIPE_FORMAT, Machine, Recipe, bundled_recipes, recipe_values
+from robustbench_rl.curriculum.run import MANIFEST
+from robustbench_rl.curriculum.variants import stages_of
+from robustbench_rl.devices import choose_device
+from robustbench_rl.envs.names import game
+from robustbench_rl.eps import parse_typed_eps
+from robustbench_rl.errors import UsageError
+from robustbench_rl.evaluation.jobs import Method, UnderAttack, UnderBounds
+from robustbench_rl.files import read_json
+from robustbench_rl.leaderboard.columns import GREEDY_WORST_CASE
+from robustbench_rl.schema import take
+from robustbench_rl.training.curves import require_tensorboard
+from robustbench_rl.training.defences.registry import resolve_defence
+from robustbench_rl.training.parents import agent_for, parent_network
+from robustbench_rl.training.settings import BUILT_IN_LOSSES
+from robustbench_rl.zoo.loading import load
+from robustbench_rl.zoo.options import LoadOptions
+
+Values = dict[str, Any]
+
+
+def make_plan(arguments: Mapping[str, Any]) -> Plan:
+    """`arguments` are the flags of `curriculum`, with underscores. They win over the recipe."""
+    flags = dict(arguments)
+    out, reference = (str(flags.pop(key)) if key in flags else None for key in ("out", "recipe"))
+    if "eps" in flags:
+        parse_typed_eps(flags["eps"])
+    options = LoadOptions.parse(take(flags, LoadOptions), "Settings")
+    machine = Machine.parse(take(flags, Machine), "Settings")
+    if machine.tensorboard:
+        require_tensorboard()
+    device = choose_device(machine.device, elsewhere=bool(machine.cluster))
+
+    values = recipe_values(reference) if reference else {}
+    source = flags.pop("from", values.get("from"))
+    if source is None:
+        raise UsageError("A curriculum needs a model to start from. Name one with --from.")
+    env = options.env or values.get("env")
+    parent = load(
+        str(source) if isinstance(source, int | float | list | dict) else source,
+        options.model_copy(update={"env": env and str(env)}),
+    )
+    asked = flags.get("agent") or values.get("agent")
+    agent = agent_for(parent, asked and str(asked))
+    parent_network(parent, agent)
+
+    if not reference:
+        values = _default_values(f"{game(parent.env.id)}-{agent}", flags)
+    if out and (not reference or reference.lower() in bundled_recipes()):
+        values = _as_stored(Path(out), values)
+    if named_robust := "robust" in flags:
+        flags["loss"] = flags.pop("robust")
+    loss = resolve_defence(flags.get("loss", values.get("loss", "at")))
+    recipe = Recipe.with_flags(
+        values, flags | {"loss": loss.setting}, f"Recipe {reference}" if reference else "Curriculum"
+    )
+    if named_robust and not loss.own and recipe.variant != "ncl":
+        raise UsageError(
+            f"{recipe.variant} chooses its own losses. Choose another --variant, such as bcl-radial or ncl."
+        )
+
+    # Names in place of paths, since a card travels to other machines.
+    named = {"from": parent.name_in_commands, **options.model_dump(exclude={"checkpoints"}), **flags}
+    named |= {"loss": loss.flag} if "loss" in flags else {}
+    folder = Path(out or "")
+    command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
+    plan = Plan(recipe, parent, agent, stages_of(recipe), _methods(recipe), loss.own, folder, command, machine, device)
+    for name in BUILT_IN_LOSSES:  # so that a misspelt key is refused now, not hours later
+        plan.typical_settings(name)
+    return plan
+
+
+def _default_values(name: str, flags: Values) -> Values:
+    """The bundled recipe for the parent's game and agent. One that distils serves only if nothing else is asked."""
+    values: Values = recipe_values(name) if name in bundled_recipes() else {"format": RECIPE_FORMAT}
+    distils = "distill" in values.get("variant", "")
+    wants_another = "distill" not in str(flags["variant"]) if "variant" in flags else "eps" in flags
+    if distils and wants_another:
+        return {"format": RECIPE_FORMAT, **({} if "eps" in flags else {"eps": values["grid"][-1]})}
+    return values
+
+
+def _as_stored(folder: Path, values: Values) -> Values:
+    """Our own recipes have changed with their format, so a folder in an older one goes on with the one it stored."""
+    stored = read_json(folder / MANIFEST, RECIPE_FORMAT)
+    if stored is None or stored["format"] >= values["format"]:
+        return values
+    return {key: value for key, value in stored.items() if key not in ("parent", "env")}
+
+
+def _methods(recipe: Recipe) -> list[Method]:
+    names = [name for name in recipe.score.attacks if name != GREEDY_WORST_CASE]
+    methods: list[Method] = [UnderAttack(named.label, named.attack) for named in resolve_attacks(names)]
+    if GREEDY_WORST_CASE in recipe.score.attacks:
+        methods.append(UnderBounds(GREEDY_WORST_CASE, "interval", worst=True))
+    if not methods:
+        raise UsageError("score.attacks names no attack. Add one, such as pgd.")
+    return methods

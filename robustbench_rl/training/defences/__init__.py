@@ -1,0 +1,1 @@
+"""Robust losses: one file and one line in `registry.py` each."""

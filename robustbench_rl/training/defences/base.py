@@ -1,0 +1,66 @@
+"""The seam between learners and robust losses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass
+class Minibatch:
+    """What a defence may know and ask, for B steps of play."""
+
+    network: Callable[[Tensor], Tensor]
+    """The network in training: observations to scores [B, A]."""
+    obs: Tensor
+    """[B, ...] in [0, 1]."""
+    scores: Tensor
+    """[B, A], the Q-values or logits on `obs`, with their gradients."""
+    action: Tensor
+    """[B], the action that was taken."""
+    eps: Tensor | float
+    """Where the ramp stands, on the [0, 1] scale."""
+    generator: torch.Generator
+    """The source of all random numbers, so that a seed repeats a run."""
+    _attack: Callable[["Minibatch"], Tensor]
+    _bound: Callable[["Minibatch"], Tensor]
+    parent_scores: Tensor | None = None
+    """[B, A], the frozen parent's scores. None without an anchor."""
+    td_target: Tensor | None = None
+    """[B], in Q-learning: the target for the Q-value of `action`."""
+    surrogate: Callable[[Tensor], Tensor] | None = None
+    """In PPO: the clipped surrogate [B] that some logits [B, A] would earn. Higher is better."""
+
+    @cached_property
+    def attacked_scores(self) -> Tensor:
+        """[B, A], with gradients: the scores under the attack that the `inner_*` settings describe."""
+        return self.network(self._attack(self))
+
+    @cached_property
+    def gap_bounds(self) -> Tensor:
+        """[B, A, A], with gradients: the most that score[i] - score[j] can be within `eps` of `obs`."""
+        return self._bound(self)
+
+
+class Defence:
+    """A robust loss. Training lowers kappa x the standard loss + (1 - kappa) x this one.
+
+    Define `loss` to serve every learner, or `q_loss` for DQN and IQN and `policy_loss` for PPO and RND-PPO.
+    """
+
+    def loss(self, batch: Minibatch) -> Tensor:
+        """One number to lower."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(batch)")
+
+    def q_loss(self, batch: Minibatch) -> Tensor:
+        return self.loss(batch)
+
+    def policy_loss(self, batch: Minibatch) -> Tensor:
+        return self.loss(batch)
+
+    def reachable(self, batch: Minibatch) -> Tensor:
+        """[B, A], True for the actions that an attacker can cause. eps rises only while those cost little."""
+        return F.one_hot(batch.attacked_scores.argmax(1), batch.scores.shape[1]).bool()

@@ -1,0 +1,38 @@
+"""Training on interval bounds: RADIAL (Oikarinen et al., 2021)."""
+
+import torch
+from torch import Tensor
+
+from robustbench_rl.training.defences.base import Defence, Minibatch
+from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
+
+
+class Radial(Defence):
+    """With an anchor, the action and its gaps are the parent's.
+
+    Without one they are the network's own, as in the paper, and it may invent large gaps for a single action.
+    """
+
+    def q_loss(self, batch: Minibatch) -> Tensor:
+        q, action = batch.scores, batch.action
+        if batch.parent_scores is not None:
+            q, action = batch.parent_scores, batch.parent_scores.argmax(1)
+        return q_hinge(q, _against(batch.gap_bounds, action), action)
+
+    def policy_loss(self, batch: Minibatch) -> Tensor:
+        if batch.parent_scores is not None:
+            action = batch.parent_scores.argmax(1)
+            return policy_hinge(batch.parent_scores, _against(batch.gap_bounds, action), action)
+        assert batch.surrogate is not None
+        # Logits relative to the taken action's, where that action is least and most likely.
+        highest = _against(batch.gap_bounds, batch.action)
+        lowest = -_against(batch.gap_bounds.transpose(1, 2), batch.action)
+        return -torch.minimum(batch.surrogate(lowest), batch.surrogate(highest)).mean()
+
+    def reachable(self, batch: Minibatch) -> Tensor:
+        return (batch.gap_bounds >= 0).all(2)
+
+
+def _against(gaps: Tensor, action: Tensor) -> Tensor:
+    """[B, A, A] to [B, A]: each action's gap to `action`."""
+    return gaps.take_along_dim(action[:, None, None], 2).squeeze(2)

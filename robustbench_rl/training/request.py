@@ -1,0 +1,88 @@
+"""From a recipe and flags, or the API's arguments, to a run that is ready to start."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from robustbench_rl.command_lines import command_line
+from robustbench_rl.devices import choose_device
+from robustbench_rl.eps import parse_typed_eps
+from robustbench_rl.errors import UsageError
+from robustbench_rl.files import read_json
+from robustbench_rl.schema import read_recipe, take
+from robustbench_rl.training.curves import require_tensorboard
+from robustbench_rl.training.defences.registry import resolve_defence
+from robustbench_rl.training.options import TRAIN_FORMAT, Machine, training_recipes
+from robustbench_rl.training.parents import agent_for
+from robustbench_rl.training.run import MANIFEST, TrainingRun, settings_for
+from robustbench_rl.training.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
+from robustbench_rl.zoo.loading import load, new_env
+from robustbench_rl.zoo.options import LoadOptions
+
+log = logging.getLogger(__name__)
+
+_NOT_SETTINGS = {"agent": str, "from": str, "out": Path}
+
+
+def stored_format(out: Path | None) -> int | None:
+    """That of the run which the folder holds."""
+    stored = read_json(out / MANIFEST, TRAIN_FORMAT) if out else None
+    return stored["format"] if stored else None
+
+
+def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> TrainingRun:
+    """`arguments` are the flags of `train`, with underscores. Warns of a parent that will not do."""
+    chosen, recipe, recipe_format = dict(arguments), arguments.get("recipe"), TRAIN_FORMAT
+    if chosen.pop("recipe", None):
+        values = read_recipe(str(recipe), training_recipes(), TRAIN_FORMAT)
+        recipe_format = 2 if values.pop("format", 1) == 2 else 1
+        values.pop("description", None)
+        chosen = values | {key: kind(str(values[key])) for key, kind in _NOT_SETTINGS.items() if key in values} | chosen
+    if "out" not in chosen and not dry_run:
+        raise UsageError("Say where to keep the run with --out DIR.")
+    if "eps" in chosen:
+        parse_typed_eps(chosen["eps"])
+    out, source, asked = Path(chosen.pop("out", "")), chosen.pop("from", None), chosen.pop("agent", None)
+    run_format = stored_format(out) or recipe_format
+    options = LoadOptions.parse(take(chosen, LoadOptions), "Settings")
+    machine = Machine.parse(take(chosen, Machine), "Settings")
+    if machine.tensorboard:
+        require_tensorboard()
+    device = choose_device(machine.device)
+    parent = None if source is None else load(source, options)
+    agent = agent_for(parent, asked)
+    env = parent.env if parent else new_env(options, "bcl", "The command")
+    robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
+    settings = settings_for(agent, env, parent, chosen | {"robust": robust}, run_format)
+
+    # Names in place of paths, since a card travels to other machines.
+    named: dict[str, Any] = {"agent": agent, "env": env.id, "from": parent and parent.name_in_commands}
+    named |= options.model_dump(exclude={"env", "checkpoints"}) | chosen | {"threads": machine.threads, "out": out.name}
+    if defence:
+        named["robust"] = robust_flag
+    # The defaults of an older format come only with a recipe in that format.
+    words = [
+        "train",
+        *([Path(recipe).name] if recipe and run_format < TRAIN_FORMAT and settings.robust != "none" else []),
+    ]
+    run = TrainingRun(
+        agent, env, settings, parent, out, command_line(words, named), device, machine.threads,
+        defence=defence, tensorboard=machine.tensorboard, format=run_format,
+    )  # fmt: skip
+    if parent is None or (settings.robust == "none" and (parent.agent != "own" or run_format == 1)):
+        return run
+    run.network()  # a parent that cannot be trained is refused before it plays
+    baselines = Baselines.measure(parent, settings, device)
+    if settings.robust == "none":
+        if baselines.parent_has_skill:
+            return run
+        log.info(f"{parent.name} does not beat blind play, so it is trained with the defaults for a new network.")
+        return replace(run, settings=settings_for(agent, env, None, chosen, run_format), untrained=True)
+    if not baselines.parent_has_skill:
+        warn_of_blind_parent(parent.name, fmean(baselines.parent), fmean(baselines.blind))
+    elif settings.eps_start and settings.robust != "distill":
+        warn_if_undefended(parent, f"Starting at eps {settings.eps_start:g}", device)
+    return replace(run, baselines=baselines)
