@@ -36,6 +36,13 @@ def test_the_intrinsic_reward_example_counts_every_step_and_changes_the_agent(cl
     assert rb.load_model("plain").sha256 != rb.load_model("runs/counts").sha256
 
 
+def test_the_example_defence_hardens_an_agent_in_a_curriculum(cli):
+    Path("steady.py").write_text(next(block for block in blocks("api.md", "python") if "rb.Defence" in block))
+    line = next(block for block in blocks("api.md", "sh") if "steady.py" in block).removeprefix("robustbench-rl")
+    assert "It meets the thresholds at eps 10" in cli(f"{line} --increment 10 --phase-steps 5000 --workers 1").out
+    assert "--loss steady.py:Steady" in rb.load_model("runs/steady").history[-1].command
+
+
 def test_the_example_files_are_accepted(cli):
     for name in ("curriculum", "training", "attacks"):
         Path(f"{name}.toml").write_text(blocks(f"{name}.md", "toml")[0])

@@ -17,7 +17,7 @@ from robustbench_rl.evaluation.selection import distinct_starts
 from robustbench_rl.training.agent_settings import LEARNER_SETTINGS
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings import BUILT_IN_LOSSES, Settings
+from robustbench_rl.training.settings import Settings
 from robustbench_rl.zoo.model import Model
 
 _FIXED_PHASE_STEPS = 50_000  # of distillation, and of every phase in format 1
@@ -55,7 +55,7 @@ class Plan:
             shared = {key: value for key, value in shared.items() if key not in {*foreign, "anchor", "pace", "guard"}}
         chosen |= shared
         chosen |= {"steps": recipe.phase_steps} if recipe.phase_steps else {}
-        chosen |= getattr(recipe, phase.loss) if phase.loss in BUILT_IN_LOSSES else {}
+        chosen |= getattr(recipe, phase.loss, {})
         seed = seeds.derive(recipe.seed, phase.number, run) % 2**31
         chosen |= {"robust": phase.loss, "eps_start": phase.eps_before, "eps": phase.eps, "seed": seed}
         return settings_for(self.agent, self.parent.env, self.parent, chosen, recipe.format)

@@ -109,7 +109,7 @@ class Recipe(Schedule):
         if "phase_steps" not in flags:
             return recipe
         without_steps = {  # the flag is for every kind of phase, whatever the recipe gives each
-            name: {key: value for key, value in getattr(recipe, name).items() if key != "steps"}
+            name: {key: value for key, value in getattr(recipe, name, {}).items() if key != "steps"}
             for name in BUILT_IN_LOSSES
         }
         return recipe.model_copy(update=without_steps)
