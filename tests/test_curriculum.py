@@ -91,7 +91,8 @@ def test_a_failed_curriculum_says_so_and_leaves_the_parent(cli):
         ("[score]", "[train]\neps = 1\n[score]", "train.eps"),
         ("fgsm", "fgms", "Did you mean 'fgsm'"),
         ("k = 2", "k = ", "not valid TOML"),
-        ("k = 2", "format = 2", "Upgrade"),
+        ("k = 2", "format = 3", "Upgrade"),
+        ("[score]", "[when.bcl]\nk = 1\n[score]", "a table for each of"),
     ],
 )
 def test_a_faulty_recipe_is_refused_by_name(cli, old, new, cause):

@@ -37,5 +37,5 @@ def _refuse_branching(module: nn.Module, example: Tensor) -> None:
     with warnings.catch_warnings(record=True) as caught, suppress(Exception):  # it has its own words for a failure
         warnings.simplefilter("always")
         torch.jit.trace(module, example.clone(), check_trace=False)
-    if any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught):
+    if any(warning.category.__name__ == "TracerWarning" for warning in caught):
         raise UnsupportedError("auto_LiRPA cannot either, since the code looks at the values of its tensors.")

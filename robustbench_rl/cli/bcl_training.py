@@ -1,20 +1,20 @@
 """The meaning that the BCL repository's training scripts give to flags taken together."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from robustbench_rl.cli.aliases import on_procgen
 from robustbench_rl.cli.flags import Arguments
 from robustbench_rl.eps import parse_eps
 from robustbench_rl.errors import UsageError
+from robustbench_rl.training.manifest import stored_format
 
 log = logging.getLogger(__name__)
 
 _THEIR_STEPS, _THEIR_BATCH = 4_500_000, 128
 
 
-def complete(arguments: Arguments, used: set[str], stored_format: Callable[[Path | None], int | None]) -> None:
+def complete(arguments: Arguments, used: set[str]) -> None:
     """`used` are the flags that are theirs alone, which `aliases.translate` has renamed."""
     if not used:
         return

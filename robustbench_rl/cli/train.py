@@ -43,11 +43,11 @@ def configure(parser: Parser) -> None:
 
 def run(arguments: Arguments) -> None:
     from robustbench_rl.training.estimate import duration, training_seconds
-    from robustbench_rl.training.request import prepare_run, stored_format
+    from robustbench_rl.training.request import prepare_run
     from robustbench_rl.training.verdict import Verdict
 
     dry_run, used = arguments.pop("dry_run", False), aliases.translate(arguments, "train")
-    bcl_training.complete(arguments, used, stored_format)
+    bcl_training.complete(arguments, used)
     job = prepare_run(arguments, dry_run)
     if dry_run:
         seconds = training_seconds(job)

@@ -42,7 +42,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
 
 # These give the parent's values their meaning, so a phase keeps them.
-_INHERITED = ("gamma", "gae_lambda", "rewards", "reward_gamma", "shaping", "intrinsic_weight", "rnd_share")
+_INHERITED = ("gamma", "gae_lambda", "rewards", "reward_gamma", "shaping")
 
 
 def hardening_defaults(
@@ -68,6 +68,9 @@ def _inherited(kind: type[Settings], history: Sequence[Training]) -> dict[str, A
         return {}
     fields = kind.model_fields
     values = {key: last.settings.get(key, fields[key].default) for key in _INHERITED if key in fields}
-    if "intrinsic_weight" in values:  # where the parent's had decayed to
-        values["intrinsic_weight"] *= (1 - last.settings.get("intrinsic_decay", 0)) ** last.steps
+    if (
+        "intrinsic_weight" in last.settings and "intrinsic_weight" in fields
+    ):  # go on from where the parent's had decayed to
+        decay = (1 - last.settings.get("intrinsic_decay", 0)) ** last.steps
+        values["intrinsic_weight"] = last.settings["intrinsic_weight"] * decay
     return values

@@ -123,4 +123,7 @@ def resolve_settings(
         values |= _FROM_PARENT.get(base, {})
     if history is not None and format > 1 and chosen["robust"] not in ("none", "distill"):
         values |= hardening_defaults((base, learner), kind, env_id, history, chosen)
-    return kind.parse(values | dict(chosen), "Training settings")
+    settings = kind.parse(values | dict(chosen), "Training settings")
+    if not has_parent and (settings.anchor or settings.guard):
+        raise UsageError("The anchor and the guard need a parent. Name one with --from.")
+    return settings

@@ -11,26 +11,21 @@ from robustbench_rl.command_lines import command_line
 from robustbench_rl.devices import choose_device
 from robustbench_rl.eps import parse_typed_eps
 from robustbench_rl.errors import UsageError
-from robustbench_rl.files import read_json
 from robustbench_rl.schema import read_recipe, take
 from robustbench_rl.training.curves import require_tensorboard
 from robustbench_rl.training.defences.registry import resolve_defence
+from robustbench_rl.training.manifest import stored_format
 from robustbench_rl.training.options import TRAIN_FORMAT, Machine, training_recipes
 from robustbench_rl.training.parents import agent_for
-from robustbench_rl.training.run import MANIFEST, TrainingRun, settings_for
+from robustbench_rl.training.run import TrainingRun, settings_for
 from robustbench_rl.training.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
 from robustbench_rl.zoo.loading import load, new_env
+from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions
 
 log = logging.getLogger(__name__)
 
 _NOT_SETTINGS = {"agent": str, "from": str, "out": Path}
-
-
-def stored_format(out: Path | None) -> int | None:
-    """That of the run which the folder holds."""
-    stored = read_json(out / MANIFEST, TRAIN_FORMAT) if out else None
-    return stored["format"] if stored else None
 
 
 def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> TrainingRun:
@@ -63,26 +58,28 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     named |= options.model_dump(exclude={"env", "checkpoints"}) | chosen | {"threads": machine.threads, "out": out.name}
     if defence:
         named["robust"] = robust_flag
-    # The defaults of an older format come only with a recipe in that format.
-    words = [
-        "train",
-        *([Path(recipe).name] if recipe and run_format < TRAIN_FORMAT and settings.robust != "none" else []),
-    ]
+    words = ["train"]
+    if recipe and run_format < TRAIN_FORMAT and settings.robust != "none":  # only it brings that format's defaults
+        words.append(Path(recipe).name)
     run = TrainingRun(
         agent, env, settings, parent, out, command_line(words, named), device, machine.threads,
         defence=defence, tensorboard=machine.tensorboard, format=run_format,
     )  # fmt: skip
     if parent is None or (settings.robust == "none" and (parent.agent != "own" or run_format == 1)):
         return run
+    return _with_parent_judged(run, parent, chosen)
+
+
+def _with_parent_judged(run: TrainingRun, parent: Model, chosen: Mapping[str, Any]) -> TrainingRun:
     run.network()  # a parent that cannot be trained is refused before it plays
-    baselines = Baselines.measure(parent, settings, device)
+    settings, baselines = run.settings, Baselines.measure(parent, run.settings, run.device)
     if settings.robust == "none":
         if baselines.parent_has_skill:
             return run
         log.info(f"{parent.name} does not beat blind play, so it is trained with the defaults for a new network.")
-        return replace(run, settings=settings_for(agent, env, None, chosen, run_format), untrained=True)
+        return replace(run, settings=settings_for(run.agent, run.env, None, chosen, run.format), untrained=True)
     if not baselines.parent_has_skill:
         warn_of_blind_parent(parent.name, fmean(baselines.parent), fmean(baselines.blind))
     elif settings.eps_start and settings.robust != "distill":
-        warn_if_undefended(parent, f"Starting at eps {settings.eps_start:g}", device)
+        warn_if_undefended(parent, f"Starting at eps {settings.eps_start:g}", run.device)
     return replace(run, baselines=baselines)

@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,12 +16,10 @@ from robustbench_rl.agents.kinds import policy_of
 from robustbench_rl.devices import count_cores, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
-from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.blind import beats
-from robustbench_rl.files import claim_folder, read_json, write_json
+from robustbench_rl.files import claim_folder, write_json
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.networks.network import CardNetwork
-from robustbench_rl.schema import differences
+from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.training.agent_settings import learner_name
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.curves import CurveFiles, CurveRow
@@ -34,6 +31,7 @@ from robustbench_rl.training.guard import Guard
 from robustbench_rl.training.iqn import IQN
 from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
+from robustbench_rl.training.manifest import MANIFEST, checked_manifest
 from robustbench_rl.training.muzero import MuZero
 from robustbench_rl.training.options import TRAIN_FORMAT
 from robustbench_rl.training.parents import parent_network
@@ -42,13 +40,12 @@ from robustbench_rl.training.ppo import PPO
 from robustbench_rl.training.presets import resolve_settings
 from robustbench_rl.training.rnd import RNDPPO
 from robustbench_rl.training.settings import Settings
-from robustbench_rl.training.verdict import VERDICT_FILE, Baselines, Verdict
+from robustbench_rl.training.verdict import VERDICT_FILE, Baselines, card_note
 from robustbench_rl.training.world_model.learner import WorldModel
 from robustbench_rl.zoo.cards import Training
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.saving import save_model
 
-MANIFEST = "train.json"
 LEARNERS: Mapping[str, type[Learner[Any]]] = {
     "dqn": DQN,
     "ppo": PPO,
@@ -91,8 +88,11 @@ class TrainingRun:
         threads = self.thread_count(network)
         helpers = 0 if self.threads else count_cores() - threads  # a core that also computes only slows both
         with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
-            request, checkpoint = self._checked_request(), Checkpoint.read(self.folder / CHECKPOINT_FILE)
-            run = self._with_baselines()
+            identity: dict[str, Any] = {"format": self.format, "agent": self.agent, "env": self.env.plain()}
+            identity |= {"parent": self.parent and self.parent.sha256}
+            request = checked_manifest(self.folder, identity, self.settings)
+            checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
+            run = self._with_baselines(checkpoint)
             learner = run.learner(network, checkpoint.progress.steps, helpers)
             with closing(learner.games):
                 write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
@@ -122,22 +122,25 @@ class TrainingRun:
         return network
 
     def thread_count(self, network: CardNetwork) -> int:
-        convs = sum(isinstance(layer, nn.Conv2d) for layer in network.modules())
-        large = bool(network.architecture.impala) or len(network.architecture.convs) >= len(NATURE_CONVS)
-        if network.architecture.own:
-            large = convs - len(network.architecture.convs) >= len(NATURE_CONVS)
+        convs = len(network.architecture.convs)
+        if isinstance(network, OwnNetwork):
+            convs = sum(isinstance(layer, nn.Conv2d) for layer in network.module.modules())
+        large = bool(network.architecture.impala) or convs >= len(NATURE_CONVS)
         return self.threads or (count_cores() if large and self.device.type == "cpu" else 1)
 
     def learner(self, network: CardNetwork, steps: int, helpers: int = 0) -> Learner[Any]:
         kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
         return kind(network, self.settings, Setup(self.env, self.device, steps, helpers, self.defence))
 
-    def _with_baselines(self) -> "TrainingRun":
+    def _with_baselines(self, checkpoint: Checkpoint) -> "TrainingRun":
         """A parent without skill is nothing to be anchored to."""
         if self.parent is None or self.settings.robust == "none":
             return self
         baselines = self.baselines or Baselines.measure(self.parent, self.settings, self.device)
-        settings = self.settings if baselines.parent_has_skill else self.settings.model_copy(update={"anchor": 0})
+        anchored = baselines.parent_has_skill
+        if checkpoint.modules:  # another machine may judge a borderline parent otherwise
+            anchored = any(key.startswith("hardening.anchor.") for key in checkpoint.modules)
+        settings = self.settings if anchored else self.settings.model_copy(update={"anchor": 0})
         return replace(self, baselines=baselines, settings=settings)
 
     def _train(self, learner: Learner[Any], checkpoint: Checkpoint, curves: CurveFiles) -> Iterator[CurveRow]:
@@ -157,47 +160,13 @@ class TrainingRun:
         if self.baselines is None:
             self._save("model", network, learner.steps)
             return
-        verdict = self._verdict(learner, guard, self.baselines)
+        if guard:
+            steps, eps, returns = guard.record.steps, guard.record.eps, tuple(guard.record.returns)
+        else:
+            steps, eps, returns = learner.steps, learner.eps_reached, self._play(network)
+        verdict = self.baselines.judge(returns, self.settings.eps, eps, guard.record.collapses if guard else 0)
         write_json(self.folder / VERDICT_FILE, verdict.plain())
-        self._save("model", network, guard.record.steps if guard else learner.steps, self._note(verdict))
-
-    def _verdict(self, learner: Learner[Any], guard: Guard | None, baselines: Baselines) -> Verdict:
-        returns = guard.record.returns if guard else self._play(learner.network)
-        return Verdict(
-            eps=self.settings.eps,
-            eps_reached=round(guard.record.eps if guard else learner.eps_reached, 9),
-            episodes=len(returns),
-            clean=fmean(returns),
-            parent=fmean(baselines.parent),
-            blind=fmean(baselines.blind),
-            beats_blind=beats(returns, baselines.blind),
-            collapses=guard.record.collapses if guard else 0,
-        )
-
-    def _note(self, verdict: Verdict) -> str:
-        used = {"an anchor to the parent": self.settings.anchor, "a paced eps": self.settings.pace}
-        ours = " and ".join(name for name, on in used.items() if on)
-        return f"{verdict} It had {ours}: ours, not the BCL paper's." if ours else str(verdict)
-
-    def _checked_request(self) -> dict[str, Any]:
-        request = {
-            "format": self.format,
-            "agent": self.agent,
-            "env": self.env.plain(),
-            "parent": self.parent and self.parent.sha256,
-            "settings": self.settings.plain(),
-        }
-        if stored := read_json(self.folder / MANIFEST, TRAIN_FORMAT):
-            unset = {key: field.default for key, field in type(self.settings).model_fields.items()}
-            stored["settings"] = unset | stored["settings"]  # an older run lacks the newer keys
-            stored["settings"]["steps"] = max(stored["settings"]["steps"], self.settings.steps)  # more is welcome
-            if changes := differences(stored, request):
-                raise UsageError(f"{self.folder} holds another run ({'; '.join(changes)}). Choose another --out.")
-        elif (self.folder / "model.toml").exists():
-            raise UsageError(
-                f"{self.folder} already holds a model, which training would replace. Choose another --out."
-            )
-        return request
+        self._save("model", network, steps, card_note(verdict, self.settings))
 
     def _score(self, network: CardNetwork) -> float:
         return periodic_score(self._as_model(network), self.settings, self.device)

@@ -52,6 +52,18 @@ class Baselines:
     def parent_has_skill(self) -> bool:
         return beats(self.parent, self.blind)
 
+    def judge(self, returns: tuple[float, ...], eps: float, eps_reached: float, collapses: int) -> "Verdict":
+        return Verdict(
+            eps=eps,
+            eps_reached=round(eps_reached, 9),
+            episodes=len(returns),
+            clean=fmean(returns),
+            parent=fmean(self.parent),
+            blind=fmean(self.blind),
+            beats_blind=beats(returns, self.blind),
+            collapses=collapses,
+        )
+
 
 def _returns(model: Model, seeds: tuple[int, ...], max_steps: int, device: torch.device) -> tuple[float, ...]:
     return tuple(episode.total for episode in selection_episodes(model, seeds, device, max_steps=max_steps))
@@ -93,6 +105,12 @@ class Verdict(Record):
         if self.collapses:
             lines.append(f"Collapses that the guard undid: {self.collapses}.")
         return " ".join(lines)
+
+
+def card_note(verdict: Verdict, settings: Settings) -> str:
+    used = {"an anchor to the parent": settings.anchor, "a paced eps": settings.pace}
+    ours = " and ".join(name for name, on in used.items() if on)
+    return f"{verdict} It had {ours}: ours, not the BCL paper's." if ours else str(verdict)
 
 
 def warn_of_blind_parent(name: str, parent: float, blind: float) -> None:
