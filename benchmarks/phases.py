@@ -1,21 +1,20 @@
 """Robust phases at their defaults: python benchmarks/phases.py STUDY [--out DIR]
 
-Every run is an ordinary command in a folder of its own, so a study resumes. `cost` needs an idle machine.
+Every run is an ordinary command in a folder of its own, so a study resumes.
 """
 
 import argparse
-import json
-import tempfile
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from studies import Row, run
 
 import robustbench_rl as rb
 from robustbench_rl.command_lines import command_line
+from robustbench_rl.training.run import settings_for
 from robustbench_rl.training.verdict import Verdict
 
 LOSSES = ("radial", "at")
@@ -55,22 +54,19 @@ def fruitbot(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def cost(args: argparse.Namespace) -> Iterator[Row]:
-    """Whole commands, so the guard and the comparison with blind play count."""
-    threads = f" --threads {args.cores}" if args.cores else ""
-
-    def seconds(line: str, folder: Path) -> float:
+    """Whole commands, so the guard and the verdict count. It trains the `pong` study's DQN phases anew."""
+    threads, taken = f" --threads {args.cores}" if args.cores else "", {}
+    parent = rb.load_model("pong-dqn")
+    settings = settings_for(parent.agent, parent.env, parent, {"robust": "radial", "eps": 1})
+    same_work = {key: getattr(settings, key) for key in WORK}
+    for phase, flags in (("radial", {"eps": 1}), ("none", same_work), ("at", {"eps": 1})):
+        shutil.rmtree(folder := args.out / f"pong-dqn-{phase}", ignore_errors=True)
+        line = command_line(["train"], {"from": "pong-dqn", "robust": phase} | flags).removeprefix("robustbench-rl")
         started = time.perf_counter()
         run(line + threads, folder)
-        return time.perf_counter() - started
-
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = {loss: Path(scratch, loss) for loss in args.losses}
-        taken = {loss: seconds(f"train --from pong-dqn --robust {loss} --eps 1", folders[loss]) for loss in folders}
-        settings: dict[str, Any] = json.loads((folders[args.losses[0]] / "train.json").read_text())["settings"]
-        line = command_line(["train"], {"from": "pong-dqn"} | {key: settings[key] for key in WORK})
-        plain = seconds(line.removeprefix("robustbench-rl"), Path(scratch, "plain"))
-    for phase, value in ({"none": plain} | taken).items():
-        yield {"phase": phase, "seconds": f"{value:.0f}", "ratio": f"{value / plain:.2f}"}
+        taken[phase] = time.perf_counter() - started
+    for phase, seconds in taken.items():
+        yield {"phase": phase, "seconds": f"{seconds:.0f}", "ratio": f"{seconds / taken['none']:.2f}"}
 
 
 STUDIES = {study.__name__: study for study in (pong, fruitbot, cost)}
