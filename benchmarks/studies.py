@@ -42,9 +42,7 @@ def variants(out: Path, seed: int) -> Iterator[Row]:
         if variant.startswith("bcl-radial-") and not folder.exists():  # its first stage has just been trained
             shutil.copytree(out / f"bcl-radial-{seed}", folder, ignore=shutil.ignore_patterns("curriculum.json"))
             (folder / "model.toml").unlink()
-        run(
-            f"curriculum --from catch-dqn --variant {variant} --eps 25 --increment 10 --seed {seed} --workers 1", folder
-        )
+        run(f"curriculum --from catch-dqn --variant {variant} --eps 25 --seed {seed} --workers 1", folder)
         runs = pd.read_csv(folder / "runs.csv")
         yield {"": variant, **returns(folder, [25], 100), "phases": runs["phase"].nunique(), "runs": len(runs)}
 
@@ -58,7 +56,7 @@ def own_network(out: Path, seed: int) -> Iterator[Row]:
     """Run it from the repository's folder, where the cards look for the network's file."""
     parent, hardened = out / f"own-{seed}", out / f"own-radial-{seed}"
     run(f"train --from benchmarks/own_network.py:Padded --agent dqn --env Catch --seed {seed}", parent)
-    run(f"curriculum --from {parent} --variant bcl-radial --eps 20 --increment 10 --seed {seed} --workers 1", hardened)
+    run(f"curriculum --from {parent} --variant bcl-radial --eps 20 --seed {seed} --workers 1", hardened)
     for name, folder in (("parent", parent), ("bcl-radial", hardened)):
         rates = rb.certify(folder, figure="certification-rate", eps=20, episodes=100, workers=1)["certified_rate"]
         yield {"": name, **returns(folder, [20], 100), "certified": rates.max()}

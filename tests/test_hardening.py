@@ -69,9 +69,10 @@ def test_the_papers_adversarial_loss_raises_the_attacked_return(cli):
     assert clean_and_attacked("run", 5)[1] > clean_and_attacked("catch-ppo", 5)[1] + 0.3
 
 
-@pytest.mark.parametrize(("agent", "weak", "steps"), [("dqn", 2500, 4000), ("ppo", 14000, 12000)])
-def test_the_anchor_lets_a_weak_parent_improve(agent, weak, steps):
-    parent = rb.train(agent=agent, env="Catch", steps=weak, out="weak")
+@pytest.mark.parametrize(("name", "bias", "steps"), [("catch-dqn", 0.4, 3000), ("catch-ppo", 9.0, 12000)])
+def test_the_anchor_lets_a_weak_parent_improve(name, bias, steps):
+    parent = rb.load_model(name)
+    parent.policy.module.head[-1].bias.data[0] += bias  # too fond of going left
     rb.train(parent, robust="radial", eps=2, steps=steps, out="run")
     verdict = Verdict.read(Path("run"))
     assert "anchor" in rb.load_model("run").history[-1].note

@@ -29,6 +29,7 @@ class Runner:
         obs_shape: tuple[int, ...],
         device: torch.device,
         search_dtype: torch.dtype = torch.float32,
+        graphs: bool = True,
     ) -> None:
         self.name, self.device = name, device
         self.policy = copy.deepcopy(policy).to(device).eval()
@@ -40,7 +41,7 @@ class Runner:
             channels_last(weights)
         self.replays, self._graphs = False, dict[Hashable, Replayed]()
         if network := own_network(self.policy):
-            self.replays = has_graphs(device)
+            self.replays = graphs and has_graphs(device)
             frozen = search_copy(network, search_dtype)
             self._search = lambda obs, state: frozen(obs)
 

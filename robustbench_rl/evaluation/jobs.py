@@ -41,6 +41,7 @@ class Job:
     device: torch.device
     cache: bool = True
     helpers: int = 0  # processes that step the games
+    graphs: bool = True  # whether a GPU may capture CUDA graphs
 
     @property
     def eps(self) -> float:
@@ -57,7 +58,7 @@ class Job:
 
     def runner(self, search_dtype: torch.dtype = torch.float32) -> Runner:
         model = self.model
-        return Runner(model.name, model.policy, describe(model.env).obs_shape, self.device, search_dtype)
+        return Runner(model.name, model.policy, describe(model.env).obs_shape, self.device, search_dtype, self.graphs)
 
     @property
     def typical_steps(self) -> int:

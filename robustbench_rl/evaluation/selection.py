@@ -33,9 +33,12 @@ def selection_episodes(
     eps: float = 0,
     max_steps: int | None = None,
 ) -> list[Episode]:
-    """In the order of their seeds; clean without a method, or at eps 0."""
+    """In the order of their seeds; clean without a method, or at eps 0.
+
+    Training plays clean again and again with new weights, and each time would capture its CUDA graphs anew.
+    """
     method = method if method and eps else UnderAttack()
-    job = Job(model, method, (eps,), chosen, max_steps or describe(model.env).max_steps, device)
+    job = Job(model, method, (eps,), chosen, max_steps or describe(model.env).max_steps, device, graphs=bool(eps))
     return sorted((event for event in job() if isinstance(event, Episode)), key=lambda episode: episode.seed)
 
 

@@ -23,7 +23,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     "dqn": {
         "any": {"steps": 50_000, "steps_per_eps": 10_000, "learning_starts": 16_000, "train_every": 8}
         | {"robust_share": 0.5, "explore_start": 0.01, "explore_end": 0.01},
-        "catch": {**_QUICK_GAME, "steps": 4_000, "steps_per_eps": 400, "learning_starts": 1_000, "train_every": 4}
+        "catch": {**_QUICK_GAME, "steps": 2_000, "steps_per_eps": 200, "learning_starts": 1_000, "train_every": 4}
         | {"lr": 2e-3, "explore_start": 0.5, "explore_end": 0.5, "n_step": 1, "robust_share": 1, "kappa": 0.5},
         "gymnasium": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000, "learning_starts": 4_000},
     },
