@@ -33,6 +33,7 @@ class Sample(NamedTuple):
 
 
 class DQN(OffPolicyLearner[Q]):
+    ANCHOR_FOLLOWS = True  # the hinge holds even a wrong action ahead by half its gap, however the TD loss pulls
     network: ScoreNetwork
 
     def __init__(self, network: ScoreNetwork, settings: Q, setup: Setup) -> None:

@@ -15,6 +15,7 @@ from robustbench_rl.training.verdict import TOLERATED_LOSS, Baselines
 MOST_COLLAPSES = 5  # then the phase ends, with its last good weights
 _COLLAPSE = 0.5  # share of the lead over blind play that is lost
 _GAIN = 0.05  # share of that lead by which the network has outgrown its anchor
+_HEADROOM = 0.25  # share of it by which the best episode tops the mean, in an agent that has much left to learn
 
 
 class Guard:
@@ -66,7 +67,9 @@ class Guard:
         if lost <= TOLERATED_LOSS * lead:
             if -lost > _GAIN * lead and beats(returns, record.best_returns, errors=1):
                 record.best_returns = returns
-                self._move_anchor(learner.network)
+                self._move_anchor(learner.network, loosen=True)
+            elif learner.ANCHOR_FOLLOWS and max(record.best_returns) - fmean(record.best_returns) > _HEADROOM * lead:
+                self._move_anchor(learner.network, loosen=False)
             record.good_returns, record.good_steps, record.good_eps = returns, record.steps, record.eps
             self._checkpoint.good = copy.deepcopy(learner.saved.state_dict())
         elif lost > _COLLAPSE * lead and beats(record.best_returns, returns):
@@ -75,9 +78,9 @@ class Guard:
             self._restore_good()  # they score more at no lower eps
         return fmean(returns)
 
-    def _move_anchor(self, network: ScoreNetwork) -> None:
+    def _move_anchor(self, network: ScoreNetwork, loosen: bool) -> None:
         if self._learner.hardening and (anchor := self._learner.hardening.anchor):
-            anchor.move_to(network)
+            anchor.move_to(network, loosen)
             self._learner.anchor_moved()
 
     def _undo_collapse(self) -> None:

@@ -63,10 +63,10 @@ class Anchor(nn.Module):
         """Up to a constant for each row."""
         return self.network.decision_layers()(obs)
 
-    def move_to(self, network: ScoreNetwork) -> None:
-        """For a network that has outgrown its parent. There may be more to gain, so the anchor also loosens."""
+    def move_to(self, network: ScoreNetwork, loosen: bool) -> None:
         self.network.load_state_dict(network.state_dict())
-        self.hold /= 2
+        if loosen:
+            self.hold /= 2
 
 
 class Hardening(nn.Module):

@@ -36,8 +36,8 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "procgen": {"steps": 100_000, "steps_per_eps": 20_000, "envs": 64, "rollout_steps": 32, "epochs": 1}
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
     },
-    # The quantile loss is about four times the size of DQN's.
-    "iqn": {"any": {"anchor": 2.5, "kappa": 0.5}},
+    # The quantile loss is about four times the size of DQN's, and its drawn quantiles make it noisier.
+    "iqn": {"any": {"anchor": 2.0, "kappa": 0.05}},
 }
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
 

@@ -43,6 +43,8 @@ class Learner(ABC, Generic[S]):
     A checkpoint holds `self.saved`, the optimiser and `self.steps`.
     """
 
+    ANCHOR_FOLLOWS = False  # whether a weak parent's anchor must move before the return can rise
+
     def __init__(self, network: CardNetwork, settings: S, setup: Setup) -> None:
         env, device, steps, helpers, defence = setup
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
