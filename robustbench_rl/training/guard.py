@@ -14,6 +14,7 @@ from robustbench_rl.training.verdict import TOLERATED_LOSS, Baselines
 
 MOST_COLLAPSES = 5  # then the phase ends, with its last good weights
 _COLLAPSE = 0.5  # share of the lead over blind play that is lost
+_EXPLORATION = 0.02
 _GAIN = 0.05  # share of that lead by which the network has outgrown its anchor
 _HEADROOM = 0.25  # share of it by which the best episode tops the mean, in an agent that has much left to learn
 
@@ -26,8 +27,9 @@ class Guard:
         learner: Learner[Any],
         checkpoint: Checkpoint,
         baselines: Baselines,
-        play: Callable[[ScoreNetwork], Sequence[float]],
+        play: Callable[[ScoreNetwork, float], Sequence[float]],
     ) -> None:
+        """`play` gives a network's returns, with some chance of a random action."""
         self._learner, self._checkpoint, self._baselines, self._play = learner, checkpoint, baselines, play
         if checkpoint.guard is None:
             parent = list(baselines.parent)
@@ -60,7 +62,7 @@ class Guard:
     def _look(self) -> float:
         learner, record = self._learner, self.record
         assert isinstance(learner.network, ScoreNetwork)
-        returns = record.returns = list(self._play(learner.network))
+        returns = record.returns = list(self._play(learner.network, 0))
         record.steps, record.eps = learner.steps, learner.eps_reached
         lead = abs(fmean(record.best_returns) - fmean(self._baselines.blind))
         lost = fmean(record.best_returns) - fmean(returns)
@@ -72,11 +74,25 @@ class Guard:
                 self._move_anchor(learner.network, loosen=False)
             record.good_returns, record.good_steps, record.good_eps = returns, record.steps, record.eps
             self._checkpoint.good = copy.deepcopy(learner.saved.state_dict())
-        elif lost > _COLLAPSE * lead and beats(record.best_returns, returns):
+        elif self._lost_its_skill(returns) and not self._only_locked_in(learner.network):
             self._undo_collapse()
         elif learner.steps >= learner.settings.steps and record.good_eps >= record.eps:
             self._restore_good()  # they score more at no lower eps
         return fmean(returns)
+
+    def _lost_its_skill(self, returns: Sequence[float]) -> bool:
+        best = self.record.best_returns
+        lead = abs(fmean(best) - fmean(self._baselines.blind))
+        return fmean(best) - fmean(returns) > _COLLAPSE * lead and beats(best, returns)
+
+    def _only_locked_in(self, network: ScoreNetwork) -> bool:
+        """In a game without chance, greedy play can repeat one slip for ever, which a later update may well end.
+
+        So before any eps is given up, a few random actions get the chance to break such a loop.
+        """
+        if self._learner.steps >= self._learner.settings.steps or self.record.good_eps >= self.record.eps:
+            return False
+        return not self._lost_its_skill(self._play(network, _EXPLORATION))
 
     def _move_anchor(self, network: ScoreNetwork, loosen: bool) -> None:
         if self._learner.hardening and (anchor := self._learner.hardening.anchor):

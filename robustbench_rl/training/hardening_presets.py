@@ -37,7 +37,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
     },
     # The quantile loss is about four times the size of DQN's, and its drawn quantiles make it noisier.
-    "iqn": {"any": {"anchor": 2.0, "kappa": 0.05}},
+    "iqn": {"any": {"anchor": 2.5, "kappa": 0.2, "guard_checks": 10}},
 }
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
 

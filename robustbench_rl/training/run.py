@@ -13,6 +13,7 @@ from torch import nn
 from tqdm import tqdm
 
 from robustbench_rl.agents.kinds import policy_of
+from robustbench_rl.agents.policy import ExploringPolicy
 from robustbench_rl.devices import count_cores, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
@@ -171,9 +172,12 @@ class TrainingRun:
     def _score(self, network: CardNetwork) -> float:
         return periodic_score(self._as_model(network), self.settings, self.device)
 
-    def _play(self, network: CardNetwork) -> tuple[float, ...]:
+    def _play(self, network: CardNetwork, explore: float = 0) -> tuple[float, ...]:
         assert self.baselines
-        return self.baselines.play(self._as_model(network), self.device)
+        model = self._as_model(network)
+        if explore:
+            model = replace(model, policy=ExploringPolicy(model.policy, explore))
+        return self.baselines.play(model, self.device)
 
     def _as_model(self, network: CardNetwork) -> Model:
         return Model(self.folder.name, self.env, policy_of(network), self.agent, "")
