@@ -22,7 +22,7 @@ from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.dqn import DQN
 from robustbench_rl.training.pacing import Pacer, regret
 from robustbench_rl.training.request import prepare_run
-from robustbench_rl.training.run import settings_for
+from robustbench_rl.training.run import TrainingRun, settings_for
 from robustbench_rl.training.settings import Settings
 from robustbench_rl.training.verdict import Verdict
 
@@ -133,6 +133,16 @@ def test_the_guard_undoes_a_collapse_and_slows_down(cli, monkeypatch, value):
     assert "Collapses that the guard undid: 1" in cli(f"{SHORT} --out run").out
     assert (speeds[0], speeds[-1]) == (1, 0.5)
     assert clean_and_attacked("run", 1)[0] >= 0.9
+
+
+@pytest.mark.parametrize(("explored", "collapses"), [(1.0, 0), (-1.0, 1)])
+def test_the_guard_gives_up_no_eps_for_a_loss_that_a_few_random_actions_end(monkeypatch, explored, collapses):
+    greedy = iter([-1.0, 1.0, 1.0])
+    monkeypatch.setattr(
+        TrainingRun, "_play", lambda self, network, explore=0: (explored if explore else next(greedy),) * 120
+    )
+    rb.train("catch-dqn", robust="radial", eps=1, steps=400, guard_checks=3, out="run")
+    assert Verdict.read(Path("run")).collapses == collapses
 
 
 def test_a_collapse_at_the_end_never_replaces_a_better_model(cli, monkeypatch):

@@ -5,12 +5,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import CPU
+from support import CPU, frames_of
 
 import robustbench_rl as rb
 from robustbench_rl.training import loop
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.learner import Setup
+from robustbench_rl.training.older_frames import with_older_frames
 from robustbench_rl.training.run import LEARNERS, TrainingRun, settings_for
 
 
@@ -118,3 +119,33 @@ def test_a_long_run_reports_before_its_curve_has_a_row(monkeypatch):
 def test_training_on_the_gpu(cli, flags):
     cli(f"train --from {flags} --eps 0.1 --steps 1500 --device cuda --out run")
     assert mean_return("run", device="cpu") > 0.5
+
+
+@pytest.mark.parametrize("name", ["pong-dqn", "pong-ppo"])
+def test_older_frames_leave_a_parents_scores_as_they_were(name):
+    parent = rb.load_model(name)
+    wider = with_older_frames(parent, 2)
+    obs = frames_of(wider, 4, every=20)
+    assert obs.shape[1] == parent.policy.module.architecture.obs_shape[0] + 2
+    torch.testing.assert_close(wider.policy.scores(obs, None), parent.policy.scores(obs[:, 2:], None))
+
+
+def test_a_run_with_older_frames_learns_to_use_them_and_its_card_says_so(cli):
+    cli("train --from pong-dqn --add-frames 1 --steps 64 --threads 1 --out run")
+    model = rb.load_model("run")
+    assert model.env.frames == 2
+    assert model.policy.module.trunk[1].weight[:, 0].any()
+    assert "--from pong-dqn --add-frames 1" in model.history[-1].command
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--from catch-dqn --add-frames 1", "on Atari"),
+        ("--agent dqn --env Pong --add-frames 1", "needs --from"),
+        ("--from pong-dqn --add-frames 0", "above 0"),
+        ("--from pong-dqn --add-frames 1000000", "frames"),
+    ],
+)
+def test_older_frames_are_refused_where_they_mean_nothing(cli, flags, message):
+    assert message in cli(f"train {flags} --out run", code=2).err

@@ -19,6 +19,12 @@ def configure(parser: Parser) -> None:
     )  # fmt: skip
     parser.add_argument("--agent", metavar="{" + ",".join(AGENTS) + "}", help="The learner. Default: the parent's.")
     parser.add_argument("--from", metavar="M", help="A parent model to go on from.")
+    parser.add_argument(
+        "--add-frames",
+        type=int,
+        metavar="N",
+        help="Atari: also show the parent N older frames, which it learns to use.",
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", help="Output folder. The same command resumes in it.")
     parser.add_argument("--dry-run", action="store_true", help="Time a few updates, and say how long the run may take.")
     parser.add_argument(

@@ -15,6 +15,7 @@ from robustbench_rl.schema import read_recipe, take
 from robustbench_rl.training.curves import require_tensorboard
 from robustbench_rl.training.defences.registry import resolve_defence
 from robustbench_rl.training.manifest import stored_format
+from robustbench_rl.training.older_frames import with_older_frames
 from robustbench_rl.training.options import TRAIN_FORMAT, Machine, training_recipes
 from robustbench_rl.training.parents import agent_for
 from robustbench_rl.training.run import TrainingRun, settings_for
@@ -48,6 +49,8 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
         require_tensorboard()
     device = choose_device(machine.device)
     parent = None if source is None else load(source, options)
+    if (added_frames := chosen.pop("add_frames", None)) is not None:
+        parent = with_older_frames(parent, added_frames)
     agent = agent_for(parent, asked)
     env = parent.env if parent else new_env(options, "bcl", "The command")
     robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
@@ -55,6 +58,7 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
 
     # Names in place of paths, since a card travels to other machines.
     named: dict[str, Any] = {"agent": agent, "env": env.id, "from": parent and parent.name_in_commands}
+    named["add_frames"] = added_frames
     named |= options.model_dump(exclude={"env", "checkpoints"}) | chosen | {"threads": machine.threads, "out": out.name}
     if defence:
         named["robust"] = robust_flag
