@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from return_attacks import critic, director
+from return_attacks import Critic, director
 from torch import Tensor, nn
 
 import robustbench_rl as rb
@@ -38,15 +38,14 @@ class Masked(nn.Module):
 
 def returns(model: rb.Model, attack: str, eps: float, episodes: int, out: Path) -> list[float]:
     seeds = range(FIRST_SEED, FIRST_SEED + episodes)
-    if attack == "critic":
-        return critic(model, eps, seeds)
     if attack == "director":
         return director(model, eps, seeds, out / f"director-{model.name}")
     rows = rb.evaluate(
-        model, attack=attack, eps=eps, episodes=episodes, seed=FIRST_SEED, start_level=FIRST_SEED,
-        precision="fp32", workers=1, per_episode=True, out=out / model.name,
+        model, attack=Critic(model, seeds.stop) if attack == "critic" else attack, eps=eps, episodes=episodes,
+        seed=FIRST_SEED, start_level=FIRST_SEED, precision="fp32", workers=1, per_episode=True,
+        out=out / model.name,
     )  # fmt: skip
-    return list(rows.loc[rows["attack"] == attack, "return"])
+    return list(rows.loc[rows["attack"].str.lower() == attack, "return"])
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from studies import Row, run
 
 import robustbench_rl as rb
 from robustbench_rl.command_lines import command_line
+from robustbench_rl.training.hardening.verdict import Verdict
 from robustbench_rl.training.run import settings_for
-from robustbench_rl.training.verdict import Verdict
 
 LOSSES = ("radial", "at")
 PONG = ("pong-dqn", "pong-ppo", "pong-iqn", "pong-rnd-ppo")

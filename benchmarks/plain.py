@@ -12,7 +12,7 @@ import robustbench_rl as rb
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.agents.policy import own_network
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.networks.layers import Conv
+from robustbench_rl.networks.space_to_depth import Conv
 
 EPS = 10
 Perturb = Callable[[nn.Module, Tensor], Tensor]

@@ -16,13 +16,15 @@ import robustbench_rl as rb
 from robustbench_rl.agents.policy import ModulePolicy, own_network
 from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.bounds.certifier import Certifier
-from robustbench_rl.bounds.interval import box
+from robustbench_rl.bounds.interval import Interval
 from robustbench_rl.devices import has_fast_bfloat16, repeatable
-from robustbench_rl.evaluation.episodes import Moment
-from robustbench_rl.evaluation.jobs import Job, UnderAttack
+from robustbench_rl.evaluation.episodes import TimeStep
+from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.rollout import BATCH_EPISODES
+from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
 from robustbench_rl.networks.network import Network, he_initialise
+from robustbench_rl.threat_model import ThreatModel
 
 FRAMES = 64
 COPIES = {"cpu": 1, "cuda": 16}  # of those frames, to fill a GPU
@@ -85,14 +87,14 @@ def foolbox_pgd(name: str, machine: Machine) -> Round:
 def our_pgd(name: str, machine: Machine) -> Round:
     model, _, frames = _setting(name, machine)
     method = UnderAttack("pgd", ATTACKS["pgd"], skip_certified=False)
-    (decider,) = method.deciders(Job(model, method, (plain.EPS,), [], 1, machine.device))
+    actor = method.actor(Job(model, method, (plain.EPS,), [], 1, machine.device))
 
     @torch.no_grad()
     @repeatable()
     def work() -> tuple[float, float]:
         batches = frames.split(BATCH_EPISODES[machine.device.type])
         decisions = [
-            each for obs in batches for each in decider.decide(obs, None, [Moment(0, 0, plain.EPS)] * len(obs))[0]
+            each for obs in batches for each in actor.decide(obs, None, [TimeStep(0, 0, plain.EPS)] * len(obs))[0]
         ]
         return len(frames), sum(decision.flipped for decision in decisions) / len(frames)
 
@@ -134,7 +136,9 @@ def bounds(name: str, backend: str, machine: Machine) -> Round:
     @torch.no_grad()
     def work() -> tuple[float, float]:
         batches = frames.split(BATCH_EPISODES[machine.device.type]) * 5
-        return sum(len(gaps(box(batch, 1 / 255)).lower) for batch in batches), math.nan
+        return sum(
+            len(gaps(Interval.enclosing(ThreatModel().ball(batch, 1 / 255))).lower) for batch in batches
+        ), math.nan
 
     work()
     return work

@@ -13,6 +13,7 @@ import robustbench_rl as rb
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.devices import choose_device, repeatable
+from robustbench_rl.envs.registry import describe
 
 
 def milliseconds(runner: Runner, obs: torch.Tensor, repeats: int) -> float:
@@ -34,8 +35,9 @@ def main() -> None:
     for name, dtype, graph in product(("nature", IMPALA), (torch.bfloat16, torch.float32), (True, False)):
         model, _, frames = attacks._setting(name, Machine(1, device, 1))
         with repeatable():
-            runner = Runner(name, model.policy, frames.shape[1:], device, dtype)
-            runner.replays = graph
+            runner = Runner(
+                name, model.policy, frames.shape[1:], describe(model.env).action_space, device, dtype, graph
+            )
             taken = milliseconds(runner, frames[: attacks.FRAMES], repeats=3 if graph else 1)
         print(f"{name}, {dtype}, {'graph' if graph else 'no graph'}: {taken:.1f} ms")
 

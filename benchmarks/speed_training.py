@@ -31,7 +31,7 @@ def ours(agent: str, network: str, machine: Machine) -> Round:
     env = EnvSpec(id=GAME, preprocessing="sb3", frames=FRAMES[network])
     settings = settings_for(agent, env, None, {"network": network, "envs": GAMES, **OURS[agent]})
     threads = machine.cores if machine.device.type == "cpu" else 1
-    setup = Setup(env, machine.device, helpers=machine.cores - threads)
+    setup = Setup(env, machine.device, emulator_processes=machine.cores - threads)
     learner = LEARNERS[agent](fresh_network(env, settings), settings, setup)
 
     def work(steps: int = STEPS) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from robustbench_rl.memory import keep_freed_memory
+from robustbench_rl.accel.allocator import keep_freed_memory
 
 Round = Callable[[], tuple[float, float]]  # does some work; gives how much, and the flip rate or NaN
 _together: Barrier  # of the copies that are timed at once

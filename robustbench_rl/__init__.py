@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from robustbench_rl.agents.draws import Draws
     from robustbench_rl.agents.policy import Policy
     from robustbench_rl.api import certify, evaluate, load_model
-    from robustbench_rl.attacks.base import Attack, Victim
+    from robustbench_rl.attacks.base import Attack
+    from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
+    from robustbench_rl.attacks.victim import Victim
     from robustbench_rl.envs.pushblock_gym import PushBlockEnv
     from robustbench_rl.results_api import compare, merge_results
+    from robustbench_rl.training.algorithms.intrinsic import IntrinsicReward
     from robustbench_rl.training.defences.base import Defence, Minibatch
-    from robustbench_rl.training.intrinsic import IntrinsicReward
     from robustbench_rl.training_api import run_curriculum, train
     from robustbench_rl.zoo.model import Model
 
@@ -21,12 +23,15 @@ __all__ = [
     "Attack",
     "Defence",
     "Draws",
+    "EpisodeAttack",
     "IntrinsicReward",
     "Minibatch",
     "Model",
     "Policy",
     "PushBlockEnv",
     "RunError",
+    "Simulator",
+    "Trajectory",
     "UsageError",
     "Victim",
     "certify",
@@ -43,12 +48,15 @@ _HOMES = {
     "Attack": "attacks.base",
     "Defence": "training.defences.base",
     "Draws": "agents.draws",
-    "IntrinsicReward": "training.intrinsic",
+    "EpisodeAttack": "attacks.episode",
+    "IntrinsicReward": "training.algorithms.intrinsic",
     "Minibatch": "training.defences.base",
     "Model": "zoo.model",
     "Policy": "agents.policy",
     "PushBlockEnv": "envs.pushblock_gym",
-    "Victim": "attacks.base",
+    "Simulator": "attacks.episode",
+    "Trajectory": "attacks.episode",
+    "Victim": "attacks.victim",
     "certify": "api",
     "compare": "results_api",
     "evaluate": "api",

@@ -9,15 +9,14 @@ from typing import Any, TypeVar, get_args
 import pandas as pd
 
 from robustbench_rl.agents.options import ActOptions
-from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.options import AttackOptions
-from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.attacks.registry import AnyAttack, resolve_attacks
 from robustbench_rl.devices import choose_device
 from robustbench_rl.eps import DEFAULT_GRID, parse_typed_eps
 from robustbench_rl.errors import UsageError, unknown
-from robustbench_rl.evaluation.episodes import Episode
+from robustbench_rl.evaluation.episodes import EpisodeResult
 from robustbench_rl.evaluation.execute import execute
-from robustbench_rl.evaluation.plan import Plan, plan_attacks, plan_certificates
+from robustbench_rl.evaluation.plan import EvaluationPlan, plan_attacks, plan_certificates
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure, WatchSettings
 from robustbench_rl.schema import Record
 from robustbench_rl.zoo.acting import with_acting
@@ -43,7 +42,7 @@ def load_model(source: Source, *, name: str | None = None, **options: Any) -> Mo
 def evaluate(
     model: Source | Iterable[Source] | None = None,
     *,
-    attack: str | Attack | Iterable[str | Attack] = "pgd",
+    attack: str | AnyAttack | Iterable[str | AnyAttack] = "pgd",
     eps: Grid = DEFAULT_GRID,
     out: Folder | None = None,
     per_episode: bool = False,
@@ -85,7 +84,7 @@ def certify(
     return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
 
 
-def watch(model: Source, *, attack: str, eps: float | str, out: Path, **settings: Any) -> Episode:
+def watch(model: Source, *, attack: str, eps: float | str, out: Path, **settings: Any) -> EpisodeResult:
     """For the command of that name. Not exported."""
     from robustbench_rl.evaluation.watch import write_gif
 
@@ -101,7 +100,7 @@ def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, An
     return with_acting(load_models(_many(sources), _pick(LoadOptions, settings)), _pick(ActOptions, settings))
 
 
-def _run(plan: Plan, out: Folder | None, per_episode: bool, progress: bool) -> pd.DataFrame:
+def _run(plan: EvaluationPlan, out: Folder | None, per_episode: bool, progress: bool) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as scratch:
         leaderboard, episodes = execute(plan, Path(scratch if out is None else out), progress, report=out is not None)
     return episodes if per_episode else leaderboard

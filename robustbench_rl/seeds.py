@@ -4,6 +4,8 @@ import hashlib
 
 # Model selection plays these. They fit in 31 bits because they are also Procgen levels.
 SELECTION = range(2_140_000_000, 2_140_100_000)
+# Attacks that learn play the last of them, which selection does not reach.
+ATTACK_TRAINING = SELECTION[50_000:]
 # Evaluation may use any other seed below this range.
 TRAINING = range(2**32, 2**62)
 

@@ -8,9 +8,9 @@ from robustbench_rl.curriculum.report import conclusion
 from robustbench_rl.curriculum.request import make_plan
 from robustbench_rl.curriculum.run import follow_plan
 from robustbench_rl.training.defences.base import Defence
+from robustbench_rl.training.hardening.verdict import Verdict
 from robustbench_rl.training.parents import trained_model
 from robustbench_rl.training.request import prepare_run
-from robustbench_rl.training.verdict import Verdict
 from robustbench_rl.zoo.loading import Source
 from robustbench_rl.zoo.model import Model
 

@@ -13,10 +13,13 @@ from torch import nn
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.policy import as_policy
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.attacks.base import Victim
 from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.bounds.interval import Interval
+from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.leaderboard.columns import EPISODE_COLUMNS
 from robustbench_rl.leaderboard.csv_files import read_episodes
+from robustbench_rl.threat_model import ThreatModel
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
@@ -36,7 +39,14 @@ PUBLISHED = {
 
 
 def runner_for(module, obs, dtype=torch.float32):
-    return Runner("test", as_policy(module, "test"), obs.shape[1:], obs.device, dtype)
+    policy = as_policy(module, "test")
+    state = None if policy.stateless else policy.initial_state()[None]
+    actions = Discrete(policy.scores(torch.zeros(1, *obs.shape[1:]), state).shape[1])
+    return Runner("test", policy, obs.shape[1:], actions, obs.device, dtype)
+
+
+def box(obs, radius):
+    return Interval.enclosing(ThreatModel().ball(obs, radius))
 
 
 def perturb(attack, runner, obs, eps, possible=None):

@@ -8,8 +8,7 @@ from support import flip_rate, frames_of, perturb, plain_pgd, runner_for
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.attacks.ascent import input_gradient
-from robustbench_rl.attacks.losses import cross_entropy
+from robustbench_rl.attacks.losses import input_gradient, log_odds_against
 from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.attacks.registry import ATTACKS, resolve_attacks
 
@@ -41,7 +40,7 @@ def test_the_closed_form_optimum_on_a_linear_policy(attack, eps, confidence):
 def test_our_loss_climbs_as_the_cross_entropy_does():
     policy, obs = mlp(), torch.rand(20, 12)
     action = policy(obs).argmax(1)
-    ours = input_gradient(policy, lambda z: cross_entropy(z, action), obs)
+    ours = input_gradient(policy, lambda z: log_odds_against(z, action), obs)
     theirs = input_gradient(policy, lambda z: nn.functional.cross_entropy(z, action, reduction="none"), obs)
     torch.testing.assert_close(nn.functional.normalize(ours), nn.functional.normalize(theirs))
 

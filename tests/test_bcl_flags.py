@@ -12,7 +12,7 @@ from robustbench_rl.curriculum.loop import Phase
 from robustbench_rl.curriculum.request import make_plan
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training import dqn, ppo
-from robustbench_rl.training.hardening import Hardening
+from robustbench_rl.training.hardening.terms import Hardening
 from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.run import TrainingRun, settings_for
 
@@ -162,7 +162,7 @@ def test_perturb_once_attacks_each_step_once_and_trains_on_that(monkeypatch):
         learner.advance()
     assert (len(learner.losses), sum(map(len, made))) == (10, 40)
     batch = learner.replay.sample(16, 1, 0.9, learner.rng)
-    distance = np.abs(batch.notes - batch.obs.reshape(16, -1) / 255).max(1)
+    distance = np.abs(batch.extras - batch.obs.reshape(16, -1) / 255).max(1)
     assert distance == pytest.approx(8 / 255, abs=1e-6)
 
 

@@ -4,12 +4,12 @@ import pandas as pd
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
-from support import catch_mlp
+from support import box, catch_mlp
 from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.bounds.interval import box, gap_bounds
+from robustbench_rl.bounds.interval import gap_bounds
 from robustbench_rl.envs.registry import make_env
 
 EPS = 0.3  # where catch-dqn has certified steps and uncertified ones

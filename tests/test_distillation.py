@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from support import flip_rate, frames_of, perturb, runner_for
+from support import box, flip_rate, frames_of, perturb, runner_for
 
 import robustbench_rl as rb
-from robustbench_rl.bounds.interval import box, score_bounds
+from robustbench_rl.bounds.interval import score_bounds
 from robustbench_rl.networks.layers import Gate
-from robustbench_rl.training.lessons import Lessons
+from robustbench_rl.training.algorithms.distillation.buffer import DistillationBuffer
+from robustbench_rl.training.algorithms.distillation.students import keep_background_silent, student_of
 from robustbench_rl.training.run import settings_for
-from robustbench_rl.training.students import keep_background_silent, student_of
 
 
 def first_pixel(frames):
@@ -16,36 +16,36 @@ def first_pixel(frames):
 
 
 def test_each_frame_is_kept_once_and_the_stalest_goes():
-    lessons = Lessons(3, np.zeros((1, 1), np.uint8), actions=1)
+    buffer = DistillationBuffer(3, np.zeros((1, 1), np.uint8), actions=1)
     for batch in ([[1], [2], [2]], [[3]], [[4], [1]]):
-        slots = lessons.visit(np.uint8(batch), first_pixel)
-        assert lessons.scores[slots].tolist() == batch
-    assert set(lessons.obs[lessons.choose(100, np.random.default_rng(0)), 0]) == {1, 3, 4}
+        slots = buffer.visit(np.uint8(batch), first_pixel)
+        assert buffer.scores[slots].tolist() == batch
+    assert set(buffer.obs[buffer.choose(100, np.random.default_rng(0)), 0]) == {1, 3, 4}
 
 
 def test_frames_that_can_look_alike_share_their_scores():
     def within_five(frames):
         return np.float32(frames) - 5, np.float32(frames) + 5
 
-    lessons = Lessons(9, np.zeros((1, 2), np.uint8), 1, within_five)
-    lessons.visit(np.uint8([[10, 50], [30, 50], [30, 50]]), first_pixel)
-    slots = lessons.visit(np.uint8([[5, 41], [11, 70]]), first_pixel)  # near the first; near it in one pixel only
-    assert lessons.scores[slots, 0].tolist() == [10, 11]
-    lessons.visit(
+    buffer = DistillationBuffer(9, np.zeros((1, 2), np.uint8), 1, within_five)
+    buffer.visit(np.uint8([[10, 50], [30, 50], [30, 50]]), first_pixel)
+    slots = buffer.visit(np.uint8([[5, 41], [11, 70]]), first_pixel)  # near the first; near it in one pixel only
+    assert buffer.scores[slots, 0].tolist() == [10, 11]
+    buffer.visit(
         np.uint8([[20, 50]]), first_pixel
     )  # a bridge between the first two, of which the second is more visited
-    assert lessons.scores[:5, 0].tolist() == [30, 30, 30, 11, 30]
+    assert buffer.scores[:5, 0].tolist() == [30, 30, 30, 11, 30]
 
 
 def test_only_a_frame_that_nothing_depends_on_gets_another_action():
     def within_five(frames):
         return np.float32(frames) - 5, np.float32(frames) + 5
 
-    lessons = Lessons(9, np.zeros((1, 1), np.uint8), 2, within_five)
-    slots = lessons.visit(np.uint8([[10], [12], [50], [90]]), lambda frames: np.float32([[1, 0]] * len(frames)))
-    lessons.settle([slots[2]])
-    lessons.reconsider(slots, np.random.default_rng(0))
-    assert lessons.scores[slots].argmax(1).tolist() == [0, 0, 0, 1]
+    buffer = DistillationBuffer(9, np.zeros((1, 1), np.uint8), 2, within_five)
+    slots = buffer.visit(np.uint8([[10], [12], [50], [90]]), lambda frames: np.float32([[1, 0]] * len(frames)))
+    buffer.settle([slots[2]])
+    buffer.reconsider(slots, np.random.default_rng(0))
+    assert buffer.scores[slots].argmax(1).tolist() == [0, 0, 0, 1]
 
 
 def test_a_gate_marks_what_stands_out_from_the_background():

@@ -10,9 +10,9 @@ from support import catch_mlp, episodes_in
 from torch import nn
 
 import robustbench_rl as rb
+from robustbench_rl.accel import frame_cache
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.evaluation import stepper
 
 
 def rows(model="catch-dqn", **settings):
@@ -45,7 +45,7 @@ def test_rows_are_those_of_a_plain_loop():
 def test_the_cache_and_the_bounds_change_no_row(model, settings, monkeypatch):
     expected = rows(model, cache=False, skip_certified=False, **settings)
     assert_frame_equal(rows(model, **settings), expected)
-    monkeypatch.setattr(stepper, "CACHE_ENTRIES", 5)
+    monkeypatch.setattr(frame_cache, "CACHE_ENTRIES", 5)
     assert_frame_equal(rows(model, **settings), expected)
     assert expected["flips"].sum() > 0
 

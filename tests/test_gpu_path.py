@@ -10,19 +10,19 @@ from pandas.testing import assert_frame_equal
 from support import flip_rate, frames_of, perturb, runner_for
 
 import robustbench_rl as rb
+from robustbench_rl.accel import device_frames, emulator_processes
+from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents import runner
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.agents.tiles import Tiles
 from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.devices import repeatable
-from robustbench_rl.envs import helpers
 from robustbench_rl.envs.catch import Catch
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation import rollout
-from robustbench_rl.evaluation.attacked import Attacked
-from robustbench_rl.training import replay
-from robustbench_rl.training.games import Transitions
+from robustbench_rl.evaluation.attacked import AttackedActor
+from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
+from robustbench_rl.training.vector_env import Transitions
 from robustbench_rl.workers.choice import open_pool
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -44,8 +44,8 @@ def test_sign_steps_stay_on_the_device_and_read_no_value(name, dtype):
     """Meta tensors have no values, and do not mix with the CPU's."""
     model = rb.load_model(name)
     obs = to_tensor(np.zeros((3, *describe(model.env).obs_shape), np.uint8), META)
-    on_meta = runner.Runner(name, model.policy, obs.shape[1:], META, dtype)
-    on_meta._search_tiles = Tiles((4,))
+    on_meta = runner.Runner(name, model.policy, obs.shape[1:], describe(model.env).action_space, META, dtype)
+    on_meta._search_sizes = FixedBatchSizes((4,))
     scores = on_meta.policy.scores(obs, state := on_meta.initial_state(3))
     victim = rb.Victim(scores, torch.ones_like(scores).bool(), on_meta, state)
     seen = ATTACKS["fgsm"].perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([(0,)] * 3, META))
@@ -70,10 +70,12 @@ def test_eps_values_share_batches_and_change_no_row(plain):
 @pytest.mark.parametrize("model", ["catch-dqn", "catch-world-model"])
 def test_games_step_while_another_batch_is_attacked(model, monkeypatch):
     expected, under_way, overlapped = rows(model), set(), []
-    perturb_, step = Attacked._perturb, Catch.step
+    perturb_, step = AttackedActor._perturb, Catch.step
     monkeypatch.setattr(Catch, "announce", lambda game, action: under_way.add(game))
     monkeypatch.setattr(Catch, "step", lambda game, action: under_way.discard(game) or step(game, action))
-    monkeypatch.setattr(Attacked, "_perturb", lambda *arguments: overlapped.extend(under_way) or perturb_(*arguments))
+    monkeypatch.setattr(
+        AttackedActor, "_perturb", lambda *arguments: overlapped.extend(under_way) or perturb_(*arguments)
+    )
     monkeypatch.setitem(rollout.BATCH_EPISODES, "cpu", 4)
     monkeypatch.setitem(rollout.LIVE_BATCHES, "cpu", 2)
     assert_frame_equal(rows(model), expected)
@@ -81,7 +83,7 @@ def test_games_step_while_another_batch_is_attacked(model, monkeypatch):
 
 
 def test_batches_shrink_when_memory_runs_out(plain, monkeypatch):
-    perturb_, room = Attacked._perturb, 3
+    perturb_, room = AttackedActor._perturb, 3
 
     def cramped(self, attack, victim, obs, *others):
         seen = perturb_(self, attack, victim, obs, *others)
@@ -89,7 +91,7 @@ def test_batches_shrink_when_memory_runs_out(plain, monkeypatch):
             raise torch.OutOfMemoryError
         return seen
 
-    monkeypatch.setattr(Attacked, "_perturb", cramped)
+    monkeypatch.setattr(AttackedActor, "_perturb", cramped)
     assert_frame_equal(rows(), plain)
     room = 0
     with pytest.raises(rb.RunError, match="too little memory"):
@@ -99,19 +101,19 @@ def test_batches_shrink_when_memory_runs_out(plain, monkeypatch):
 def replay_sample(device):
     rng = np.random.default_rng(0)
     frames = partial(rng.integers, 256, size=(3, 1, 2, 2), dtype=np.uint8)
-    buffer = replay.Replay(30, frames(), device)
+    buffer = ReplayBuffer(30, frames(), device)
     for _ in range(25):
         ended = rng.random(3) < 0.2
         buffer.add(rng.integers(3, size=3), Transitions(np.ones(3, np.float32), ended, ended, frames()), frames())
-    walk = buffer.walk(50, 3, rng, frames=2)
-    return walk.obs, walk.next_obs
+    segment = buffer.segments(50, 3, rng, frames=2)
+    return segment.obs, segment.next_obs
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_replay_on_the_device_holds_the_same_bytes(device, monkeypatch):
     expected = replay_sample(CPU)
     if device == "cpu":
-        monkeypatch.setattr(replay, "_has_room", lambda device, size: True)
+        monkeypatch.setattr(device_frames, "_has_room", lambda device, size: True)
     for held, wanted in zip(replay_sample(torch.device(device)), expected, strict=True):
         assert (held.device.type, held.dtype) == (device, torch.uint8)
         assert np.array_equal(held.cpu(), wanted)
@@ -139,10 +141,10 @@ def test_the_gpu_attacks_as_strongly_as_the_cpu(attack, eps, dtype):
 
 
 @pytest.mark.cuda
-def test_helpers_and_overlap_change_no_row_on_the_gpu(monkeypatch):
+def test_emulator_processes_and_overlap_change_no_row_on_the_gpu(monkeypatch):
     settings = {"env": "ALE/Pong-v5", "attack": "pgd", "episodes": 10, "max_steps": 60, "device": "cuda"}
     with monkeypatch.context() as patch:
-        patch.setattr(helpers, "MAX_HELPERS", 0)
+        patch.setattr(emulator_processes, "MAX_PROCESSES", 0)
         expected = rows("pong-dqn", cache=False, **settings)
     monkeypatch.setitem(rollout.BATCH_EPISODES, "cuda", 6)
     assert_frame_equal(rows("pong-dqn", **settings), expected)

@@ -6,13 +6,14 @@ from pandas.testing import assert_frame_equal
 from support import frames_of, perturb, runner_for
 
 import robustbench_rl as rb
-from robustbench_rl.agents import graphs
+from robustbench_rl.accel import cuda_graphs as graphs
+from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.tiles import Tiles
 from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.attacks.square import Square
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.threat_model import ThreatModel
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SHORT = "pgd:steps=3", "ri-fgsm-multi:restarts=6", "apgd-t:steps=5", "square:steps=12", "lookahead:steps=3:horizon=6"
@@ -80,7 +81,7 @@ def test_a_graph_that_fails_is_not_used(fault, monkeypatch, caplog):
         return lambda: None, torch.zeros(3)
 
     monkeypatch.setattr(graphs, "capture", capture)
-    assert graphs.Replayed(torch.neg)(torch.ones(3)).tolist() == [-1, -1, -1]
+    assert graphs.CudaGraph(torch.neg)(torch.ones(3)).tolist() == [-1, -1, -1]
     assert "without a CUDA graph" in caplog.text
 
 
@@ -88,11 +89,11 @@ def test_a_graph_that_fails_is_not_used(fault, monkeypatch, caplog):
 def test_searches_and_bounds_in_a_graph_read_no_value(attack, monkeypatch):
     """Meta tensors have none."""
     monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("meta",))
-    monkeypatch.setattr(graphs.Replayed, "_record", lambda self, examples: self._function)
-    monkeypatch.setattr(Tiles, "probe", lambda *arguments: Tiles((4,)))
+    monkeypatch.setattr(graphs.CudaGraph, "_record", lambda self, examples: self._function)
+    monkeypatch.setattr(FixedBatchSizes, "probe", lambda *arguments: FixedBatchSizes((4,)))
     obs, scores = torch.zeros(3, 1, 84, 84, device="meta"), torch.zeros(3, 4, device="meta")
     runner = runner_for(rb.load_model("pong-dqn").policy, obs)
-    victim = rb.Victim(scores, Certifier(runner).possible(obs, scores, 0.1), runner, None)
+    victim = rb.Victim(scores, Certifier(runner).possible(ThreatModel().ball(obs, 0.1), scores), runner, None)
     assert attack.perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([], "meta")).shape == obs.shape
 
 

@@ -1,7 +1,5 @@
 """Robust phases at their defaults: the anchor, the pacing, the guard and the verdict."""
 
-import json
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -18,13 +16,14 @@ from robustbench_rl.bounds.training import TrainingBounds
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.evaluation.blind import blind_returns
 from robustbench_rl.evaluation.selection import distinct_starts
+from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.training.algorithms.dqn import DQN
 from robustbench_rl.training.checkpoint import Checkpoint
-from robustbench_rl.training.dqn import DQN
-from robustbench_rl.training.pacing import Pacer, regret
+from robustbench_rl.training.hardening.pacing import Pacer, regret
+from robustbench_rl.training.hardening.verdict import Verdict
 from robustbench_rl.training.request import prepare_run
 from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings import Settings
-from robustbench_rl.training.verdict import Verdict
+from robustbench_rl.training.settings.shared import Settings
 
 SHORT = "train --from catch-dqn --robust radial --eps 1 --steps 1200 --guard-checks 3"
 
@@ -259,29 +258,10 @@ def test_free_first_layer_bounds_equal_those_of_the_whole_box(parent):
 
     model = rb.load_model(parent) if "-" in parent else rb.train(agent="ppo", env="CartPole-v1", steps=8, out="run")
     network = model.policy.module
-    obs, bounds = torch.rand(4, *network.architecture.obs_shape, device=CPU), TrainingBounds(network, True, False)
+    obs, bounds = (
+        torch.rand(4, *network.architecture.obs_shape, device=CPU),
+        TrainingBounds(network, ThreatModel(), True, False),
+    )
     _, first_layer = network.encode(obs)
     assert first_layer is not None
     torch.testing.assert_close(bounds.gaps(obs, 0.02, first_layer), bounds.gaps(obs, 0.02, None), rtol=1e-4, atol=1e-4)
-
-
-def test_what_the_last_release_stored_resumes_with_its_own_settings(cli, reference):
-
-    release = reference / "releases" / "ec22a32"
-    for line in (release / "commands.txt").read_text().splitlines():
-        if line.startswith(("train", "curriculum")):
-            folder = Path(line.split()[-1])
-            shutil.copytree(release / folder, folder, copy_function=shutil.copyfile)
-            for path in (folder, *folder.rglob("*")):
-                path.chmod(0o755)
-            before = rb.load_model(folder).sha256
-            cli(line)
-            assert rb.load_model(folder).sha256 == before
-    shutil.rmtree("hardened/phase-02")
-    Path("hardened/scores.json").unlink()
-    cli(line)
-    again, stored = (
-        json.loads((root / "hardened/phase-02/run-1/train.json").read_text()) for root in (Path(), release)
-    )
-    assert again["settings"].items() >= stored["settings"].items()
-    assert (again["format"], again["settings"]["anchor"]) == (1, 0)

@@ -9,16 +9,19 @@ from torch import tensor
 
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
-from robustbench_rl.training import dqn_losses, ppo_losses, schedules
+from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.training import schedules
+from robustbench_rl.training.algorithms import dqn, ppo
+from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
+from robustbench_rl.training.defences.distill import distillation_loss
 from robustbench_rl.training.defences.inner_attack import adversarial_examples
 from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
-from robustbench_rl.training.distill import distillation_loss
-from robustbench_rl.training.games import Transitions
-from robustbench_rl.training.hardening import CleanPass, Hardening
-from robustbench_rl.training.replay import Replay
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.hardening.terms import CleanPass, Hardening
+from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.vector_env import Transitions
 
 FIRST = tensor([0])
+THREAT = ThreatModel()
 GENERATOR = torch.Generator()
 
 
@@ -32,13 +35,13 @@ def linear_network():
 def on_linear_network(parent_scores=None, **settings):
     """A robust phase's parts, and its batch of the one step (x = 0.5, action 0)."""
     network, obs = linear_network(), tensor([[0.5]])
-    hardening = Hardening(network, Settings(eps=1, inner_attack="pgd", **settings), None, GENERATOR)
+    hardening = Hardening(network, THREAT, Settings(eps=1, inner_attack="pgd", **settings), None, GENERATOR)
     return hardening, CleanPass(obs, None, network(obs), FIRST, parent_scores)
 
 
 def test_td_loss():
     q = tensor([[1.0, 9.0], [9.0, 0.0]])
-    assert dqn_losses.td_loss(q, tensor([0, 1]), tensor([1.5, -3.0])) == (0.25 + 3) / 2
+    assert dqn.td_loss(q, tensor([0, 1]), tensor([1.5, -3.0])) == (0.25 + 3) / 2
 
 
 def test_interval_q_loss():
@@ -76,10 +79,10 @@ def test_robust_dqn_losses_on_a_linear_network(robust, bounds, expected):
 def test_robust_ppo_surrogates_on_a_linear_network(robust, bounds, leads, advantage):
     """`leads` are the taken action's two leads over the other action, in logits."""
     hardening, clean = on_linear_network(robust=robust, bounds=bounds)
-    choices = ppo_losses.Choices(FIRST, tensor([0.8]).log(), tensor([advantage]))
+    choices = ppo.Choices(FIRST, tensor([0.8]).log(), tensor([advantage]))
     ratios = [1 / (1 + math.exp(-lead)) / 0.8 for lead in leads]
     expected = min(ratios) if advantage > 0 else -max(ratios)
-    terms = hardening.policy_terms(clean, 0.4, lambda logits: ppo_losses.clipped_surrogate(logits, choices, 0.2))
+    terms = hardening.policy_terms(clean, 0.4, lambda logits: ppo.clipped_surrogate(logits, choices, 0.2))
     assert -terms.loss.item() == pytest.approx(expected, abs=1e-5)
 
 
@@ -104,9 +107,9 @@ def test_the_policy_hinge_asks_for_half_a_small_gap():
 
 
 def test_the_surrogate_and_the_value_loss_are_clipped():
-    choices = ppo_losses.Choices(tensor([0, 0]), tensor([0.25, 0.25]).log(), tensor([1.0, -1.0]))
-    assert ppo_losses.clipped_surrogate(torch.zeros(2, 2), choices, 0.2).tolist() == pytest.approx([1.2, -2])
-    assert ppo_losses.clipped_value_loss(tensor([1.0]), tensor([0.0]), tensor([1.0]), 0.2) == pytest.approx(0.32)
+    choices = ppo.Choices(tensor([0, 0]), tensor([0.25, 0.25]).log(), tensor([1.0, -1.0]))
+    assert ppo.clipped_surrogate(torch.zeros(2, 2), choices, 0.2).tolist() == pytest.approx([1.2, -2])
+    assert ppo.clipped_value_loss(tensor([1.0]), tensor([0.0]), tensor([1.0]), 0.2) == pytest.approx(0.32)
 
 
 def test_advantages_stop_at_the_end_of_an_episode():
@@ -115,7 +118,7 @@ def test_advantages_stop_at_the_end_of_an_episode():
         tensor([[1.0], [1.0], [1.0], [8.0]]),
         tensor([[False], [True], [False]]),
     )
-    assert ppo_losses.advantages(reward, value, ended, 0.5, 0.5).flatten().tolist() == [0.5 + 0.25 * 1, 1, 7]
+    assert ppo.advantages(reward, value, ended, 0.5, 0.5).flatten().tolist() == [0.5 + 0.25 * 1, 1, 7]
 
 
 def test_distillation_loss():
@@ -129,14 +132,16 @@ def test_distillation_loss():
 def test_the_inner_attack_finds_the_worst_corner(inner_attack, inner_loss):
     network, obs = linear_network(), tensor([[0.5], [0.05]])
     settings = Settings(inner_attack=inner_attack, inner_loss=inner_loss)
-    found = adversarial_examples(network, obs, 0.1, network(obs).detach(), tensor([0, 0]), settings, GENERATOR)
+    found = adversarial_examples(network, THREAT, obs, 0.1, network(obs).detach(), tensor([0, 0]), settings, GENERATOR)
     assert found.flatten().tolist() == pytest.approx([0.4, 0.0], abs=1e-6)
 
 
 def test_the_own_value_attack_ignores_the_clean_scores():
     network, obs, misleading = linear_network(), tensor([[0.5]]), tensor([[0.0, 9.0]])
     found = {
-        loss: adversarial_examples(network, obs, 0.1, misleading, FIRST, Settings(inner_loss=loss), GENERATOR).item()
+        loss: adversarial_examples(
+            network, THREAT, obs, 0.1, misleading, FIRST, Settings(inner_loss=loss), GENERATOR
+        ).item()
         for loss in ("value", "own-value")
     }
     assert found == pytest.approx({"value": 0.6, "own-value": 0.4})
@@ -145,7 +150,9 @@ def test_the_own_value_attack_ignores_the_clean_scores():
 def test_a_clean_start_draws_nothing():
     generator, obs = torch.Generator(), tensor([[0.5]])
     before, settings = generator.get_state(), Settings(inner_attack="pgd", inner_start="clean", inner_loss="action")
-    assert adversarial_examples(linear_network(), obs, 0.1, obs, FIRST, settings, generator) == pytest.approx(0.4)
+    assert adversarial_examples(linear_network(), THREAT, obs, 0.1, obs, FIRST, settings, generator) == pytest.approx(
+        0.4
+    )
     assert torch.equal(generator.get_state(), before)
 
 
@@ -176,7 +183,7 @@ def test_the_ramp_rises_smoothly_between_its_ends(shape):
 
 def test_replay_gives_n_step_returns_across_ends_and_the_wrap():
     """Observations count up, and each step's reward is the observation that it was taken from."""
-    replay, now = Replay(20, np.zeros((1, 1), np.uint8), torch.device("cpu")), 0
+    replay, now = ReplayBuffer(20, np.zeros((1, 1), np.uint8), torch.device("cpu")), 0
     for _ in range(30):
         terminated, ended = now + 1 == 20, now + 1 in (20, 26)
         step = Transitions(np.float32([now]), np.array([terminated]), np.array([ended]), np.uint8([[now + 1]]))

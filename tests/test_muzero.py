@@ -11,8 +11,8 @@ import robustbench_rl as rb
 from robustbench_rl.agents.muzero import unrolled_values
 from robustbench_rl.agents.tree_search import Nodes, search
 from robustbench_rl.networks.muzero import scalar, two_hot
-from robustbench_rl.training.muzero import value_targets
-from robustbench_rl.training.replay import Walk
+from robustbench_rl.training.algorithms.muzero import value_targets
+from robustbench_rl.training.algorithms.replay_buffer import Segment
 
 
 class Table:
@@ -102,9 +102,11 @@ def test_values_survive_the_support():
 
 def test_value_targets_of_a_going_a_terminated_and_a_cut_off_episode():
     acted = np.arange(5) < np.array([[5], [2], [2]])
-    notes = (np.float32([10, 20, 30, 40, 50]) * acted)[..., None]
-    walk = Walk(None, None, np.float32([1, 2, 3, 4, 5]) * acted, notes, acted, np.array([False, True, False]), None)
-    value, known = value_targets(walk, unroll=2, n_step=2, gamma=0.5)
+    extras = (np.float32([10, 20, 30, 40, 50]) * acted)[..., None]
+    segment = Segment(
+        None, None, np.float32([1, 2, 3, 4, 5]) * acted, extras, acted, np.array([False, True, False]), None
+    )
+    value, known = value_targets(segment, unroll=2, n_step=2, gamma=0.5)
     assert known.tolist() == [[True] * 3, [True] * 3, [True, True, False]]
     assert value[known].tolist() == [1 + 1 + 7.5, 2 + 1.5 + 10, 3 + 2 + 12.5, 1 + 1, 2, 0, 1 + 10, 20]
 

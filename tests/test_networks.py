@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch import nn
 
-from robustbench_rl.agents.tiles import Tiles
-from robustbench_rl.attacks.ascent import input_gradient
-from robustbench_rl.attacks.losses import cross_entropy
+from robustbench_rl.accel import packed
+from robustbench_rl.accel.batch_sizes import FixedBatchSizes
+from robustbench_rl.accel.frozen import search_copy
+from robustbench_rl.attacks.losses import input_gradient, log_odds_against
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.networks.frozen import search_copy
-from robustbench_rl.networks.layers import Conv
 from robustbench_rl.networks.network import Network
+from robustbench_rl.networks.space_to_depth import Conv
 
 
 @pytest.mark.parametrize(
@@ -35,29 +35,47 @@ def test_the_folded_convolution_is_the_plain_one(channels, kernel, stride, side)
 def test_the_search_copy_has_the_networks_gradients(shape):
     network, obs = Network(Architecture(obs_shape=(3, 16, 16), actions=4, **shape)), torch.rand(5, 3, 16, 16)
     action = network(obs).argmax(1)
-    slopes = [
-        input_gradient(net, lambda z: cross_entropy(z, action), obs)
+    gradients = [
+        input_gradient(net, lambda z: log_odds_against(z, action), obs)
         for net in (network, search_copy(network, torch.float32))
     ]
-    torch.testing.assert_close(*slopes, rtol=1e-3, atol=1e-7)
-    assert slopes[0].abs().max() > 1e-5
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-7)
+    assert gradients[0].abs().max() > 1e-5
 
 
-def test_tiles_hide_a_kernel_that_rounds_by_batch_size():
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+def test_the_search_copy_keeps_the_plain_layers_if_the_private_operators_change(fault, monkeypatch):
+    network = Network(Architecture(obs_shape=(8, 8, 8), actions=3, head="plain", convs=((4, 3, 2),), hidden=(8,)))
+    obs = torch.rand(2, 8, 8, 8)
+    if fault == "missing":
+        monkeypatch.setattr(packed, "_ops", object())
+    else:
+        monkeypatch.setattr(packed.PackedLinear, "input_gradient", lambda self, gradient: torch.ones(3, 36))
+    monkeypatch.setattr(packed, "available", packed.available.__wrapped__)
+    frozen = search_copy(network, torch.float32)
+    assert not any(isinstance(layer, packed.Chain) for layer in frozen)
+    torch.testing.assert_close(frozen(obs), network(obs))
+
+
+def test_the_guard_admits_the_private_operators_where_they_are_meant_to_work():
+    assert packed.available() == torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def test_fixed_batch_sizes_hide_a_kernel_that_rounds_by_batch_size():
     def kernel(obs):
         return obs + (1e-3 if len(obs) > 16 else 0)
 
-    tiles = Tiles.probe(kernel, torch.rand(8, 3))
-    assert tiles.sizes == (*range(1, 11), 12, 14, 16)
+    fixed = FixedBatchSizes.probe(kernel, torch.rand(8, 3))
+    assert fixed.sizes == (*range(1, 11), 12, 14, 16)
     for rows in range(1, 70):
         obs = torch.rand(rows, 3)
-        assert torch.equal(tiles.map(kernel, obs), obs)
+        assert torch.equal(fixed.map(kernel, obs), obs)
 
 
-def test_tiles_fall_back_to_single_rows_when_position_matters():
-    assert Tiles.probe(lambda obs: obs + torch.arange(len(obs))[:, None], torch.rand(8, 3)).sizes == (1,)
+def test_fixed_batch_sizes_fall_back_to_single_rows_when_position_matters():
+    assert FixedBatchSizes.probe(lambda obs: obs + torch.arange(len(obs))[:, None], torch.rand(8, 3)).sizes == (1,)
 
 
-def test_tiles_refuse_a_size_that_agrees_on_only_some_rows():
+def test_fixed_batch_sizes_refuse_a_size_that_agrees_on_only_some_rows():
     sample = torch.arange(8.0)[:, None]
-    assert 1 not in Tiles.probe(lambda obs: obs + (len(obs) == 1) * (obs == 5), sample).sizes
+    assert 1 not in FixedBatchSizes.probe(lambda obs: obs + (len(obs) == 1) * (obs == 5), sample).sizes

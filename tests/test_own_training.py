@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from support import box
 from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.bounds.backends import interval_bounds, own_bounds
-from robustbench_rl.bounds.interval import box
 from robustbench_rl.bounds.lirpa import LirpaBounds
 from robustbench_rl.errors import UnsupportedError
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import robustbench_rl as rb
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.training.games import Games
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.vector_env import VectorEnv
 
 FORWARD, BACK, LEFT, RIGHT, STEP_LEFT, STEP_RIGHT = range(6)
 SPEC = EnvSpec(id="PushBlock")
@@ -52,7 +52,7 @@ def test_nothing_overlaps_or_leaves_the_arena(seed, actions):
 @given(seed=st.integers(0, 1000), actions=st.lists(st.integers(0, 5), min_size=1, max_size=12))
 def test_shaping_sums_to_zero_round_any_loop(seed, actions):
     loop = [*actions, *(action ^ 1 for action in reversed(actions))]  # each action's opposite is its neighbour
-    games, env = Games(SPEC, 1, Settings(shaping=2, gamma=1), np.random.default_rng(0)), rb.PushBlockEnv(shaping=2)
+    games, env = VectorEnv(SPEC, 1, Settings(shaping=2, gamma=1), np.random.default_rng(0)), rb.PushBlockEnv(shaping=2)
     start, _ = env.reset(seed=seed)
     games.reset(0, seed)
     steps = [env.step(action) for action in loop]
@@ -63,7 +63,7 @@ def test_shaping_sums_to_zero_round_any_loop(seed, actions):
 
 
 def test_learning_curves_hold_the_true_return():
-    games = Games(SPEC, 1, Settings(shaping=1, max_steps=3), np.random.default_rng(0))
+    games = VectorEnv(SPEC, 1, Settings(shaping=1, max_steps=3), np.random.default_rng(0))
     assert any(games.step(np.array([BACK])).reward for _ in range(3))
     games.step(np.array([BACK]))
     games.step(np.array([BACK]))

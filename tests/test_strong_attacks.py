@@ -112,12 +112,15 @@ def test_the_effect_attack_passes_over_a_flip_that_changes_nothing():
 def test_trying_branches_leaves_the_game_as_it_would_be(game):
     tree, plain, rng = Branching(make_env(EnvSpec(id=game))), make_env(EnvSpec(id=game)), np.random.default_rng(0)
     assert np.array_equal(tree.reset(3), plain.reset(3))
+    played = []
     for kept in (0, 2, 1, 2):
         paths, seen = rng.integers(plain.actions, size=(3, 7)).tolist(), []
         for path in paths:
-            tree.rewind()
+            tree.go_back_to(played)
             seen.append([tree.step(action) for action in path])
-        tree.keep(tuple(paths[kept][:5]))
+        played += paths[kept][:5]
+        tree.go_back_to(played)
+        tree.keep()
         for action, step in zip(paths[kept][:5], seen[kept], strict=False):
             np.testing.assert_equal(tuple(plain.step(action)), tuple(step))
 

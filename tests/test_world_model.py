@@ -10,14 +10,14 @@ from torch import distributions
 import robustbench_rl as rb
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.evaluation.attacked import Attacked
+from robustbench_rl.evaluation.attacked import AttackedActor
 from robustbench_rl.networks.world_model import Forecast
 from robustbench_rl.training import loop
-from robustbench_rl.training.games import Games
+from robustbench_rl.training.algorithms.world_model.evolution import play_population
+from robustbench_rl.training.algorithms.world_model.losses import mixture_loss
 from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings import Settings
-from robustbench_rl.training.world_model.evolution import play_population
-from robustbench_rl.training.world_model.losses import mixture_loss
+from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.vector_env import VectorEnv
 
 
 def test_the_mixture_loss_matches_torch_distributions():
@@ -41,7 +41,7 @@ def test_the_perturbation_stays_in_the_memory():
             return obs + eps
 
     with torch.no_grad():
-        _, after = Attacked(runner, model.env, resolve_attacks([Brighten()])[0].attack, None).decide(
+        _, after = AttackedActor(runner, model.env, resolve_attacks([Brighten()])[0].attack, None).decide(
             obs, memory, [(0, 0, 25.5), (1, 0, 25.5)]
         )
         torch.testing.assert_close(after, model.policy.act(obs + 0.1, memory, None)[1], atol=1e-4, rtol=0)
@@ -50,7 +50,7 @@ def test_the_perturbation_stays_in_the_memory():
 
 def test_a_candidate_scores_in_the_search_what_it_scores_as_the_controller():
     model = rb.load_model("pushblock-world-model")
-    network, games = model.policy.module, Games(model.env, 5, Settings(), np.random.default_rng(0))
+    network, games = model.policy.module, VectorEnv(model.env, 5, Settings(), np.random.default_rng(0))
     own = torch.nn.utils.parameters_to_vector(network.controller.parameters()).detach()
     with torch.no_grad():
         returns, steps = play_population(network, torch.stack([0 * own, own]), range(6), games)

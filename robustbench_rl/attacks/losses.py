@@ -1,13 +1,23 @@
 """What attacks raise. Each takes scores [B, A] to [B], and ignores a constant added to a row."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+Loss = Callable[[Tensor], Tensor]
 
 _TINY = 1e-12
 
 
-def cross_entropy(scores: Tensor, action: Tensor) -> Tensor:
-    """The log-odds against `action`, a rising function of its cross-entropy.
+def input_gradient(scores: Callable[[Tensor], Tensor], loss: Loss, obs: Tensor) -> Tensor:
+    with torch.enable_grad():
+        obs = obs.detach().requires_grad_()
+        return torch.autograd.grad(loss(scores(obs)).sum(), obs)[0]
+
+
+def log_odds_against(scores: Tensor, action: Tensor) -> Tensor:
+    """log((1 - p) / p) for the probability p of `action`: a rising function of its cross-entropy.
 
     The gradient points the same way as the cross-entropy's, so sign steps are the same. It does
     not round to zero when the policy is very sure of itself, as the cross-entropy's does.

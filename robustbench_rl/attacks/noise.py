@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.base import Attack, Victim
+from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.threat_model import Ball
 
 
 @dataclass
-class UniformNoise(Attack):
+class UniformNoise(BuiltInAttack):
     needs_gradients = False
     cost = 0.5
 
-    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-        return obs + eps * (2 * rng.uniform(*obs.shape[1:]) - 1)
+    def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
+        return ball.sample(rng.uniform(*ball.centre.shape[1:]))

@@ -2,31 +2,40 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from robustbench_rl import factories
-from robustbench_rl.attacks.apgd import APGD_ATTACKS
-from robustbench_rl.attacks.ascent import RI_FGSM_STEP
+from robustbench_rl.attacks import apgd
+from robustbench_rl.attacks.apgd import APGD
 from robustbench_rl.attacks.base import Attack
-from robustbench_rl.attacks.gradient import SignAttack
+from robustbench_rl.attacks.episode import EpisodeAttack
+from robustbench_rl.attacks.lookahead import Lookahead
 from robustbench_rl.attacks.noise import UniformNoise
 from robustbench_rl.attacks.options import AttackOptions, Entry, bundled_suites, read_suite, split_options
+from robustbench_rl.attacks.pgd import PGD, RI_FGSM_STEP
 from robustbench_rl.attacks.restarts import lowest_scored_action
 from robustbench_rl.attacks.square import Square
-from robustbench_rl.attacks.steering import Lookahead, Steer
+from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.errors import UsageError, unknown
 
-_RI_FGSM = SignAttack(steps=1, step_size=RI_FGSM_STEP, relative=False, clean_start=False)
+AnyAttack = Attack | EpisodeAttack
+
+_RI_FGSM = PGD(steps=1, step_size=RI_FGSM_STEP, relative=False, clean_start=False)
 
 ATTACKS: dict[str, Any] = {
-    "fgsm": SignAttack(steps=1, step_size=1.0),
-    "pgd": SignAttack(steps=30, step_size=0.1),
+    "fgsm": PGD(steps=1, step_size=1.0),
+    "pgd": PGD(steps=30, step_size=0.1),
     "ri-fgsm": _RI_FGSM,
     "ri-fgsm-multi": dataclasses.replace(_RI_FGSM, restarts=1000),
     "ri-fgsm-multi-t": dataclasses.replace(_RI_FGSM, restarts=1000, merit=lowest_scored_action),
     "random": UniformNoise(),
-    **APGD_ATTACKS,
+    "apgd-ce": APGD(goal=apgd.against_action),
+    "apgd-margin": APGD(goal=apgd.by_margin),
+    "apgd-t": APGD(goal=apgd.to_target, merit=lowest_scored_action),
+    "minbest": APGD(goal=apgd.against_action, clean_start=True),
+    "minq": APGD(goal=apgd.by_regret, clean_start=True, merit=lowest_scored_action),
     "square": Square(),
     "effect": Steer(),
     "lookahead": Lookahead(),
@@ -35,11 +44,11 @@ ATTACKS: dict[str, Any] = {
 
 class NamedAttack(NamedTuple):
     label: str  # as result files show it; includes each setting that is not the default
-    attack: Attack | Lookahead
+    attack: AnyAttack
     definition: dict[str, Any]  # changes whenever the same label would mean another attack
 
 
-def resolve_attacks(requests: Iterable[str | Attack], options: AttackOptions | None = None) -> list[NamedAttack]:
+def resolve_attacks(requests: Iterable[str | AnyAttack], options: AttackOptions | None = None) -> list[NamedAttack]:
     """Expand names, suites, suite files and factories. `options` go to each attack that has them."""
     overrides = options.plain() if options else {}
     found: dict[str, NamedAttack] = {}
@@ -56,8 +65,17 @@ def resolve_attacks(requests: Iterable[str | Attack], options: AttackOptions | N
     return list(found.values())
 
 
-def _expand(request: str | Attack) -> Iterator[Entry | NamedAttack]:
-    if isinstance(request, Attack):
+@cache
+def step_attack(request: str) -> Attack:
+    """One of ours by its name and settings, for an episode attack to use."""
+    attack = _built_in(Entry.parse(split_options(request), f"Attack {request}"), {}).attack
+    if not isinstance(attack, Attack):
+        raise UsageError(f"{request} attacks whole episodes, so a simulator cannot play it. Name one such as pgd.")
+    return attack
+
+
+def _expand(request: str | AnyAttack) -> Iterator[Entry | NamedAttack]:
+    if isinstance(request, AnyAttack):
         yield _own(request, type(request).__name__, {})
     elif request.lower().endswith(".toml"):
         yield from read_suite(Path(request)).attacks
@@ -65,8 +83,10 @@ def _expand(request: str | Attack) -> Iterator[Entry | NamedAttack]:
         yield from read_suite(suite).attacks
     elif factories.is_factory(request) and _normal(request.split(":")[0]) not in ATTACKS:
         made = factories.call_factory(request)
-        if not isinstance(made.value, Attack):
-            raise UsageError(f"{request} gave a {type(made.value).__name__}. It must be a robustbench_rl.Attack.")
+        if not isinstance(made.value, AnyAttack):
+            raise UsageError(
+                f"{request} gave a {type(made.value).__name__}. It must be a robustbench_rl.Attack or EpisodeAttack."
+            )
         yield _own(made.value, made.name, {"source": made.source_hash})
     elif request.lower() != "none":
         yield Entry.parse(split_options(request), f"Attack {request}")
@@ -89,7 +109,7 @@ def _built_in(entry: Entry, overrides: dict[str, Any]) -> NamedAttack:
     return NamedAttack(":".join([name, *changed]), dataclasses.replace(default, **values), values)
 
 
-def _own(attack: Attack, fallback_label: str, definition: dict[str, Any]) -> NamedAttack:
+def _own(attack: AnyAttack, fallback_label: str, definition: dict[str, Any]) -> NamedAttack:
     label = str(getattr(attack, "name", fallback_label))
     if _normal(label.split(":")[0]) in (*ATTACKS, *bundled_suites()):
         label = f"own-{label}"  # never to be mistaken for the benchmark's attack of that name

@@ -1,15 +1,22 @@
-"""Trying many starts for each observation in bounded memory, and stopping once none can do better."""
+"""Running a search from many starts in bounded memory, and stopping once no other start can do better."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from robustbench_rl.attacks.base import Victim
+from robustbench_rl.accel.early_exit import take_rows
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.victim import Victim, run_search
+from robustbench_rl.threat_model import Ball
 
-# Candidates alive at once.
-_BUDGET = {"cpu": 32, "cuda": 1024}
-_MOST_STARTS = 64  # of one row, so that fewer rows always need less memory
+_CANDIDATES_AT_ONCE = {"cpu": 32, "cuda": 1024}
+_STARTS_AT_ONCE = 64  # of one row, so that fewer rows always need less memory
+
+Merit = Callable[[Victim], Tensor]  # [B, A]: how much the attacker wants each action
 
 
 def any_other_action(victim: Victim) -> Tensor:
@@ -20,37 +27,62 @@ def lowest_scored_action(victim: Victim) -> Tensor:
     return -victim.clean_scores
 
 
+@dataclass(kw_only=True)
+class RestartedAttack(BuiltInAttack):
+    """Of all its starts, the earliest counts that leads to the action of highest merit."""
+
+    steps: int
+    restarts: int = 1
+    clean_start: bool  # whether the first start is the observation itself; all others are random
+    merit: Merit = any_other_action
+
+    def __post_init__(self) -> None:
+        self.deterministic = self.clean_start and self.restarts == 1
+        self.cost = self.steps * self.restarts**0.5  # most observations end early
+
+    @abstractmethod
+    def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
+        """Where each row's search ends. It must draw nothing, and never look at a tensor's values."""
+
+    def random_start(self, ball: Ball, uniform: Tensor) -> Tensor:
+        return ball.sample(uniform)
+
+    def start_count(self, victim: Victim) -> int:
+        return self.restarts
+
+    def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
+        if (count := self.start_count(victim)) == 1:
+            return self._search_from(range(1), victim, ball, rng)
+        merit, budget = self.merit(victim), _CANDIDATES_AT_ONCE[ball.centre.device.type]
+        ceiling = merit.masked_fill(~victim.possible, -torch.inf).amax(1)
+        best, best_merit = ball.centre.clone(), torch.full_like(ceiling, -torch.inf)
+        for starts in _chunks(count, min(budget, _STARTS_AT_ONCE)):
+            unfinished = (best_merit < ceiling).nonzero().squeeze(1)
+            if not len(unfinished):
+                break
+            for rows in unfinished.split(budget // len(starts)):
+                repeated = rows.repeat_interleave(len(starts))
+                victims = victim.rows(repeated)
+                tried = self._search_from(starts, victims, take_rows(ball, repeated), rng.rows(rows.tolist()))
+                actions = victims.scores(tried).argmax(1).view(len(rows), -1)
+                reached, winner = merit[rows].gather(1, actions).max(1)
+                better = reached > best_merit[rows]
+                best[rows[better]] = tried.unflatten(0, (len(rows), -1))[better, winner[better]]
+                best_merit[rows[better]] = reached[better]
+        return best
+
+    def _search_from(self, starts: range, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
+        """`victim` and `ball` repeat each of `rng`'s rows, once for each start."""
+        start = ball.centre
+        if not (self.clean_start and starts == range(1)):
+            start = self.random_start(ball, rng.uniform(len(starts), *start.shape[1:]).flatten(0, 1))
+        numbers = torch.arange(starts.start, starts.stop, device=start.device).repeat(len(start) // len(starts))
+        return run_search(repr(self), self.search, victim, ball, start, numbers)
+
+
 def _chunks(total: int, most: int) -> Iterator[range]:
     """Small at first, since weak agents fall to the first start."""
     start, size = 0, 1
     while start < total:
         yield range(start, min(start + size, total))
         start, size = start + size, min(4 * size, most)
-
-
-def best_of_restarts(
-    victim: Victim,
-    obs: Tensor,
-    restarts: int,
-    merit: Tensor,
-    candidates: Callable[[Tensor, range], Tensor],
-) -> Tensor:
-    """For each row, the earliest candidate that leads to the action of highest `merit` [B, A].
-
-    `candidates(rows, starts)` gives one observation for each row and start, rows outermost.
-    """
-    budget = _BUDGET[obs.device.type]
-    ceiling = merit.masked_fill(~victim.possible, -torch.inf).amax(1)
-    best, best_merit = obs.clone(), torch.full_like(ceiling, -torch.inf)
-    for starts in _chunks(restarts, min(budget, _MOST_STARTS)):
-        unfinished = (best_merit < ceiling).nonzero().squeeze(1)
-        if not len(unfinished):
-            break
-        for rows in unfinished.split(budget // len(starts)):
-            tried = candidates(rows, starts)
-            actions = victim.rows(rows.repeat_interleave(len(starts))).scores(tried).argmax(1)
-            reached, start = merit[rows].gather(1, actions.view(len(rows), -1)).max(1)
-            better = reached > best_merit[rows]
-            best[rows[better]] = tried.unflatten(0, (len(rows), -1))[better, start[better]]
-            best_merit[rows[better]] = reached[better]
-    return best

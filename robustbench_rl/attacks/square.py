@@ -5,23 +5,35 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.ascent import limits, per_row
-from robustbench_rl.attacks.base import Attack, Victim
+from robustbench_rl.attacks.base import BuiltInAttack, per_row
 from robustbench_rl.attacks.losses import margin
-from robustbench_rl.attacks.race import Race, run_race
+from robustbench_rl.attacks.victim import Victim, run_search_with_exits
+from robustbench_rl.threat_model import Ball
 
 Patch = tuple[EllipsisType, slice, slice]
 _FIRST_AREA = 0.3  # of the image, for the first patch
 _HALVINGS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # shares of the queries after which the area halves
 
 
+class _Walk(NamedTuple):
+    """Where each row's search stands. Points are images, between the ball's corners `low` and `high`."""
+
+    point: Tensor
+    margin: Tensor
+    low: Tensor
+    high: Tensor
+    wanted: Tensor  # [B, A]
+
+
 @dataclass
-class Square(Attack):
+class Square(BuiltInAttack):
     """Starts from stripes, and keeps each patch that does not lower the margin. A vector is one row of pixels."""
 
     steps: int = 100
@@ -31,29 +43,34 @@ class Square(Attack):
     def __post_init__(self) -> None:
         self.cost = self.steps / 3
 
-    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-        shape = tuple(obs.shape[1:]) if obs.ndim == 4 else (1, 1, obs[0].numel())
-        stripes, patches = _draw(shape, self.steps, obs.device)
+    def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
+        obs = ball.centre
+        image_shape = tuple(obs.shape[1:]) if obs.ndim == 4 else (1, 1, obs[0].numel())
+        stripes, patches = _draw(image_shape, self.steps, obs.device)
         obs_shape = obs.shape[1:]
 
-        def search(victim: Victim, low: Tensor, high: Tensor, wanted: Tensor) -> Tensor:
-            race, point = Race(victim, low), high.where(stripes, low)
-            best = margin(victim.scores(point.view(-1, *obs_shape)), wanted)
-            for patch, bright in patches:
-                point, best, low, high, wanted = race.end(best > 0, point, point, best, low, high, wanted)
-                if not len(point):
-                    break
-                tried = point.clone()
-                tried[patch] = high[patch].where(bright, low[patch])
-                value = margin(race.victim.scores(tried.view(-1, *obs_shape)), wanted)
-                kept = value >= best  # on flat scores, a random walk
-                point[patch] = tried[patch].where(per_row(kept, point), point[patch])
-                best = value.where(kept, best)
-            return race.finish(point)
+        def margin_at(victim: Victim, image: Tensor, wanted: Tensor) -> Tensor:
+            return margin(victim.scores(image.view(-1, *obs_shape)), wanted)
 
-        effects, (low, high) = victim.effects, (limit.reshape(-1, *shape) for limit in limits(obs, eps))
+        def search(victim: Victim, ball: Ball, wanted: Tensor) -> Tensor:
+            low, high = ball.low.reshape(-1, *image_shape), ball.high.reshape(-1, *image_shape)
+            exits, start = EarlyExit(victim, low), high.where(stripes, low)
+            walk = _Walk(start, margin_at(victim, start, wanted), low, high, wanted)
+            for patch, bright in patches:
+                walk = exits.stop(walk.margin > 0, walk.point, walk)
+                if exits.all_stopped:
+                    break
+                tried = walk.point.clone()
+                tried[patch] = walk.high[patch].where(bright, walk.low[patch])
+                tried_margin = margin_at(exits.victim, tried, walk.wanted)
+                kept = tried_margin >= walk.margin  # on flat scores, a random walk
+                walk.point[patch] = tried[patch].where(per_row(kept, tried), walk.point[patch])
+                walk = walk._replace(margin=tried_margin.where(kept, walk.margin))
+            return exits.finish(walk.point)
+
+        effects = victim.effects
         wanted = effects != effects[victim.action][:, None]
-        return run_race(victim, "square", self.steps, search, low, high, wanted).view_as(obs)
+        return run_search_with_exits("square", self.steps, search, victim, ball, wanted).view_as(obs)
 
 
 @lru_cache(maxsize=4)

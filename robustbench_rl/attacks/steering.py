@@ -1,29 +1,55 @@
-"""Attacks that aim at what an action does, since a flip between actions with one effect changes nothing."""
+"""An attack that aims at what an action does, since a flip between actions with one effect changes nothing."""
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from robustbench_rl.accel.cuda_graphs import in_a_graph
+from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.graphs import in_a_graph
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import acts_greedily
-from robustbench_rl.attacks.ascent import limits, per_row
-from robustbench_rl.attacks.base import Attack, Victim
+from robustbench_rl.attacks.base import BuiltInAttack, per_row
+from robustbench_rl.attacks.bpda import BPDA
 from robustbench_rl.attacks.losses import margin
-from robustbench_rl.attacks.race import Race, run_race
-from robustbench_rl.attacks.unmasking import Unmasked
+from robustbench_rl.attacks.victim import Victim, policy_behind, run_search_with_exits
+from robustbench_rl.threat_model import Ball
 
 _FIRST_STEP, _LAST_STEP = 1.5, 0.2  # in eps
 _MOMENTUM = 0.5
 
 
+class _Ascent(NamedTuple):
+    """Where each row's search stands. Its margin is the lead of the best wanted action over all others."""
+
+    ball: Ball
+    wanted: Tensor  # [B, A]
+    point: Tensor
+    velocity: Tensor
+    best: Tensor
+    best_margin: Tensor
+
+    def keeping_the_best(self, point_margin: Tensor) -> "_Ascent":
+        better = point_margin >= self.best_margin
+        best = self.point.where(per_row(better, self.point), self.best)
+        return self._replace(best=best, best_margin=point_margin.where(better, self.best_margin))
+
+    def stepped(self, gradient: Tensor, share_of_eps: float) -> "_Ascent":
+        velocity = gradient.add(self.velocity, alpha=_MOMENTUM)
+        point = self.ball.steepest_step(self.point, velocity, share_of_eps * self.ball.radius)
+        return self._replace(point=point, velocity=velocity)
+
+
 @dataclass
-class Steer(Attack):
-    """Towards the actions with the effect `target`, or without one, away from the clean action's effect."""
+class Steer(BuiltInAttack):
+    """Sign steps with momentum (Dong et al., 2018) and a shrinking size.
+
+    They lead towards the actions with the effect `target`, or without one, away from the clean action's effect.
+    """
 
     steps: int = 20
     target: int | None = None
@@ -32,75 +58,58 @@ class Steer(Attack):
     def __post_init__(self) -> None:
         self.cost = self.steps
 
-    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
+    def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
+        # Where the best score is the action, reaching the target is all that matters.
+        stops_at_target = self.target is not None and acts_greedily(policy_behind(victim))
+        # Noise wakes units that the clean observation leaves dead. It is always the same, so outcomes can be cached.
+        uniform = torch.rand(ball.centre.shape[1:], generator=torch.Generator().manual_seed(0))
+        start = ball.sample(uniform.to(ball.centre.device))
+        search, key = partial(self._search, stops_at_target), ("steer", stops_at_target)
+        return run_search_with_exits(key, self.steps, search, victim, ball, start, self._wanted_actions(victim))
+
+    def _wanted_actions(self, victim: Victim) -> Tensor:
         effects = victim.effects
         if self.target is None:
-            wanted = effects != effects[victim.action][:, None]
-        else:
-            wanted = (effects == self.target).expand(len(obs), -1)
-        # Where the best score is the action, reaching the target is all that matters.
-        settles = self.target is not None and acts_greedily(victim._runner.policy)
-        # Noise wakes units that the clean observation leaves dead. It is always the same, so outcomes can be cached.
-        noise = torch.rand(obs.shape[1:], generator=torch.Generator().manual_seed(0)).to(obs.device)
-        start, search = obs + eps * (2 * noise - 1), partial(self._search, settles)
-        return run_race(victim, ("steer", settles), self.steps, search, obs, eps, start, wanted)
+            return effects != effects[victim.action][:, None]
+        return (effects == self.target).expand(len(victim.clean_scores), -1)
 
-    def _search(self, settles: bool, victim: Victim, obs: Tensor, eps: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
-        race, lead, (low, high) = Race(victim, obs), margin(victim.clean_scores, wanted), limits(obs, eps)
-        state = (obs, lead, start.clamp(low, high), torch.zeros_like(obs), low, high, eps, wanted)
-        left = race.end(lead > 0, obs, *state) if settles else state
-        for size in [*np.geomspace(_FIRST_STEP, _LAST_STEP, self.steps).tolist(), None]:
-            answer, lead, point, direction, low, high, eps, wanted = left
-            if not len(point):
+    def _search(self, stops_at_target: bool, victim: Victim, ball: Ball, start: Tensor, wanted: Tensor) -> Tensor:
+        obs, exits = ball.centre, EarlyExit(victim, ball.centre)
+        ascent = _Ascent(
+            ball, wanted, ball.project(start), torch.zeros_like(obs), obs, margin(victim.clean_scores, wanted)
+        )
+        if stops_at_target:
+            ascent = exits.stop(ascent.best_margin > 0, obs, ascent)
+        for share_of_eps in np.geomspace(_FIRST_STEP, _LAST_STEP, self.steps).tolist():
+            if exits.all_stopped:
                 break
-            scores, slope = (race.victim.scores(point), None) if size is None else _slope(race.victim, point, wanted)
-            value = margin(scores, wanted)
-            better = value >= lead
-            answer, lead = point.where(per_row(better, point), answer), value.where(better, lead)
-            if slope is None or size is None:
-                break
-            direction = slope.add_(direction, alpha=_MOMENTUM)
-            ahead = torch.addcmul(point, direction.sign(), size * eps).clamp_(low, high)
-            state = (answer, lead, ahead, direction, low, high, eps, wanted)
-            left = race.end(_reached(race.victim, point, wanted, value > 0), point, *state) if settles else state
-        return race.finish(answer)
+            point = ascent.point
+            point_margin, gradient = _margin_and_gradient(exits.victim, point, ascent.wanted)
+            ascent = ascent.keeping_the_best(point_margin).stepped(gradient, share_of_eps)
+            if stops_at_target:
+                ascent = exits.stop(_confirmed(exits.victim, point, ascent.wanted, point_margin > 0), point, ascent)
+        if not exits.all_stopped:
+            ascent = ascent.keeping_the_best(margin(exits.victim.scores(ascent.point), ascent.wanted))
+        return exits.finish(ascent.best)
 
 
-def _slope(victim: Victim, point: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores, and the margin's gradient with its largest entry scaled to 1."""
-    scores, slope = victim._scores_and_gradient(point, lambda z: margin(z, wanted))
-    if not card_network(victim._runner.policy) and len(flat := (~slope.flatten(1).any(1)).nonzero().squeeze(1)):
-        with Unmasked():
-            slope[flat] = victim.rows(flat).gradient(point[flat], lambda z: margin(z, wanted[flat]))
-    largest = slope.abs().flatten(1).amax(1)
-    return scores, slope / per_row(largest.where(largest > 0, 1), slope)
+def _margin_and_gradient(victim: Victim, point: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's gradient has its largest entry scaled to 1."""
+    scores, gradient = victim.scores_and_gradient(point, partial(margin, wanted=wanted))
+    if not card_network(policy_behind(victim)):  # our own layers hide no gradient
+        masked = (~gradient.flatten(1).any(1)).nonzero().squeeze(1)
+        if len(masked):
+            with BPDA():
+                gradient[masked] = victim.rows(masked).gradient(point[masked], partial(margin, wanted=wanted[masked]))
+    largest = gradient.abs().flatten(1).amax(1)
+    return margin(scores, wanted), gradient / per_row(largest.where(largest > 0, 1), gradient)
 
 
-def _reached(victim: Victim, point: Tensor, wanted: Tensor, seems: Tensor) -> Tensor:
-    """`seems`, confirmed in float32."""
+def _confirmed(victim: Victim, point: Tensor, wanted: Tensor, seems_reached: Tensor) -> Tensor:
+    """The search may be in bfloat16, so a target counts as reached only if it is in float32 too."""
     if in_a_graph():
-        return seems & (margin(victim.scores(point), wanted) > 0)
-    done = seems.clone()
-    if len(rows := seems.nonzero().squeeze(1)):
-        done[rows] = margin(victim.rows(rows).scores(point[rows]), wanted[rows]) > 0
-    return done
-
-
-@dataclass
-class Lookahead:
-    """An attack on the return. Every few steps it tries each way to steer in a copy of the game, and keeps the worst.
-
-    It needs the game, so evaluation/lookahead.py plays it.
-    """
-
-    steps: int = 8
-    horizon: int = 16
-    needs_gradients = True
-
-    @property
-    def cost(self) -> float:
-        return 5.0 * self.steps + 30  # several strategies, each stepping the game
-
-    def strategies(self, effects: int) -> list[Attack | None]:
-        """In order of preference, for when their consequences are alike. None leaves the agent alone."""
-        return [Steer(self.steps), *(Steer(self.steps, target) for target in range(effects)), None]
+        return seems_reached & (margin(victim.scores(point), wanted) > 0)
+    reached = seems_reached.clone()
+    if len(rows := seems_reached.nonzero().squeeze(1)):
+        reached[rows] = margin(victim.rows(rows).scores(point[rows]), wanted[rows]) > 0
+    return reached

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents.policy import decision_module
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.agents.tiles import Tiles
 from robustbench_rl.bounds.backends import interval_bounds, own_bounds
-from robustbench_rl.bounds.interval import Bounds, Interval, box
+from robustbench_rl.bounds.interval import Bounds, Interval
 from robustbench_rl.bounds.lirpa import LirpaBounds
+from robustbench_rl.threat_model import Ball
 
 LIRPA_METHODS = {"lirpa-ibp": "IBP", "crown-ibp": "CROWN-IBP", "crown": "CROWN"}
 # Bounds and networks both round. A gap counts as proved only beyond this share of the scores' size.
@@ -30,15 +31,17 @@ class Certifier:
             self.bounds = (interval_bounds if backend else own_bounds)(module, runner.sample)
         self._leads: Callable[..., Tensor] = partial(_least_leads, self.bounds.gaps)
         if isinstance(self.bounds, LirpaBounds):
-            self._tiles = Tiles((1,))  # CROWN needs gigabytes for a batch
+            self._batch_sizes = FixedBatchSizes((1,))  # CROWN needs gigabytes for a batch
         else:
-            self._leads = runner.replayed("interval bounds", self._leads)
+            self._leads = runner.as_graph("interval bounds", self._leads)
             with torch.no_grad():
-                self._tiles = Tiles.probe(lambda obs: self.bounds.gaps(box(obs, 0.01)).lower, runner.sample)
+                self._batch_sizes = FixedBatchSizes.probe(
+                    lambda obs: self.bounds.gaps(Interval.around(obs, 0.01)).lower, runner.sample
+                )
 
-    def possible(self, obs: Tensor, scores: Tensor, eps: Tensor | float) -> Tensor:
-        """[B, A]: False for each action that some other action beats everywhere within `eps` of `obs`."""
-        lead = self._tiles.map(self._leads, *box(obs, eps))
+    def possible(self, ball: Ball, scores: Tensor) -> Tensor:
+        """[B, A]: False for each action that some other action beats everywhere in the ball."""
+        lead = self._batch_sizes.map(self._leads, *Interval.enclosing(ball))
         margin = ROUNDING_MARGIN * (1 + scores.abs().amax(1))
         return ~(lead > margin[:, None, None]).any(1)
 

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.networks.layers import Centre, Conv, Gate, MeanOverQuantiles, Quantiles, Residual, convolve
+from robustbench_rl.networks.layers import Centre, Gate, MeanOverQuantiles, Quantiles, Residual
+from robustbench_rl.networks.space_to_depth import Conv, convolve
+from robustbench_rl.threat_model import Ball
 
 
 class Interval(NamedTuple):
@@ -21,14 +23,13 @@ class Interval(NamedTuple):
     def around(cls, centre: Tensor, radius: Tensor | float) -> "Interval":
         return cls(centre - radius, centre + radius)
 
+    @classmethod
+    def enclosing(cls, ball: Ball) -> "Interval":
+        return cls(ball.low, ball.high)
+
     def centre_and_radius(self) -> tuple[Tensor, Tensor]:
         centre = torch.lerp(self.lower, self.upper, 0.5)
         return centre, self.upper - centre
-
-
-def box(obs: Tensor, eps: Tensor | float) -> Interval:
-    """All that an attacker can show in place of `obs`. `eps` is on the [0, 1] scale."""
-    return Interval((obs - eps).clamp_(min=0), (obs + eps).clamp_(max=1))
 
 
 def score_bounds(layers: Iterable[nn.Module], region: Interval) -> Interval:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.bounds.interval import Bounds, Interval, box, refuse_hooks, score_bounds, sharing_weights
+from robustbench_rl.bounds.interval import Bounds, Interval, refuse_hooks, score_bounds, sharing_weights
 from robustbench_rl.bounds.lirpa_compat import auto_lirpa
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.networks.layers import Centre, Conv, Gate
+from robustbench_rl.networks.layers import Centre, Gate
+from robustbench_rl.networks.space_to_depth import Conv
 
 
 class LirpaBounds(Bounds):
@@ -32,7 +33,7 @@ class LirpaBounds(Bounds):
             with warnings.catch_warnings(), torch.no_grad():
                 warnings.simplefilter("ignore")
                 self._actions = module(example).shape[1]
-                self.gaps(box(example, 1 / 255))
+                self.gaps(Interval.around(example, 0.004))
         except Exception as error:  # the library has no error type of its own
             raise UnsupportedError(
                 f"auto_LiRPA's {method} cannot bound this network ({type(error).__name__}: {error})."

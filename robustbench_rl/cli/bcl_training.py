@@ -7,6 +7,7 @@ from robustbench_rl.cli.aliases import on_procgen
 from robustbench_rl.cli.flags import Arguments
 from robustbench_rl.eps import parse_eps
 from robustbench_rl.errors import UsageError
+from robustbench_rl.threat_model import PIXEL_MAX
 from robustbench_rl.training.manifest import stored_format
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def _set_eps(arguments: Arguments) -> None:
         raise UsageError("--eps and the increment both set where the ramp ends. Give only one.")
     if "eps" not in arguments and (increment is not None or arguments.keys() & {"eps_start", "robust"}):
         # They write 1/255 as 3.92e-3.
-        step = 1 if increment is None else round(increment * 255, 2)
+        step = 1 if increment is None else round(increment * PIXEL_MAX, 2)
         arguments["eps"] = parse_eps(arguments.get("eps_start", 0)) + step
         arguments.setdefault("robust", "at")
 

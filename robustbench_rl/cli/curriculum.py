@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from robustbench_rl.cli.flags import Arguments, Parser
-from robustbench_rl.curriculum.recipe import Machine, Schedule, bundled_recipes
+from robustbench_rl.curriculum.recipe import CurriculumMachine, Schedule, bundled_recipes
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.options import LoadOptions
 
@@ -21,7 +21,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("--robust", metavar="X", help="Another name for --loss, as in train.")
     parser.add_record("the curriculum (these override the recipe)", Schedule, defaults=False)
     parser.add_record("loading the parent", LoadOptions)
-    parser.add_record("the machine", Machine)
+    parser.add_record("the machine", CurriculumMachine)
 
 
 def run(arguments: Arguments) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 
+from robustbench_rl.accel.allocator import keep_freed_memory
 from robustbench_rl.cli import certify, compare, curriculum, evaluate, leaderboard, models, train, watch
 from robustbench_rl.cli.flags import Parser
 from robustbench_rl.errors import RunError, UsageError, unknown
-from robustbench_rl.memory import keep_freed_memory
 
 PROGRAM = "robustbench-rl"
 COMMANDS = {

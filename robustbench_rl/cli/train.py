@@ -5,9 +5,10 @@ from pathlib import Path
 from robustbench_rl.cli import aliases, bcl_training
 from robustbench_rl.cli.flags import Arguments, Parser
 from robustbench_rl.command_lines import check_command
-from robustbench_rl.training.agent_settings import AGENTS, LEARNER_SETTINGS
-from robustbench_rl.training.options import Machine, training_recipes
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.defences.registry import DEFENCES
+from robustbench_rl.training.settings.learners import AGENTS, LEARNER_SETTINGS
+from robustbench_rl.training.settings.options import TrainingMachine, training_recipes
+from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.zoo.options import LoadOptions
 
 
@@ -31,11 +32,11 @@ def configure(parser: Parser) -> None:
         "--robust",
         nargs="?",
         const="at",
-        metavar="{at,radial,distill,file.py:Defence}",
+        metavar="{" + ",".join(DEFENCES) + ",file.py:Defence}",
         help=Settings.model_fields["robust"].description,
     )
     parser.add_record("the game", LoadOptions)
-    parser.add_record("the machine", Machine)
+    parser.add_record("the machine", TrainingMachine)
     parser.add_record(
         "all learners (defaults depend on the game; train.json records them)",
         Settings,
@@ -49,8 +50,8 @@ def configure(parser: Parser) -> None:
 
 def run(arguments: Arguments) -> None:
     from robustbench_rl.training.estimate import duration, training_seconds
+    from robustbench_rl.training.hardening.verdict import Verdict
     from robustbench_rl.training.request import prepare_run
-    from robustbench_rl.training.verdict import Verdict
 
     dry_run, used = arguments.pop("dry_run", False), aliases.translate(arguments, "train")
     bcl_training.complete(arguments, used)

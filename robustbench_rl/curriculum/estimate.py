@@ -3,7 +3,7 @@
 import math
 import time
 
-from robustbench_rl.curriculum.plan import Plan
+from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.devices import count_cores
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation.selection import selection_episodes
@@ -12,7 +12,7 @@ from robustbench_rl.training.estimate import duration, training_seconds
 _TIMED_EPISODES, _TIMED_STEPS = 8, 12
 
 
-def describe_time(plan: Plan) -> str:
+def describe_time(plan: CurriculumPlan) -> str:
     """From timing a few updates of each stage, and a few attacked steps."""
     if plan.machine.cluster:
         return "The time depends on the cluster's machines, which a dry run does not use."
@@ -31,7 +31,7 @@ def describe_time(plan: Plan) -> str:
     return f"Here it may take {duration(usual)} if each phase passes at once, and at most about {duration(most)}."
 
 
-def _scoring_seconds(plan: Plan) -> float:
+def _scoring_seconds(plan: CurriculumPlan) -> float:
     """Of one attacked score. Frames that are met again, or certified, make the real one quicker."""
     seeds, env = plan.seeds[:_TIMED_EPISODES], describe(plan.parent.env)
 

@@ -10,21 +10,22 @@ import torch
 
 from robustbench_rl import seeds
 from robustbench_rl.curriculum.loop import Phase
-from robustbench_rl.curriculum.recipe import Machine, Recipe
+from robustbench_rl.curriculum.recipe import CurriculumMachine, Recipe
 from robustbench_rl.curriculum.variants import Stage
 from robustbench_rl.evaluation.jobs import Method
 from robustbench_rl.evaluation.selection import distinct_starts
-from robustbench_rl.training.agent_settings import LEARNER_SETTINGS
 from robustbench_rl.training.defences.base import Defence
+from robustbench_rl.training.defences.registry import own_learner
 from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.settings.learners import LEARNER_SETTINGS
+from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.zoo.model import Model
 
 _FIXED_PHASE_STEPS = 50_000  # of distillation, and of every phase in format 1
 
 
 @dataclass(frozen=True)
-class Plan:
+class CurriculumPlan:
     recipe: Recipe
     parent: Model
     agent: str
@@ -33,7 +34,7 @@ class Plan:
     defence: Defence | None  # the user's own
     folder: Path
     command: str  # for the cards
-    machine: Machine
+    machine: CurriculumMachine
     device: torch.device
 
     @cached_property
@@ -45,13 +46,14 @@ class Plan:
     def settings(self, phase: Phase, run: int) -> Settings:
         recipe = self.recipe
         chosen: dict[str, Any] = {}
+        learner = own_learner(phase.loss)
         if recipe.format == 1 and (self.agent, phase.loss) == ("dqn", "at") and recipe.variant in ("at", "ncl"):
             chosen |= {"kappa": 1.0, "kappa_end": 0.5}
-        if recipe.format == 1 or phase.loss == "distill":
+        if recipe.format == 1 or learner:
             chosen |= {"steps": _FIXED_PHASE_STEPS}
         shared = recipe.train
-        if phase.loss == "distill":  # a learner of its own, to which the agent's settings mean nothing
-            foreign = LEARNER_SETTINGS[self.agent].model_fields.keys() - LEARNER_SETTINGS["distill"].model_fields.keys()
+        if learner:  # the agent's settings mean nothing to it
+            foreign = LEARNER_SETTINGS[self.agent].model_fields.keys() - LEARNER_SETTINGS[learner].model_fields.keys()
             shared = {key: value for key, value in shared.items() if key not in {*foreign, "anchor", "pace", "guard"}}
         chosen |= shared
         chosen |= {"steps": recipe.phase_steps} if recipe.phase_steps else {}

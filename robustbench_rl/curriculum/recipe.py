@@ -12,7 +12,8 @@ from robustbench_rl.eps import Eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.settings import Hardware
 from robustbench_rl.schema import Record, bundled_files, read_recipe
-from robustbench_rl.training.settings import BUILT_IN_LOSSES, Robust
+from robustbench_rl.training.defences.registry import DEFENCES, adds_to_standard_loss
+from robustbench_rl.training.settings.shared import Robust
 
 RECIPE_FORMAT = 2  # of curriculum.json too. Format 2 has the anchored defaults of training, and a wider grid.
 _WIDE_INCREMENT = 5  # the pacing takes the small steps
@@ -20,7 +21,7 @@ Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at"
 _SET_BY_THE_CURRICULUM = ("robust", "eps", "eps_start", "seed")
 
 
-class Machine(Hardware):
+class CurriculumMachine(Hardware):
     tensorboard: bool = False
     """Also write each run's learning curve for TensorBoard."""
 
@@ -110,13 +111,13 @@ class Recipe(Schedule):
             return recipe
         without_steps = {  # the flag is for every kind of phase, whatever the recipe gives each
             name: {key: value for key, value in getattr(recipe, name, {}).items() if key != "steps"}
-            for name in BUILT_IN_LOSSES
+            for name in DEFENCES.keys() & cls.model_fields.keys()
         }
         return recipe.model_copy(update=without_steps)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.loss in ("none", "distill"):
+        if not adds_to_standard_loss(self.loss):
             raise ValueError(f"loss must be at, radial or file.py:Defence, not {self.loss}.")
         for before, after in pairwise(self.grid):
             if after <= before:

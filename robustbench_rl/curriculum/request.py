@@ -6,36 +6,38 @@ from typing import Any
 
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.command_lines import command_line
-from robustbench_rl.curriculum.plan import Plan
-from robustbench_rl.curriculum.recipe import RECIPE_FORMAT, Machine, Recipe, bundled_recipes, recipe_values
+from robustbench_rl.curriculum.plan import CurriculumPlan
+from robustbench_rl.curriculum.recipe import RECIPE_FORMAT, CurriculumMachine, Recipe, bundled_recipes, recipe_values
 from robustbench_rl.curriculum.run import MANIFEST
 from robustbench_rl.curriculum.variants import stages_of
 from robustbench_rl.devices import choose_device
 from robustbench_rl.envs.names import game
 from robustbench_rl.eps import parse_typed_eps
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.jobs import Method, UnderAttack, UnderBounds
+from robustbench_rl.evaluation.jobs import Method
+from robustbench_rl.evaluation.under_attack import under_attack
+from robustbench_rl.evaluation.under_bounds import UnderBounds
 from robustbench_rl.files import read_json
 from robustbench_rl.leaderboard.columns import GREEDY_WORST_CASE
 from robustbench_rl.schema import take
 from robustbench_rl.training.curves import require_tensorboard
-from robustbench_rl.training.defences.registry import resolve_defence
+from robustbench_rl.training.defences.own import resolve_defence
+from robustbench_rl.training.defences.registry import DEFENCES
 from robustbench_rl.training.parents import agent_for, parent_network
-from robustbench_rl.training.settings import BUILT_IN_LOSSES
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.options import LoadOptions
 
 Values = dict[str, Any]
 
 
-def make_plan(arguments: Mapping[str, Any]) -> Plan:
+def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     """`arguments` are the flags of `curriculum`, with underscores. They win over the recipe."""
     flags = dict(arguments)
     out, reference = (str(flags.pop(key)) if key in flags else None for key in ("out", "recipe"))
     if "eps" in flags:
         parse_typed_eps(flags["eps"])
     options = LoadOptions.parse(take(flags, LoadOptions), "Settings")
-    machine = Machine.parse(take(flags, Machine), "Settings")
+    machine = CurriculumMachine.parse(take(flags, CurriculumMachine), "Settings")
     if machine.tensorboard:
         require_tensorboard()
     device = choose_device(machine.device, elsewhere=bool(machine.cluster))
@@ -73,8 +75,10 @@ def make_plan(arguments: Mapping[str, Any]) -> Plan:
     named |= {"loss": loss.flag} if "loss" in flags else {}
     folder = Path(out or "")
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
-    plan = Plan(recipe, parent, agent, stages_of(recipe), _methods(recipe), loss.own, folder, command, machine, device)
-    for name in BUILT_IN_LOSSES:  # so that a misspelt key is refused now, not hours later
+    plan = CurriculumPlan(
+        recipe, parent, agent, stages_of(recipe), _methods(recipe), loss.own, folder, command, machine, device
+    )
+    for name in DEFENCES:  # so that a misspelt key is refused now, not hours later
         plan.typical_settings(name)
     return plan
 
@@ -99,7 +103,7 @@ def _as_stored(folder: Path, values: Values) -> Values:
 
 def _methods(recipe: Recipe) -> list[Method]:
     names = [name for name in recipe.score.attacks if name != GREEDY_WORST_CASE]
-    methods: list[Method] = [UnderAttack(named.label, named.attack) for named in resolve_attacks(names)]
+    methods: list[Method] = [under_attack(named.label, named.attack) for named in resolve_attacks(names)]
     if GREEDY_WORST_CASE in recipe.score.attacks:
         methods.append(UnderBounds(GREEDY_WORST_CASE, "interval", worst=True))
     if not methods:

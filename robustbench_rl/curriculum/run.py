@@ -9,7 +9,7 @@ import torch
 
 from robustbench_rl.curriculum import report
 from robustbench_rl.curriculum.loop import PARENT, Curriculum
-from robustbench_rl.curriculum.plan import Plan
+from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.curriculum.recipe import RECIPE_FORMAT
 from robustbench_rl.curriculum.trainer import FolderTrainer
 from robustbench_rl.devices import choose_device
@@ -18,8 +18,9 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.blind import blind_returns, noise
 from robustbench_rl.files import claim_folder, read_json, write_json
 from robustbench_rl.schema import differences
+from robustbench_rl.training.defences.registry import adds_to_standard_loss, worst_case_from
+from robustbench_rl.training.hardening.verdict import Verdict, warn_if_undefended, warn_of_blind_parent
 from robustbench_rl.training.parents import parent_network
-from robustbench_rl.training.verdict import Verdict, warn_if_undefended, warn_of_blind_parent
 from robustbench_rl.workers.choice import open_pool
 from robustbench_rl.zoo.saving import save_model
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 MANIFEST = "curriculum.json"
 
 
-def follow_plan(plan: Plan, show_progress: bool) -> Curriculum:
+def follow_plan(plan: CurriculumPlan, show_progress: bool) -> Curriculum:
     recipe, folder, machine = plan.recipe, plan.folder, plan.machine
     with open_pool(plan.device, machine.workers, machine.cluster) as pool, claim_folder(folder, MANIFEST):
         _record_request(plan, folder)
@@ -64,12 +65,14 @@ def follow_plan(plan: Plan, show_progress: bool) -> Curriculum:
     return curriculum
 
 
-def check_presumption(plan: Plan) -> None:
+def check_presumption(plan: CurriculumPlan) -> None:
     """The paper starts RADIAL phases, and any curriculum above eps 0, from a RADIAL agent."""
     first = plan.stages[0].loss
-    if plan.recipe.start and first != "distill":
+    if plan.recipe.start and adds_to_standard_loss(first):
         warn_if_undefended(plan.parent, f"This recipe starts at eps {plan.recipe.start:g}, which", torch.device("cpu"))
-    elif first == "radial" and not plan.typical_settings(first).anchor:
+    elif (
+        worst_case_from(first) == "bounds" and adds_to_standard_loss(first) and not plan.typical_settings(first).anchor
+    ):
         warn_if_undefended(plan.parent, "This recipe has no anchor, and so", torch.device("cpu"))
 
 
@@ -79,15 +82,10 @@ def _check_worker(folder: Path, device: torch.device) -> None:
         raise UsageError(f"The workers cannot see {folder}. Put --out on a disk that they share, at the same path.")
 
 
-def _record_request(plan: Plan, folder: Path) -> None:
+def _record_request(plan: CurriculumPlan, folder: Path) -> None:
     recipe = plan.recipe.plain()
-    for key in (
-        "format",
-        "description",
-        "from",
-        "env",
-        "agent",
-    ):  # how the parent is named does not matter; what it is does
+    # How the parent is named does not matter; what it is does.
+    for key in ("format", "description", "from", "env", "agent"):
         recipe.pop(key, None)
     request = {
         "format": plan.recipe.format,

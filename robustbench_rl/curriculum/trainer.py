@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm
 
 from robustbench_rl.curriculum.loop import PARENT, Phase
-from robustbench_rl.curriculum.plan import Plan
+from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.eps import format_eps
 from robustbench_rl.errors import DivergedError
 from robustbench_rl.evaluation.jobs import Method
@@ -57,7 +57,7 @@ def run_name(phase: int, run: int) -> str:
 class FolderTrainer:
     """A model's name is the path of its training run within the curriculum's folder."""
 
-    def __init__(self, plan: Plan, workers: Pool, show_progress: bool) -> None:
+    def __init__(self, plan: CurriculumPlan, workers: Pool, show_progress: bool) -> None:
         self._plan, self._folder = plan, plan.folder
         self._workers, self._show_progress = workers, show_progress
         self.width = workers.count

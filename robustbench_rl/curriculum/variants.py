@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from robustbench_rl.curriculum.recipe import Recipe
-from robustbench_rl.training.settings import BUILT_IN_LOSSES
+from robustbench_rl.training.defences.registry import DEFENCES, adds_to_standard_loss
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ VARIANTS = {
 def stages_of(recipe: Recipe) -> list[Stage]:
     """The variant's stages, with the recipe's grid and overrides."""
     stages, grid = [], recipe.eps_grid()
-    own = recipe.loss not in BUILT_IN_LOSSES
+    own = recipe.loss not in DEFENCES
     for position, stage in enumerate(VARIANTS[recipe.variant], start=1):
         hands_over = position < len(VARIANTS[recipe.variant])
         limit = recipe.switch_at if hands_over and recipe.switch_at is not None else recipe.target
@@ -42,7 +42,9 @@ def stages_of(recipe: Recipe) -> list[Stage]:
         stages.append(
             replace(
                 stage,
-                loss=recipe.loss if recipe.variant == "ncl" or (own and stage.loss != "distill") else stage.loss,
+                loss=recipe.loss
+                if recipe.variant == "ncl" or (own and adds_to_standard_loss(stage.loss))
+                else stage.loss,
                 k=k,
                 k_min=recipe.k_min or (k if stage.k_min == stage.k > 1 else stage.k_min),
                 skip=not stage.direct and (stage.skip if recipe.skip is None else recipe.skip),

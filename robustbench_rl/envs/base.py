@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from robustbench_rl.envs.action_space import Action, ActionSpace, Discrete
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.schema import Record
 
@@ -54,20 +55,24 @@ class Env(ABC):
     def __init__(self, spec: EnvSpec) -> None:
         self.spec = spec
 
+    @property
+    def action_space(self) -> ActionSpace:
+        return Discrete(self.actions)
+
     @abstractmethod
     def reset(self, seed: int) -> Observation: ...
 
     @abstractmethod
-    def step(self, action: int) -> Step: ...
+    def step(self, action: Action) -> Step: ...
 
-    def announce(self, action: int) -> None:  # noqa: B027  (most games are quick, and run here)
+    def announce(self, action: Action) -> None:  # noqa: B027  (most games are quick, and run here)
         """Promise that `step(action)` is the next call. A game that runs elsewhere starts on it at once."""
 
     def start_key(self, seed: int) -> Hashable:
         """Seeds with equal keys give the same game, so a deterministic run need play only one."""
         return seed
 
-    def action_name(self, action: int) -> str:
+    def action_name(self, action: Action) -> str:
         return self.action_names[action] if self.action_names else f"action {action}"
 
     def upright(self, obs: NDArray[np.uint8]) -> NDArray[np.uint8]:

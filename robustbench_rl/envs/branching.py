@@ -1,13 +1,15 @@
 """An episode in which several futures can be tried before one is kept."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from robustbench_rl.envs.action_space import Action, ActionSpace
 from robustbench_rl.envs.base import Env, Observation, Step
 from robustbench_rl.errors import UsageError
 
-Path = tuple[int, ...]  # actions since the last `keep`
+Branch = tuple[Action, ...]  # actions since the last `keep`
 
 
 class Branching(Env):
@@ -15,51 +17,64 @@ class Branching(Env):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env.spec)
-        self._env, self.replays = env, not env.has_snapshots
+        self._env = env
+
+    @property
+    def action_space(self) -> ActionSpace:
+        return self._env.action_space
 
     def reset(self, seed: int) -> Observation:
         obs = self._env.reset(seed)
-        self._seed, self._kept = seed, list[int]()
-        self._tried: dict[Path, tuple[Step, Any]] = {(): self._with_snapshot(Step(obs, 0.0, False))}
-        self._path: Path = ()
-        self._real: Path | None = ()  # where the game itself stands; None on an abandoned branch
+        self._seed, self._kept = seed, list[Action]()
+        self._tried: dict[Branch, tuple[Step, Any]] = {(): self._with_snapshot(Step(obs, 0.0, False))}
+        self._branch: Branch = ()
+        self._real: Branch | None = ()  # where the game itself stands; None if on no branch that is left
         return obs
 
-    def announce(self, action: int) -> None:
-        if (*self._path, action) not in self._tried:
-            self._go_to(self._path)
+    def announce(self, action: Action) -> None:
+        if (*self._branch, action) not in self._tried:
+            self._bring_game_to(self._branch)
             self._env.announce(action)
 
-    def step(self, action: int) -> Step:
-        before, self._path = self._path, (*self._path, action)
-        if self._path not in self._tried:
-            self._go_to(before)
-            self._tried[self._path], self._real = self._with_snapshot(self._env.step(action)), self._path
-        return self._tried[self._path][0]
+    def step(self, action: Action) -> Step:
+        before, self._branch = self._branch, (*self._branch, action)
+        if self._branch not in self._tried:
+            self._bring_game_to(before)
+            self._tried[self._branch], self._real = self._with_snapshot(self._env.step(action)), self._branch
+        return self._tried[self._branch][0]
 
-    def rewind(self) -> None:
-        self._path = ()
+    def go_back_to(self, actions: Sequence[Action]) -> None:
+        """Stand after these actions, counted from the start of the episode."""
+        kept = len(self._kept)
+        if list(actions[:kept]) != self._kept:
+            raise UsageError("An attack cannot go back to a trajectory that it has left behind.")
+        self._branch = tuple(actions[kept:])
 
-    def keep(self, path: Path) -> None:
-        """Go on from the end of a path that was tried, and forget the others."""
-        cut = len(path)
-        self._kept += path
-        self._tried = {key[cut:]: value for key, value in self._tried.items() if key[:cut] == path}
-        self._real = self._real[cut:] if self._real is not None and self._real[:cut] == path else None
-        self.rewind()
+    def keep(self) -> None:
+        """Forget every branch that does not go on from here."""
+        branch, cut = self._branch, len(self._branch)
+        self._kept += branch
+        self._tried = {key[cut:]: value for key, value in self._tried.items() if key[:cut] == branch}
+        self._real = self._real[cut:] if self._real is not None and self._real[:cut] == branch else None
+        self._branch = ()
+
+    def lend(self) -> Env:
+        """The game itself, for any use until the next step here."""
+        self._real = None
+        return self._env
 
     def _with_snapshot(self, step: Step) -> tuple[Step, Any]:
-        return step, None if self.replays else self._env.snapshot()
+        return step, self._env.snapshot() if self._env.has_snapshots else None
 
-    def _go_to(self, path: Path) -> None:
-        if self._real == path:
+    def _bring_game_to(self, branch: Branch) -> None:
+        if self._real == branch:
             return
-        (expected, snapshot), self._real = self._tried[path], path
-        if not self.replays:
+        (expected, snapshot), self._real = self._tried[branch], branch
+        if self._env.has_snapshots:
             self._env.restore(snapshot)
             return
         obs = self._env.reset(self._seed)
-        for action in (*self._kept, *path):
+        for action in (*self._kept, *branch):
             obs = self._env.step(action).obs
         if not np.array_equal(obs, expected.obs):
             raise UsageError(

@@ -5,9 +5,11 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.names import canonical, family
 from robustbench_rl.errors import UsageError
+from robustbench_rl.threat_model import ThreatModel
 
 # By name, so that a run imports only the emulator that it needs.
 FAMILIES = {
@@ -22,6 +24,8 @@ FAMILIES = {
 class EnvInfo(NamedTuple):
     spec: EnvSpec  # with its id in canonical form and its range filled in
     actions: int
+    action_space: ActionSpace
+    threat: ThreatModel
     obs_shape: tuple[int, ...]
     max_steps: int
     typical_steps: int
@@ -48,5 +52,15 @@ def describe(spec: EnvSpec) -> EnvInfo:
             raise UsageError(f"--obs-low and --obs-high are for vectors, and {spec.id} shows images.")
         if spec.effects is not None and len(spec.effects) != env.actions:
             raise UsageError(f"{spec.id} has {env.actions} actions, so `effects` must list {env.actions} numbers.")
-        sizes = env.actions, env.obs_shape, env.max_steps, env.typical_steps, env.new_frames, env.extra_inputs
-        return EnvInfo(env.spec, *sizes, in_bytes=env.reset(0).dtype == "uint8")
+        return EnvInfo(
+            spec=env.spec,
+            actions=env.actions,
+            action_space=env.action_space,
+            threat=ThreatModel(),
+            obs_shape=env.obs_shape,
+            max_steps=env.max_steps,
+            typical_steps=env.typical_steps,
+            new_frames=env.new_frames,
+            extra_inputs=env.extra_inputs,
+            in_bytes=env.reset(0).dtype == "uint8",
+        )

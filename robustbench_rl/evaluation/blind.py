@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from robustbench_rl import seeds
+from robustbench_rl.envs.action_space import Action
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.registry import make_env
 
@@ -21,7 +22,7 @@ def blind_returns(spec: EnvSpec, chosen: tuple[int, ...], max_steps: int) -> tup
     Where episodes are long, the best is chosen on the first few seeds.
     """
     with closing(make_env(spec)) as env:
-        played: dict[int | None, list[float]] = {action: [] for action in (None, *range(env.actions))}
+        played: dict[Action | None, list[float]] = {action: [] for action in (None, *env.action_space.constants())}
         steps = 0
         for seed in chosen:
             if steps > _TRIAL_STEPS:
@@ -41,12 +42,13 @@ def random_return(spec: EnvSpec, seed: int, max_steps: int) -> float:
         return _play(env, None, seed, max_steps)[0]
 
 
-def _play(env: Env, action: int | None, seed: int, max_steps: int) -> tuple[float, int]:
+def _play(env: Env, action: Action | None, seed: int, max_steps: int) -> tuple[float, int]:
     """The return and the length of an episode of one action, or without one of random actions."""
     rng, total, length, ended = np.random.default_rng(seeds.derive(seed, "random player")), 0.0, 0, False
+    space = env.action_space
     env.reset(seed)
     while not ended and length < max_steps:
-        _, reward, terminated, truncated = env.step(int(rng.integers(env.actions)) if action is None else action)
+        _, reward, terminated, truncated = env.step(space.random(rng) if action is None else action)
         total, length, ended = total + reward, length + 1, terminated or truncated
     return total, length
 

@@ -6,21 +6,23 @@ from torch import Tensor
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.bounds.certifier import Certifier
-from robustbench_rl.evaluation.episodes import Decision, Moment
+from robustbench_rl.evaluation.episodes import Decision, TimeStep
+from robustbench_rl.threat_model import ThreatModel
 
 
-class Bounded:
-    """A decider that counts certified steps. With `worst`, it takes the lowest-scored possible action."""
+class BoundedActor:
+    """Counts certified steps. With `worst`, it takes the lowest-scored possible action."""
 
     repeatable = True
 
-    def __init__(self, runner: Runner, certifier: Certifier, eps: float, worst: bool) -> None:
-        self.runner, self._certifier, self._eps, self._worst = runner, certifier, eps, worst
+    def __init__(self, runner: Runner, certifier: Certifier, threat: ThreatModel, eps: float, worst: bool) -> None:
+        self.runner, self._certifier, self._worst = runner, certifier, worst
+        self._threat, self._radius = threat, threat.radius(eps)
 
     def options(self, obs: Tensor) -> list[list[Decision]]:
         """For each row, a decision for each possible action: lowest score first, the clean action last."""
         scores = self.runner.scores(obs, None)
-        possible = self._certifier.possible(obs, scores, self._eps).tolist()
+        possible = self._certifier.possible(self._threat.ball(obs, self._radius), scores).tolist()
         # A stable sort breaks ties as argmax does.
         ranking = torch.sort(scores, dim=1, descending=True, stable=True).indices.tolist()
         return [
@@ -28,5 +30,5 @@ class Bounded:
             for best_first, allowed in zip(ranking, possible, strict=True)
         ]
 
-    def decide(self, obs: Tensor, state: State, moments: list[Moment]) -> tuple[list[Decision], State]:
+    def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
         return [choices[0 if self._worst else -1] for choices in self.options(obs)], None

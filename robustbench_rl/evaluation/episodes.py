@@ -3,45 +3,49 @@
 import hashlib
 from collections.abc import Hashable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
+from robustbench_rl.envs.action_space import Action, ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec, Observation
 from robustbench_rl.envs.registry import make_env
 from robustbench_rl.errors import UsageError
 
 
-class Moment(NamedTuple):
+class TimeStep(NamedTuple):
     """Where a row stands. Its seed and step key its random draws."""
 
     seed: int
     step: int
-    eps: float  # in 1/255
+    eps: float
 
 
 class Decision(NamedTuple):
-    action: int
+    action: Action
     flipped: bool = False
     certified: bool = False
     reusable: bool = False  # whether this frame always gives this decision
-    regret: float = 0.0  # the clean action's score less this action's, on the true observation
+    regret: float = 0.0  # see ActionSpace.regret
+    record: Any = None  # what a job's recorder made of the step
 
 
-class Decider(Protocol):
+class Actor(Protocol):
+    """The agent, with whatever stands between it and the game."""
+
     runner: Runner
     repeatable: bool  # whether equal observations and states always give equal decisions
 
-    def decide(self, obs: Tensor, state: State, moments: list[Moment]) -> tuple[list[Decision], State]:
+    def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
         """What happens at each row's step, and the agent's next state."""
 
 
 @dataclass(frozen=True)
-class Episode:
+class EpisodeResult:
     seed: int
     total: float = 0.0
     length: int = 0
@@ -50,25 +54,21 @@ class Episode:
     certified: int = 0
     trace: str = ""  # a fingerprint of the action sequence
     complete: bool = True  # False if a search ran out of budget
-    strategies: tuple[int, ...] = ()  # lookahead's choice at each step
+    recording: tuple[tuple[Decision, float], ...] = ()  # with a recorder: each step, and the return after it
     flags: str = ""
-    eps: float = 0.0  # in 1/255
+    eps: float = 0.0
     random_total: float | None = None  # what a random player scores on this seed
 
 
 class InPlay(NamedTuple):
-    """Progress: the lengths so far of the unfinished episodes."""
+    """A report of progress: the lengths so far of the unfinished episodes."""
 
     lengths: list[int]
 
 
-def trace_of(actions: Sequence[int]) -> str:
+def trace_of(actions: Sequence[Action], space: ActionSpace) -> str:
     # The letter keeps spreadsheets from reading digits such as 12e45 as a number.
-    return "t" + hashlib.sha256(np.array(actions, "<i4").tobytes()).hexdigest()[:12]
-
-
-def frame_key(obs: Observation) -> bytes:
-    return hashlib.sha256(obs.tobytes()).digest()
+    return "t" + hashlib.sha256(space.to_bytes(actions)).hexdigest()[:12]
 
 
 def group_by_start(spec: EnvSpec, seeds: Sequence[int], share: bool) -> list[list[int]]:
@@ -82,29 +82,52 @@ def group_by_start(spec: EnvSpec, seeds: Sequence[int], share: bool) -> list[lis
     return list(groups.values())
 
 
-@dataclass
-class Game:
+@dataclass(eq=False)
+class Episode:
     env: Env
-    seeds: list[int]
+    seeds: list[int]  # all that start this game
     obs: Observation
     state: State
-    eps: float = 0.0  # in 1/255
-    actions: list[int] = field(default_factory=list)
+    eps: float
+    max_steps: int
+    actions: list[Action] = field(default_factory=list)
+    recording: list[tuple[Decision, float]] = field(default_factory=list)
     total: float = 0.0
     flips: int = 0
     certified: int = 0
     regret: float = 0.0
-    result: Episode | None = None
+    ended: bool = False
+    truncated: bool = False
 
-    def take(self, decision: Decision, max_steps: int) -> None:
+    @classmethod
+    def start(cls, env: Env, seeds: list[int], runner: Runner, eps: float, max_steps: int) -> "Episode":
+        return cls(env, seeds, env.reset(seeds[0]), runner.initial_state(1), eps, max_steps)
+
+    def take(self, decision: Decision) -> None:
         self.obs, reward, terminated, truncated = self.env.step(decision.action)
         self.actions.append(decision.action)
         self.total += reward
         self.flips += decision.flipped
         self.certified += decision.certified
         self.regret += decision.regret
-        if terminated or truncated or len(self.actions) >= max_steps:
+        if decision.record is not None:
+            self.recording.append((decision, self.total))
+        if terminated or truncated or len(self.actions) >= self.max_steps:
             if not np.isfinite(self.total):
                 raise UsageError(f"{self.env.spec.id} gave a reward that is not a finite number.")
-            counts = len(self.actions), not terminated, self.flips, self.certified
-            self.result = Episode(self.seeds[0], self.total, *counts, trace_of(self.actions), eps=self.eps)
+            self.ended, self.truncated = True, not terminated
+
+    def copy(self) -> "Episode":
+        """It shares the game, which must be able to go back."""
+        return replace(self, actions=list(self.actions), recording=list(self.recording))
+
+    def results(self) -> list[EpisodeResult]:
+        counts = len(self.actions), self.truncated, self.flips, self.certified
+        trace, recording = trace_of(self.actions, self.env.action_space), tuple(self.recording)
+        return [
+            EpisodeResult(seed, self.total, *counts, trace, recording=recording, eps=self.eps) for seed in self.seeds
+        ]
+
+
+def in_play(episodes: Sequence[Episode]) -> InPlay:
+    return InPlay([len(episode.actions) for episode in episodes for _ in episode.seeds])

@@ -12,9 +12,11 @@ from robustbench_rl.attacks.registry import NamedAttack
 from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
-from robustbench_rl.evaluation.jobs import Job, Method, Unattacked, UnderAttack, UnderBounds, UnderSearch
+from robustbench_rl.evaluation.jobs import Job, Method
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
 from robustbench_rl.evaluation.store import model_key
+from robustbench_rl.evaluation.under_attack import Unattacked, under_attack
+from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderSearch
 from robustbench_rl.leaderboard import columns
 from robustbench_rl.leaderboard.columns import Cell, Inapplicable
 from robustbench_rl.schema import differences
@@ -26,7 +28,7 @@ _RANDOM_PLAYER_STEPS = 8000  # roughly, for each model
 
 
 @dataclass
-class Plan:
+class EvaluationPlan:
     settings: PlaySettings
     device: torch.device
     cells: dict[Cell, Job] = field(default_factory=dict)  # each job holds all the cell's episodes
@@ -40,7 +42,7 @@ def plan_attacks(
     grid: Sequence[float],
     settings: EvalSettings,
     device: torch.device,
-) -> Plan:
+) -> EvaluationPlan:
     for attack in attacks:
         if attack.label.split(":")[0] in (columns.CLEAN, columns.WORST, *columns.CERTIFICATES):
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
@@ -49,12 +51,12 @@ def plan_attacks(
             log.warning(f"Q-values are not logits: sampling from those of {', '.join(valued)} is close to random play.")
         models = [replace(model, policy=SampledPolicy(model.policy)) for model in models]
     methods = [
-        UnderAttack(
+        under_attack(
             label,
             attack,
-            settings.precision,
-            settings.skip_certified,
-            settings.whole_pixels,
+            precision=settings.precision,
+            skip_certified=settings.skip_certified,
+            whole_pixels=settings.whole_pixels,
             definition=definition | {"precision": settings.precision},
         )
         for label, attack, definition in attacks
@@ -75,7 +77,7 @@ def plan_certificates(
     grid: Sequence[float],
     settings: CertifySettings,
     device: torch.device,
-) -> Plan:
+) -> EvaluationPlan:
     suffix = "" if settings.bounds == "interval" else f":{settings.bounds}"
     methods: list[Method] = []
     for figure in figures:
@@ -94,8 +96,8 @@ def _plan(
     settings: PlaySettings,
     device: torch.device,
     rules: dict[str, Any],
-) -> Plan:
-    plan = Plan(settings, device)
+) -> EvaluationPlan:
+    plan = EvaluationPlan(settings, device)
     plan.identity["attacks"] = {method.label: method.definition for method in methods}
     refusals = plan.inapplicable
     for model in models:
@@ -121,7 +123,7 @@ def _plan(
     return plan
 
 
-def _add_model(plan: Plan, model: Model, shared_rules: dict[str, Any]) -> Job:
+def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any]) -> Job:
     """Add the model's clean cell, and return its job."""
     env, settings = model.env, plan.settings
     seed_name, first = settings.first_seed(env.id)

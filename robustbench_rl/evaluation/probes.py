@@ -11,11 +11,10 @@ from robustbench_rl import seeds
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.attacks.ascent import input_gradient
-from robustbench_rl.attacks.losses import cross_entropy
+from robustbench_rl.attacks.losses import input_gradient, log_odds_against
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.registry import make_env
+from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.leaderboard.columns import UNAVERAGED, ZERO_GRADIENTS
 
@@ -25,12 +24,14 @@ _FLAT_SHARE = 0.1
 
 def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict[float, str]:
     """What may mislead a gradient attack on this policy at each eps, judged on frames of random play."""
-    obs = to_tensor(_frames(spec), runner.device)
+    obs, threat = to_tensor(_frames(spec), runner.device), describe(spec).threat
     state, rng = runner.initial_state(len(obs)), Draws.keyed([(row,) for row in range(len(obs))], runner.device)
     with torch.no_grad():
         scores, _, _ = runner.act(obs, state, rng)
-    slope = input_gradient(lambda x: runner.search_scores(x, state), lambda z: cross_entropy(z, scores.argmax(1)), obs)
-    flat, certifier = ~slope.flatten(1).any(1), None
+    gradient = input_gradient(
+        lambda x: runner.search_scores(x, state), lambda z: log_odds_against(z, scores.argmax(1)), obs
+    )
+    flat, certifier = ~gradient.flatten(1).any(1), None
     if flat.any():
         with suppress(UnsupportedError):
             certifier = Certifier(runner)
@@ -38,7 +39,9 @@ def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict
     @torch.no_grad()
     def flags(eps: float) -> str:
         # Where bounds prove safety, nothing is hidden.
-        hidden = flat & (certifier.possible(obs, scores, eps / 255).sum(1) > 1) if certifier else flat
+        hidden = (
+            flat & (certifier.possible(threat.ball(obs, threat.radius(eps)), scores).sum(1) > 1) if certifier else flat
+        )
         unaveraged = rng._used and not runner.policy.averaged
         raised = {ZERO_GRADIENTS: hidden.float().mean() > _FLAT_SHARE, UNAVERAGED: unaveraged}
         return " ".join(flag for flag, found in raised.items() if found)
@@ -55,6 +58,6 @@ def _frames(spec: EnvSpec) -> np.ndarray:
             if ended:
                 obs = env.reset(next(starts))
             frames.append(obs)
-            obs, _, terminated, truncated = env.step(int(rng.integers(env.actions)))
+            obs, _, terminated, truncated = env.step(env.action_space.random(rng))
             ended = terminated or truncated
     return np.stack(frames[_EVERY - 1 :: _EVERY])

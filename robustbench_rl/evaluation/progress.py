@@ -6,11 +6,11 @@ from typing import Self
 
 from tqdm import tqdm
 
-from robustbench_rl.evaluation.episodes import Episode, InPlay
+from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
 from robustbench_rl.evaluation.jobs import Job
 
 
-class Progress:
+class ProgressBar:
     """Counts estimated work, since the episodes of a batch all end at about the same time."""
 
     def __init__(self, jobs: Sequence[Job], show: bool) -> None:
@@ -34,9 +34,9 @@ class Progress:
     def __exit__(self, *exception: object) -> None:
         self._bar.close()
 
-    def update(self, index: int, event: Episode | InPlay) -> None:
+    def update(self, index: int, event: EpisodeResult | InPlay) -> None:
         job, ended, partly = self._jobs[index], self._ended[index], 0.0
-        if isinstance(event, Episode):
+        if isinstance(event, EpisodeResult):
             self._episodes_ended += (event.eps, event.seed) not in ended
             ended.add((event.eps, event.seed))
             self._longest[index] = max(self._longest[index], event.length)

@@ -9,8 +9,9 @@ import torch
 from robustbench_rl import seeds
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.evaluation.episodes import Episode
-from robustbench_rl.evaluation.jobs import Job, Method, UnderAttack
+from robustbench_rl.evaluation.episodes import EpisodeResult
+from robustbench_rl.evaluation.jobs import Job, Method
+from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.zoo.model import Model
 
 _SEEDS_TRIED = 20  # for each start that is wanted
@@ -32,14 +33,14 @@ def selection_episodes(
     method: Method | None = None,
     eps: float = 0,
     max_steps: int | None = None,
-) -> list[Episode]:
+) -> list[EpisodeResult]:
     """In the order of their seeds; clean without a method, or at eps 0.
 
     Training plays clean again and again with new weights, and each time would capture its CUDA graphs anew.
     """
     method = method if method and eps else UnderAttack()
     job = Job(model, method, (eps,), chosen, max_steps or describe(model.env).max_steps, device, graphs=bool(eps))
-    return sorted((event for event in job() if isinstance(event, Episode)), key=lambda episode: episode.seed)
+    return sorted((event for event in job() if isinstance(event, EpisodeResult)), key=lambda episode: episode.seed)
 
 
 def selection_score(model: Model, chosen: Sequence[int], device: torch.device, method: Method, eps: float) -> float:

@@ -1,86 +1,107 @@
-"""Asking a decider about many games at once, and remembering its answers."""
+"""Moving many episodes on by one actor's decisions."""
 
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from robustbench_rl.accel.frame_cache import FrameCache, frame_key
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.errors import RunError
-from robustbench_rl.evaluation.episodes import Decider, Decision, Game, Moment, frame_key
+from robustbench_rl.evaluation.episodes import Actor, Decision, Episode, TimeStep
 
-CACHE_ENTRIES = 250_000  # about 70 MB
 
-Moves = list[tuple[Game, Decision]]  # decided, and not yet made
+class Move(NamedTuple):
+    """Decided and announced to the game, which may work on it elsewhere until it is made."""
+
+    episode: Episode
+    decision: Decision
+
+
+def announce(episodes: Sequence[Episode], decisions: Sequence[Decision]) -> list[Move]:
+    moves = [Move(*pair) for pair in zip(episodes, decisions, strict=True)]
+    for episode, decision in moves:
+        episode.env.announce(decision.action)
+    return moves
+
+
+def make(moves: Sequence[Move]) -> None:
+    for episode, decision in moves:
+        episode.take(decision)
+
+
+def decide_together(actor: Actor, episodes: Sequence[Episode]) -> list[Decision]:
+    """In one batch. The agent's memory moves on."""
+    obs = to_tensor(np.stack([episode.obs for episode in episodes]), actor.runner.device)
+    states = [episode.state for episode in episodes if episode.state is not None]
+    steps = [TimeStep(episode.seeds[0], len(episode.actions), episode.eps) for episode in episodes]
+    with torch.no_grad():
+        decisions, state = actor.decide(obs, torch.cat(states) if states else None, steps)
+    if state is not None:
+        for episode, row in zip(episodes, state.split(1), strict=True):
+            episode.state = row
+    return decisions
 
 
 class Stepper:
-    """Moves games on by a decider, remembering the decision for each frame and eps where that changes nothing."""
+    """Asks the actor only about frames whose decision is not in the cache. Actors that share one differ in `name`."""
 
-    def __init__(self, decider: Decider, max_steps: int, cache: bool, share_of_cache: float = 1.0) -> None:
-        self._decider, self._max_steps = decider, max_steps
-        self._room = int(CACHE_ENTRIES * share_of_cache) if cache and decider.runner.policy.stateless else 0
-        self._known = OrderedDict[Hashable, Decision]()
-        self._most_rows: int | None = None  # set once memory has run out
+    def __init__(self, actor: Actor, cache: FrameCache[Decision] | None, name: Hashable = None) -> None:
+        self._actor, self._name = actor, name
+        self._cache = cache if actor.runner.policy.stateless else None
+        self._largest_batch: int | None = None  # set once memory has run out
 
-    def advance(self, games: list[Game]) -> None:
-        """Each game takes one step."""
-        self.make(self.choose(games))
+    def step(self, episodes: Sequence[Episode]) -> None:
+        make(self.choose(episodes))
 
-    def make(self, moves: Moves) -> None:
-        for game, decision in moves:
-            game.take(decision, self._max_steps)
-
-    def choose(self, games: list[Game], most: int = 1) -> Moves:
-        """Each game takes up to `most` steps while its frames are known. A new frame gives a move to make."""
-        if not self._room:
-            return _announced(list(zip(games, self._decide(games), strict=True)))
-        known, asking, moves = self._known, dict[Hashable, tuple[Hashable, list[Game]]](), Moves()
-        while games and (most := most - 1) >= 0:
-            recalled = Moves()
-            for game in games:
-                if (key := (frame_key(game.obs), game.eps)) in known:
-                    known.move_to_end(key)
-                    recalled.append((game, known[key]))
-                else:
-                    asking.setdefault(key if self._decider.repeatable else id(game), (key, []))[1].append(game)
-            self.make(_announced(recalled))
-            games = [game for game, _ in recalled if not game.result]
-        decisions = self._decide([alike[0] for _, alike in asking.values()])
-        for (frame, alike), decision in zip(asking.values(), decisions, strict=True):
+    def choose(self, episodes: Sequence[Episode], most_cached_steps: int = 1) -> list[Move]:
+        """Each episode runs on while its frames are cached. One that meets a new frame gets a move to make."""
+        if self._cache is None:
+            return announce(episodes, self._decide(episodes))
+        at_new_frames = self._run_on_cached_frames(self._cache, episodes, most_cached_steps)
+        groups = self._group_equal_frames(at_new_frames)
+        decisions = self._decide([group[0] for group in groups])
+        moves = []
+        for group, decision in zip(groups, decisions, strict=True):
             if decision.reusable:
-                known[frame] = decision
-            moves += [(game, decision) for game in alike]
-        while len(known) > self._room:
-            known.popitem(last=False)
-        return _announced(moves)
+                self._cache.put(at_new_frames[group[0]], decision)
+            moves += announce(group, [decision] * len(group))
+        return moves
 
-    def _decide(self, games: list[Game]) -> list[Decision]:
+    def _run_on_cached_frames(
+        self, cache: FrameCache[Decision], episodes: Sequence[Episode], most_steps: int
+    ) -> dict[Episode, Hashable]:
+        """Gives those that stop at a new frame, each with that frame's key."""
+        stopped: dict[Episode, Hashable] = {}
+        for _ in range(most_steps):
+            running, decisions = [], []
+            for episode in episodes:
+                key = self._name, frame_key(episode.obs), episode.eps
+                if (decision := cache.get(key)) is None:
+                    stopped[episode] = key
+                else:
+                    running.append(episode)
+                    decisions.append(decision)
+            make(announce(running, decisions))
+            if not (episodes := [episode for episode in running if not episode.ended]):
+                break
+        return stopped
+
+    def _group_equal_frames(self, keys: dict[Episode, Hashable]) -> list[list[Episode]]:
+        groups: dict[Hashable, list[Episode]] = {}
+        for episode, key in keys.items():
+            groups.setdefault(key if self._actor.repeatable else episode, []).append(episode)
+        return list(groups.values())
+
+    def _decide(self, episodes: Sequence[Episode]) -> list[Decision]:
         """In smaller batches whenever the GPU's memory runs out. No decision depends on its batch."""
         decisions: list[Decision] = []
-        while batch := games[len(decisions) :][: self._most_rows]:
+        while batch := episodes[len(decisions) :][: self._largest_batch]:
             try:
-                decisions += self._decide_together(batch)
+                decisions += decide_together(self._actor, batch)
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise RunError("The GPU has too little memory for one episode. Try --device cpu.") from None
-                self._most_rows = len(batch) // 2
+                self._largest_batch = len(batch) // 2
         return decisions
-
-    def _decide_together(self, games: list[Game]) -> list[Decision]:
-        obs = to_tensor(np.stack([game.obs for game in games]), self._decider.runner.device)
-        states = [game.state for game in games if game.state is not None]
-        moments = [Moment(game.seeds[0], len(game.actions), game.eps) for game in games]
-        with torch.no_grad():
-            decisions, state = self._decider.decide(obs, torch.cat(states) if states else None, moments)
-        if state is not None:
-            for game, row in zip(games, state.split(1), strict=True):
-                game.state = row
-        return decisions
-
-
-def _announced(moves: Moves) -> Moves:
-    for game, decision in moves:
-        game.env.announce(decision.action)
-    return moves

@@ -4,67 +4,77 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.attacks.steering import Lookahead
-from robustbench_rl.devices import repeatable
+from robustbench_rl.envs.action_space import Action
 from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.episodes import Episode, Game, Moment
-from robustbench_rl.evaluation.jobs import Job, UnderAttack
+from robustbench_rl.evaluation.episodes import EpisodeResult
+from robustbench_rl.evaluation.jobs import Job
+from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.files import write_atomically
+from robustbench_rl.threat_model import to_pixels
 
 _PANEL, _GAP, _TEXT = 168, 6, 20  # pixels
 _FRAME_MS, _SHORT_GAME_MS, _LAST_MS = 70, 300, 1500
 
 
-def write_gif(job: Job, path: Path) -> Episode:
+class _View(NamedTuple):
+    true: NDArray[np.uint8]
+    attacked: NDArray[np.uint8]
+    perturbation: NDArray[np.uint8]
+    clean_action: Action
+
+
+def write_gif(job: Job, path: Path) -> EpisodeResult:
     """The episode is the one that `evaluate` plays with this seed and step limit."""
-    if len(describe(job.model.env).obs_shape) != 3:
+    info = describe(job.model.env)
+    if len(info.obs_shape) != 3:
         raise UsageError(f"{job.model.env.id} shows vectors, so there is nothing to watch.")
     if path.suffix.lower() != ".gif" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"Cannot write a GIF to {path}. Give --out a name ending in .gif, in a folder that exists.")
-    with closing(make_env(job.model.env)) as env, repeatable(), torch.no_grad():
-        game = Game(env, list(job.seeds), env.reset(job.seeds[0]), None)
-        first, *others = _pictures(job, game)
+    assert isinstance(job.method, UnderAttack)
+    with closing(make_env(job.model.env)) as env:
+        recorded = replace(job.method, recorder=partial(_view, env, info.threat.radius(job.eps)))
+        (result,) = (event for event in replace(job, method=recorded)() if isinstance(event, EpisodeResult))
+        first, *others = _pictures(job, result, env)
     pace, file = _SHORT_GAME_MS if len(others) < 30 else _FRAME_MS, io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=others, duration=[*[pace] * len(others), _LAST_MS], loop=0)
     write_atomically(path, file.getvalue())
-    assert game.result
-    return game.result
+    return result
 
 
-def _pictures(job: Job, game: Game) -> Iterator[Image.Image]:
-    assert isinstance(job.method, UnderAttack)
-    deciders, env, strategies = job.method.deciders(job), game.env, [0] * job.max_steps
-    if isinstance(job.method.attack, Lookahead):
-        strategies = next(list(event.strategies) for event in job() if isinstance(event, Episode))
-    game.state = deciders[0].runner.initial_state(1)
-    while not game.result:
-        step, obs = len(game.actions), to_tensor(game.obs[None], job.device)
-        (decision,), game.state, seen, clean = deciders[strategies[step]].in_full(
-            obs, game.state, [Moment(game.seeds[0], step, job.eps)]
-        )
-        game.take(decision, job.max_steps)
-        change = 0.5 + (seen - obs) * 127.5 / job.eps
+def _view(env: Env, radius: float, obs: Tensor, seen: Tensor, clean_action: Action) -> _View:
+    stretched = 0.5 + (seen - obs) / (2 * radius)
+    true, attacked, perturbation = (
+        env.upright(to_pixels(each).cpu().numpy()).copy() for each in (obs, seen, stretched)
+    )
+    return _View(true, attacked, perturbation, clean_action)
+
+
+def _pictures(job: Job, result: EpisodeResult, env: Env) -> Iterator[Image.Image]:
+    for step, (decision, total) in enumerate(result.recording, start=1):
+        view: _View = decision.record
         panels = {
-            f"true: {env.action_name(int(clean))}": obs,
-            f"attacked: {env.action_name(decision.action)}": seen,
-            f"perturbation, \u00b1{job.eps:g}/255": change,
+            f"true: {env.action_name(view.clean_action)}": view.true,
+            f"attacked: {env.action_name(decision.action)}": view.attacked,
+            f"perturbation, \u00b1{job.eps:g}/255": view.perturbation,
         }
-        footer = f"{job.model.name}, {job.method.label}    step {step + 1}    return {game.total:g}"
-        yield _draw({title: _visible(values[0], env) for title, values in panels.items()}, footer, decision.flipped)
+        footer = f"{job.model.name}, {job.method.label}    step {step}    return {total:g}"
+        yield _draw({title: _enlarged(pixels) for title, pixels in panels.items()}, footer, decision.flipped)
 
 
-def _visible(obs: Tensor, env: Env) -> Image.Image:
-    pixels = np.moveaxis(env.upright(obs.mul(255).round().clamp(0, 255).byte().cpu().numpy()), 0, -1)
+def _enlarged(channels_first: NDArray[np.uint8]) -> Image.Image:
+    pixels = np.moveaxis(channels_first, 0, -1)
     image = Image.fromarray(pixels if pixels.shape[-1] == 3 else pixels[..., 0]).convert("RGB")
     scale = _PANEL / max(image.size)
     return image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.NEAREST)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from robustbench_rl.accel.frame_cache import CACHE_ENTRIES, frame_key
 from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec, Observation
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.evaluation.certified import Bounded
-from robustbench_rl.evaluation.episodes import Decision, Episode, InPlay, frame_key, group_by_start, trace_of
-from robustbench_rl.evaluation.stepper import CACHE_ENTRIES
+from robustbench_rl.evaluation.certified import BoundedActor
+from robustbench_rl.evaluation.episodes import Decision, EpisodeResult, InPlay, group_by_start, trace_of
 
 MAX_FRONTIER = 4096  # snapshots alive at once
 
@@ -35,27 +36,27 @@ class _Node:
     clean: bool = True  # whether clean play does
 
 
-class Search:
+class WorstCaseSearch:
     """Breadth first, one game step at a time, merging paths that reach the same state.
 
     Out of budget, it follows only clean play, the greedy worst case and the path that is lowest so far.
     The result is then a return that some possible sequence reaches: an estimate, not a bound.
     """
 
-    def __init__(self, decider: Bounded, max_steps: int, budget: int, cache: bool) -> None:
-        self._decider, self._max_steps, self._budget, self._cache = decider, max_steps, budget, cache
+    def __init__(self, actor: BoundedActor, max_steps: int, budget: int, cache: bool) -> None:
+        self._actor, self._max_steps, self._budget, self._cache = actor, max_steps, budget, cache
         self._known: dict[bytes, list[Decision]] = {}
 
-    def play(self, spec: EnvSpec, seeds: Sequence[int]) -> Iterator[Episode | InPlay]:
+    def play(self, spec: EnvSpec, seeds: Sequence[int]) -> Iterator[EpisodeResult | InPlay]:
         groups = group_by_start(spec, seeds, share=self._cache)
         with closing(make_env(spec)) as env:
             for group in groups:
                 for event in self._search(env, group[0]):
                     yield from (
-                        [replace(event, seed=seed) for seed in group] if isinstance(event, Episode) else [event]
+                        [replace(event, seed=seed) for seed in group] if isinstance(event, EpisodeResult) else [event]
                     )
 
-    def _search(self, env: Env, seed: int) -> Iterator[Episode | InPlay]:
+    def _search(self, env: Env, seed: int) -> Iterator[EpisodeResult | InPlay]:
         obs = env.reset(seed)
         frontier = [_Node(env.snapshot(), obs, frame_key(obs))]
         worst: tuple[float, _Path, bool] | None = None
@@ -86,7 +87,7 @@ class Search:
                 yield InPlay([depth])
                 reported = time.monotonic()
         assert worst is not None
-        yield _episode(seed, *worst, complete)
+        yield _result(seed, *worst, complete, env.action_space)
 
     def _options(self, nodes: list[_Node]) -> dict[bytes, list[Decision]]:
         if not self._cache or len(self._known) > CACHE_ENTRIES:
@@ -95,7 +96,7 @@ class Search:
         for start in range(0, len(new), 256):
             keys, frames = zip(*new[start : start + 256], strict=True)
             with torch.no_grad():
-                found = self._decider.options(to_tensor(np.stack(frames), self._decider.runner.device))
+                found = self._actor.options(to_tensor(np.stack(frames), self._actor.runner.device))
             self._known.update(zip(keys, found, strict=True))
         return self._known
 
@@ -108,11 +109,13 @@ def _merge(reached: dict[Hashable, _Node], node: _Node) -> None:
         kept.total, kept.path = node.total, node.path
 
 
-def _episode(seed: int, total: float, path: _Path | None, truncated: bool, complete: bool) -> Episode:
+def _result(
+    seed: int, total: float, path: _Path | None, truncated: bool, complete: bool, space: ActionSpace
+) -> EpisodeResult:
     decisions = []
     while path:
         decisions.append(path.decision)
         path = path.before
     flips, certified = sum(d.flipped for d in decisions), sum(d.certified for d in decisions)
-    trace = trace_of([decision.action for decision in reversed(decisions)])
-    return Episode(seed, total, len(decisions), truncated, flips, certified, trace, complete)
+    trace = trace_of([decision.action for decision in reversed(decisions)], space)
+    return EpisodeResult(seed, total, len(decisions), truncated, flips, certified, trace, complete)

@@ -13,7 +13,7 @@ NATURE_CONVS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 MAX_SIMULATIONS = 1000
 
 
-class Planner(Record):
+class MuZeroShape(Record):
     """What MuZero has beyond its trunk."""
 
     state_size: PositiveInt
@@ -25,7 +25,7 @@ class Planner(Record):
     simulations: Annotated[int, Field(ge=1, le=MAX_SIMULATIONS)]
 
 
-class World(Record):
+class WorldModelShape(Record):
     """What a World Model has beyond its trunk."""
 
     latents: PositiveInt
@@ -54,8 +54,8 @@ class Architecture(Record):
     """Fully connected layers. The last one comes once for each dueling stream or each quantile."""
     inputs: Literal["raw", "centred", "gated"] = "raw"
     """What first happens to an observation: nothing, the layer Centre or the layer Gate."""
-    planner: Planner | None = None
-    world: World | None = None
+    planner: MuZeroShape | None = None
+    world: WorldModelShape | None = None
     own: Own | None = None
     """If given, the scores come from the user's module, and the layers above are only PPO's critic."""
 

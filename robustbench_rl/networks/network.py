@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.networks.layers import INPUT_LAYERS, Centre, Conv, MeanOverQuantiles, Quantiles, Residual
+from robustbench_rl.networks.layers import INPUT_LAYERS, Centre, MeanOverQuantiles, Quantiles, Residual
+from robustbench_rl.networks.space_to_depth import Conv
 
 
 class CardNetwork(nn.Module):

@@ -18,7 +18,7 @@ CHECKPOINT_FORMAT = 1
 
 
 @dataclass
-class Progress:
+class TrainingProgress:
     steps: int = 0
     episodes: int = 0
     seconds: float = 0.0
@@ -43,7 +43,7 @@ class GuardRecord:
 
 @dataclass
 class Checkpoint:
-    progress: Progress = field(default_factory=Progress)
+    progress: TrainingProgress = field(default_factory=TrainingProgress)
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights that scored best_return
     modules: dict[str, Tensor] = field(default_factory=dict)
     optimiser: dict[str, Tensor] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Checkpoint:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 check_format(int(file.metadata()["format"]), CHECKPOINT_FORMAT, path)
-                checkpoint.progress = Progress(**json.loads(file.metadata()["progress"]))
+                checkpoint.progress = TrainingProgress(**json.loads(file.metadata()["progress"]))
                 if guard := file.metadata().get("guard"):
                     checkpoint.guard = GuardRecord(**json.loads(guard))
                 for key in file.keys():  # noqa: SIM118  (not a dict)
@@ -73,7 +73,7 @@ class Checkpoint:
         if not self.modules:
             return
         learner.saved.load_state_dict(self.modules)
-        learner.games.episodes = self.progress.episodes
+        learner.envs.episodes = self.progress.episodes
         parameters = learner.optimiser.param_groups[0]["params"]
         for key, value in self.optimiser.items():
             index, name = key.split(".")
@@ -83,7 +83,7 @@ class Checkpoint:
             learner.optimiser.state[parameter][name] = like.copy_(value)
 
     def write(self, path: Path, learner: Learner[Any]) -> None:
-        self.progress.steps, self.progress.episodes = learner.steps, learner.games.episodes
+        self.progress.steps, self.progress.episodes = learner.steps, learner.envs.episodes
         moments = learner.optimiser.state_dict()["state"]
         groups = {
             "best": self.best,

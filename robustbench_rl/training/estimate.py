@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 
 from robustbench_rl.devices import repeatable, tiny_numbers_flushed
-from robustbench_rl.training.agent_settings import PPOSettings, ReplaySettings
 from robustbench_rl.training.run import TrainingRun
+from robustbench_rl.training.settings.learners import PPOSettings, ReplaySettings
 
 _TIMED_SECONDS = 1.0
 _CPU_BATCH = 64
@@ -32,7 +32,7 @@ def training_seconds(run: TrainingRun) -> float | None:
     network = run.network()
     with repeatable(run.thread_count(network)), tiny_numbers_flushed():
         learner = run.learner(network, 0)
-        with closing(learner.games):
+        with closing(learner.envs):
             while learner.steps <= filled or not learner.losses:  # the first update sets much up
                 learner.advance()
             started, before, updates = time.perf_counter(), learner.steps, len(learner.losses)

@@ -17,9 +17,9 @@ from robustbench_rl.networks.layers import Centre
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.seeds import derive
-from robustbench_rl.training.games import Games
-from robustbench_rl.training.presets import NETWORKS
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.settings.presets import NETWORKS
+from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.vector_env import VectorEnv
 
 _CALIBRATION_STEPS = 250
 _QUANTILE_UNITS = 64
@@ -87,6 +87,6 @@ def seeded(*key: int | str) -> Iterator[None]:
 
 def random_play(env: EnvSpec, settings: Settings) -> Tensor:
     rng = np.random.default_rng(derive(settings.seed, "calibration"))
-    with closing(Games(env, 4, settings, rng)) as games:
-        seen = [games.step(rng.integers(games.actions, size=4)).next_obs for _ in range(_CALIBRATION_STEPS)]
+    with closing(VectorEnv(env, 4, settings, rng)) as envs:
+        seen = [envs.step(rng.integers(envs.actions, size=4)).next_obs for _ in range(_CALIBRATION_STEPS)]
     return to_tensor(np.concatenate(seen))

@@ -10,7 +10,7 @@ from typing import Any
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.curves import CurveFiles, CurveRow
-from robustbench_rl.training.guard import Guard
+from robustbench_rl.training.hardening.guard import Guard
 from robustbench_rl.training.learner import Learner
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -69,10 +69,10 @@ def run_learner(
 
 
 def _curve_row(learner: Learner[Any], seconds: float, evaluated: float | None) -> CurveRow:
-    losses, returns = learner.losses, learner.games.recent_returns
+    losses, returns = learner.losses, learner.envs.recent_returns
     return {
         "step": learner.steps,
-        "episodes": learner.games.episodes,
+        "episodes": learner.envs.episodes,
         "return": round(statistics.fmean(returns), 4) if returns else None,
         "eval_return": evaluated,
         "loss": float(f"{statistics.fmean(losses):.4g}") if losses else None,

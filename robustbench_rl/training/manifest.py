@@ -6,8 +6,8 @@ from typing import Any
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import read_json
 from robustbench_rl.schema import differences
-from robustbench_rl.training.options import TRAIN_FORMAT
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.settings.options import TRAIN_FORMAT
+from robustbench_rl.training.settings.shared import Settings
 
 MANIFEST = "train.json"
 

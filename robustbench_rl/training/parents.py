@@ -13,8 +13,8 @@ from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import CardNetwork, Network
 from robustbench_rl.networks.own import OwnNetwork
-from robustbench_rl.training.agent_settings import AGENTS
 from robustbench_rl.training.fresh import own_network_for
+from robustbench_rl.training.settings.learners import AGENTS
 from robustbench_rl.zoo.cards import read_card
 from robustbench_rl.zoo.loading import load_card
 from robustbench_rl.zoo.model import Model

@@ -8,7 +8,7 @@ import torch
 from robustbench_rl import seeds
 from robustbench_rl.agents.policy import ExploringPolicy
 from robustbench_rl.evaluation.selection import selection_episodes
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.zoo.model import Model
 
 

@@ -13,13 +13,14 @@ from robustbench_rl.eps import parse_typed_eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.schema import read_recipe, take
 from robustbench_rl.training.curves import require_tensorboard
-from robustbench_rl.training.defences.registry import resolve_defence
+from robustbench_rl.training.defences.own import resolve_defence
+from robustbench_rl.training.defences.registry import adds_to_standard_loss
+from robustbench_rl.training.hardening.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
 from robustbench_rl.training.manifest import stored_format
 from robustbench_rl.training.older_frames import with_older_frames
-from robustbench_rl.training.options import TRAIN_FORMAT, Machine, training_recipes
 from robustbench_rl.training.parents import agent_for
 from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
+from robustbench_rl.training.settings.options import TRAIN_FORMAT, TrainingMachine, training_recipes
 from robustbench_rl.zoo.loading import load, new_env
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions
@@ -44,7 +45,7 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     out, source, asked = Path(chosen.pop("out", "")), chosen.pop("from", None), chosen.pop("agent", None)
     run_format = stored_format(out) or recipe_format
     options = LoadOptions.parse(take(chosen, LoadOptions), "Settings")
-    machine = Machine.parse(take(chosen, Machine), "Settings")
+    machine = TrainingMachine.parse(take(chosen, TrainingMachine), "Settings")
     if machine.tensorboard:
         require_tensorboard()
     device = choose_device(machine.device)
@@ -84,6 +85,6 @@ def _with_parent_judged(run: TrainingRun, parent: Model, chosen: Mapping[str, An
         return replace(run, settings=settings_for(run.agent, run.env, None, chosen, run.format), untrained=True)
     if not baselines.parent_has_skill:
         warn_of_blind_parent(parent.name, fmean(baselines.parent), fmean(baselines.blind))
-    elif settings.eps_start and settings.robust != "distill":
+    elif settings.eps_start and adds_to_standard_loss(settings.robust):
         warn_if_undefended(parent, f"Starting at eps {settings.eps_start:g}", run.device)
     return replace(run, baselines=baselines)

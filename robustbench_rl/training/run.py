@@ -21,28 +21,28 @@ from robustbench_rl.files import claim_folder, write_json
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.networks.own import OwnNetwork
-from robustbench_rl.training.agent_settings import learner_name
+from robustbench_rl.training.algorithms.distillation.learner import Distiller
+from robustbench_rl.training.algorithms.dqn import DQN
+from robustbench_rl.training.algorithms.iqn import IQN
+from robustbench_rl.training.algorithms.muzero import MuZero
+from robustbench_rl.training.algorithms.ppo import PPO
+from robustbench_rl.training.algorithms.rnd import RNDPPO
+from robustbench_rl.training.algorithms.world_model.learner import WorldModel
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.curves import CurveFiles, CurveRow
 from robustbench_rl.training.defences.base import Defence
-from robustbench_rl.training.distill import Distiller
-from robustbench_rl.training.dqn import DQN
 from robustbench_rl.training.fresh import calibrate_batch_norm, fresh_network
-from robustbench_rl.training.guard import Guard
-from robustbench_rl.training.iqn import IQN
+from robustbench_rl.training.hardening.guard import Guard
+from robustbench_rl.training.hardening.verdict import VERDICT_FILE, Baselines, card_note
 from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
 from robustbench_rl.training.manifest import MANIFEST, checked_manifest
-from robustbench_rl.training.muzero import MuZero
-from robustbench_rl.training.options import TRAIN_FORMAT
 from robustbench_rl.training.parents import parent_network
 from robustbench_rl.training.periodic import periodic_score
-from robustbench_rl.training.ppo import PPO
-from robustbench_rl.training.presets import resolve_settings
-from robustbench_rl.training.rnd import RNDPPO
-from robustbench_rl.training.settings import Settings
-from robustbench_rl.training.verdict import VERDICT_FILE, Baselines, card_note
-from robustbench_rl.training.world_model.learner import WorldModel
+from robustbench_rl.training.settings.learners import learner_name
+from robustbench_rl.training.settings.options import TRAIN_FORMAT
+from robustbench_rl.training.settings.presets import resolve_settings
+from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.zoo.cards import Training
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.saving import save_model
@@ -87,15 +87,15 @@ class TrainingRun:
     def __call__(self) -> Generator[CurveRow]:
         network = self.network()
         threads = self.thread_count(network)
-        helpers = 0 if self.threads else count_cores() - threads  # a core that also computes only slows both
+        emulator_processes = 0 if self.threads else count_cores() - threads  # a core that also computes only slows both
         with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
             identity: dict[str, Any] = {"format": self.format, "agent": self.agent, "env": self.env.plain()}
             identity |= {"parent": self.parent and self.parent.sha256}
             request = checked_manifest(self.folder, identity, self.settings)
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
-            learner = run.learner(network, checkpoint.progress.steps, helpers)
-            with closing(learner.games):
+            learner = run.learner(network, checkpoint.progress.steps, emulator_processes)
+            with closing(learner.envs):
                 write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 with closing(CurveFiles(self.folder, self.tensorboard)) as curves:
                     yield from run._train(learner, checkpoint, curves)
@@ -129,9 +129,9 @@ class TrainingRun:
         large = bool(network.architecture.impala) or convs >= len(NATURE_CONVS)
         return self.threads or (count_cores() if large and self.device.type == "cpu" else 1)
 
-    def learner(self, network: CardNetwork, steps: int, helpers: int = 0) -> Learner[Any]:
+    def learner(self, network: CardNetwork, steps: int, emulator_processes: int = 0) -> Learner[Any]:
         kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
-        return kind(network, self.settings, Setup(self.env, self.device, steps, helpers, self.defence))
+        return kind(network, self.settings, Setup(self.env, self.device, steps, emulator_processes, self.defence))
 
     def _with_baselines(self, checkpoint: Checkpoint) -> "TrainingRun":
         """A parent without skill is nothing to be anchored to."""

@@ -2,7 +2,7 @@
 
 import math
 
-from robustbench_rl.training.settings import Settings
+from robustbench_rl.training.settings.shared import Settings
 
 _BEND = 0.25  # share of the ramp that is curved
 

@@ -14,9 +14,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from robustbench_rl.children import Child, Parent, messages
+from robustbench_rl.accel.allocator import keep_freed_memory
 from robustbench_rl.errors import RunError, UsageError
-from robustbench_rl.memory import keep_freed_memory
+from robustbench_rl.processes import ChildProcess, ParentProcess, messages
 
 Message = tuple[str, bytes]  # "event", "done", "error" or "died", and its pickled content
 Inbox = queue.SimpleQueue[tuple["Process", Message]]
@@ -24,7 +24,7 @@ Inbox = queue.SimpleQueue[tuple["Process", Message]]
 ATTEMPTS = 3  # at a job whose process dies
 
 
-class Process(Child):
+class Process(ChildProcess):
     """It is sent packed jobs. It ends with its parent, or once it has been without a job for `patience` seconds."""
 
     def __init__(self, inbox: Inbox, environment: Mapping[str, str], patience: float | None = None) -> None:
@@ -42,7 +42,7 @@ class Process(Child):
 
 def serve(patience: float | None) -> None:
     """A worker's main loop."""
-    parent, jobs = Parent(), queue.SimpleQueue[bytes]()
+    parent, jobs = ParentProcess(), queue.SimpleQueue[bytes]()
 
     def listen() -> None:
         for packed in messages(sys.stdin.buffer):

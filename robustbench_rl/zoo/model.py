@@ -60,7 +60,7 @@ def check_fit(name: str, obs_shape: tuple[int, ...], actions: int, spec: EnvSpec
 def check_own_policy(model: Model) -> None:
     """Try a user's policy on a real observation, for the faults that would make its results wrong."""
     name, env = model.name, describe(model.env)
-    runner = Runner(name, model.policy, env.obs_shape, torch.device("cpu"))
+    runner = Runner(name, model.policy, env.obs_shape, env.action_space, torch.device("cpu"))
     with closing(make_env(model.env)) as game:
         obs = torch.cat([to_tensor(game.reset(0)[None]), runner.sample[:3]])
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from robustbench_rl.training.defences.base import Defence, Minibatch
 from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
-from robustbench_rl.training.dqn_losses import penalty
+from robustbench_rl.training.penalty import penalty
 
 
 class Adversarial(Defence):

@@ -17,16 +17,15 @@ class Minibatch:
     """The network in training: observations to scores [B, A]."""
     obs: Tensor
     """[B, ...] in [0, 1]."""
-    scores: Tensor
-    """[B, A], the Q-values or logits on `obs`, with their gradients."""
     action: Tensor
     """[B], the action that was taken."""
     eps: Tensor | float
-    """Where the ramp stands, on the [0, 1] scale."""
+    """Where the ramp stands, on the scale of `obs`."""
     generator: torch.Generator
     """The source of all random numbers, so that a seed repeats a run."""
-    _attack: Callable[["Minibatch"], Tensor]
+    _scores: Callable[[], Tensor]
     _bound: Callable[["Minibatch"], Tensor]
+    _attack: Callable[["Minibatch"], Tensor] | None = None
     parent_scores: Tensor | None = None
     """[B, A], the frozen parent's scores. None without an anchor."""
     td_target: Tensor | None = None
@@ -35,8 +34,14 @@ class Minibatch:
     """In PPO: the clipped surrogate [B] that some logits [B, A] would earn. Higher is better."""
 
     @cached_property
+    def scores(self) -> Tensor:
+        """[B, A], the Q-values or logits on `obs`, with their gradients."""
+        return self._scores()
+
+    @cached_property
     def attacked_scores(self) -> Tensor:
         """[B, A], with gradients: the scores under the attack that the `inner_*` settings describe."""
+        assert self._attack
         return self.network(self._attack(self))
 
     @cached_property

@@ -8,6 +8,11 @@ from torch import Tensor
 _MOST_LOGIT_MARGIN = 1.0
 
 
+def gaps_to(gaps: Tensor, action: Tensor) -> Tensor:
+    """[B, A, A] to [B, A]: each action's gap to `action`."""
+    return gaps.take_along_dim(action[:, None, None], 2).squeeze(2)
+
+
 def q_gaps(q: Tensor, action: Tensor) -> Tensor:
     """[B, A]: how much worse than `action` each action is, as a constant."""
     return (q.gather(1, action[:, None]) - q).detach().clamp(min=0)

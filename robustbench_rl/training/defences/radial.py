@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.training.defences.base import Defence, Minibatch
-from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
+from robustbench_rl.training.defences.margins import gaps_to, policy_hinge, q_hinge
 
 
 class Radial(Defence):
@@ -17,22 +17,17 @@ class Radial(Defence):
         q, action = batch.scores, batch.action
         if batch.parent_scores is not None:
             q, action = batch.parent_scores, batch.parent_scores.argmax(1)
-        return q_hinge(q, _against(batch.gap_bounds, action), action)
+        return q_hinge(q, gaps_to(batch.gap_bounds, action), action)
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
         if batch.parent_scores is not None:
             action = batch.parent_scores.argmax(1)
-            return policy_hinge(batch.parent_scores, _against(batch.gap_bounds, action), action)
+            return policy_hinge(batch.parent_scores, gaps_to(batch.gap_bounds, action), action)
         assert batch.surrogate is not None
         # Logits relative to the taken action's, where that action is least and most likely.
-        highest = _against(batch.gap_bounds, batch.action)
-        lowest = -_against(batch.gap_bounds.transpose(1, 2), batch.action)
+        highest = gaps_to(batch.gap_bounds, batch.action)
+        lowest = -gaps_to(batch.gap_bounds.transpose(1, 2), batch.action)
         return -torch.minimum(batch.surrogate(lowest), batch.surrogate(highest)).mean()
 
     def reachable(self, batch: Minibatch) -> Tensor:
         return (batch.gap_bounds >= 0).all(2)
-
-
-def _against(gaps: Tensor, action: Tensor) -> Tensor:
-    """[B, A, A] to [B, A]: each action's gap to `action`."""
-    return gaps.take_along_dim(action[:, None, None], 2).squeeze(2)

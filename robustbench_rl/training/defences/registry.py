@@ -1,36 +1,52 @@
-"""From the names that users type to defences."""
+"""The table of our defences, by the names that users type. Imports no torch."""
 
-from typing import NamedTuple
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from robustbench_rl import factories
-from robustbench_rl.errors import UsageError
-from robustbench_rl.training.defences.adversarial import Adversarial
-from robustbench_rl.training.defences.base import Defence
-from robustbench_rl.training.defences.radial import Radial
-from robustbench_rl.zoo.own_networks import portable
+from robustbench_rl.errors import unknown
 
-DEFENCES: dict[str, Defence] = {"at": Adversarial(), "radial": Radial()}
+if TYPE_CHECKING:
+    from robustbench_rl.training.defences.base import Defence
 
-
-class Resolved(NamedTuple):
-    setting: object  # for an own defence its name and plain attributes, so that a run notices a change in those
-    flag: object  # as a card's command gives it
-    own: Defence | None = None
+NO_DEFENCE = "none"
 
 
-def resolve_defence(request: object) -> Resolved:
-    """Built-in names, and mistakes, are passed on for the settings to judge."""
-    reference = request if isinstance(request, str) and factories.is_factory(request) else None
-    if reference:
-        request = factories.call_factory(reference).value
-        if not isinstance(request, Defence):
-            raise UsageError(f"{reference} gave a {type(request).__name__}. It must be a robustbench_rl.Defence.")
-    if isinstance(request, type) and issubclass(request, Defence):
-        request = request()
-    if not isinstance(request, Defence):
-        if isinstance(request, str) and request.endswith(")"):
-            raise UsageError(f"Name your defence as file.py:Class, not as {request}.")
-        return Resolved(request, request)
-    plain = [f"{key}={value!r}" for key, value in vars(request).items() if isinstance(value, int | float | str)]
-    name = f"{type(request).__name__}({', '.join(plain)})"
-    return Resolved(name, portable(reference) if reference else name, request)
+class DefenceEntry(NamedTuple):
+    place: str  # file:Class in this folder, imported only when it is used
+    worst_case: Literal["attack", "bounds"]
+    settings: tuple[str, ...] = ()  # passed to the class
+    learner: str | None = None  # one that needs no rewards has a learner of its own, in place of the agent's
+
+
+DEFENCES = {
+    "at": DefenceEntry("adversarial:Adversarial", "attack"),
+    "radial": DefenceEntry("radial:Radial", "bounds"),
+    "distill": DefenceEntry("distill:Distill", "bounds", ("margin_scale", "gap_floor"), learner="distill"),
+}
+
+
+def known_defence(name: str) -> str:
+    if name.endswith(")"):  # how a defence of the user's own is recorded: Mine(weight=2)
+        return name
+    if name.lower() not in (NO_DEFENCE, *DEFENCES):
+        raise unknown("robust loss", name, DEFENCES, f"Choose {', '.join(DEFENCES)} or file.py:Defence.")
+    return name.lower()
+
+
+def make_defence(name: str, settings: object) -> "Defence":
+    entry = DEFENCES[name]
+    return resolve_name(f"{__package__}.{entry.place}")(*(getattr(settings, key) for key in entry.settings))
+
+
+def own_learner(name: object) -> str | None:
+    return DEFENCES[name].learner if isinstance(name, str) and name in DEFENCES else None
+
+
+def adds_to_standard_loss(name: object) -> bool:
+    """Whether the agent's own learner trains with it. Only then is there an anchor, pacing or a guard."""
+    return name != NO_DEFENCE and not own_learner(name)
+
+
+def worst_case_from(name: str) -> str | None:
+    """None for a user's defence, which may ask for either."""
+    return DEFENCES[name].worst_case if name in DEFENCES else None

@@ -1,0 +1,63 @@
+"""Making a row's result independent of the batch that it is in.
+
+Maths libraries choose kernels by batch size, and kernels round differently. PGD amplifies one
+changed bit into another action, so results would depend on the cache, the workers and interruptions.
+We therefore run only batch sizes that were seen to agree bit for bit, and pad up to them.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# The first is the size that the others must agree with.
+SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32), "cuda": (64, 16, 32, 128, 256, 1024)}
+
+
+@dataclass(frozen=True)
+class FixedBatchSizes:
+    sizes: tuple[int, ...]  # rising
+
+    @classmethod
+    def probe(cls, function: Callable[[Tensor], Tensor], sample: Tensor) -> "FixedBatchSizes":
+        """The sizes at which `function` gives each row of `sample` the same bits, in any position."""
+        base, *others = SIZES[sample.device.type]
+        expected = function(sample[torch.arange(base) % len(sample)])
+
+        def agrees(size: int) -> bool:
+            # Every row is tried, since a few numbers may agree by chance.
+            batches = ((torch.arange(size * math.ceil(base / size)) + 1) % base).split(size)
+            try:
+                return all(torch.equal(function(sample[rows % len(sample)]), expected[rows]) for rows in batches)
+            except torch.OutOfMemoryError:
+                return False
+
+        return cls(tuple(sorted([base, *filter(agrees, others)])) if agrees(base) else (1,))
+
+    def cover(self, rows: int) -> Iterator[tuple[slice, int]]:
+        """Spans that cover a batch, each with the size to pad it to."""
+        start = 0
+        while (left := rows - start) > 0:
+            above = next((size for size in self.sizes if size >= left), self.sizes[-1])
+            below = max((size for size in self.sizes if size <= left), default=above)
+            size = below if above - left > self.sizes[0] + 1 else above
+            yield slice(start, min(start + size, rows)), size
+            start += size
+
+    def map(self, function: Callable[..., Tensor], obs: Tensor, *others: Tensor | None) -> Tensor:
+        if len(obs) in self.sizes:
+            return function(obs, *others)
+        parts = [
+            function(*(padded(values, span, size) for values in (obs, *others)))[: span.stop - span.start]
+            for span, size in self.cover(len(obs))
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def padded(values: Tensor | None, span: slice, size: int) -> Tensor | None:
+    if values is None:
+        return None
+    part = values if span == slice(0, len(values)) else values[span]
+    return torch.cat([part, part[:1].detach().expand(size - len(part), *part.shape[1:])])

@@ -1,0 +1,98 @@
+"""The seam between the evaluator and attacks that have a memory, a copy of the game or a training stage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.envs.base import Observation
+
+Perturb = Callable[[Victim, Tensor, Tensor, Draws], Tensor]  # as `Attack.perturb`
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """An episode up to some step. Only a Simulator makes one."""
+
+    length: int
+    total: float
+    """The return so far."""
+    ended: bool
+    regret: float
+    """Summed over the steps: the clean score of the clean action, less that of the action taken."""
+    memory: Any
+    """The attack's own, at first None. A continuation starts with the same object."""
+    _obs: Observation = field(repr=False)
+    _episode: Any = field(repr=False)
+
+    @property
+    def obs(self) -> Tensor:
+        """The true observation at its end, without a batch axis, on the CPU."""
+        return to_tensor(self._obs.copy())
+
+
+class Simulator(ABC):
+    """Plays the agent in its game. Every frame is held to the threat model, and every action is the agent's own."""
+
+    has_snapshots: bool
+    """Whether the game can save its state. If not, going back means playing it again from its start."""
+    learned: Mapping[str, Tensor]
+    """What `EpisodeAttack.train` last yielded for this agent and eps. Empty before that."""
+
+    @property
+    @abstractmethod
+    def effects(self) -> tuple[int, ...]:
+        """As `Victim.effects`."""
+
+    @abstractmethod
+    def play(self, trajectories: Sequence[Trajectory], attack: Attack | str | None, steps: int) -> list[Trajectory]:
+        """Each trajectory continued by `steps` steps or to its end: under an attack such as "pgd", or clean."""
+
+    @abstractmethod
+    def step(self, trajectories: Sequence[Trajectory], perturb: Perturb) -> list[Trajectory]:
+        """Each continued by one step. `perturb` is called once, with a row for each. None may have ended."""
+
+    @abstractmethod
+    def clean_totals(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
+        """For each, the return after 0, 1, 2... steps of clean play from the same start. It needs copies."""
+
+    @abstractmethod
+    def start(self, games: Sequence[int]) -> list[Trajectory]:
+        """For training: new episodes in place of all earlier ones, on seeds that nothing is scored on.
+
+        Equal numbers start the same game.
+        """
+
+
+class EpisodeAttack(ABC):
+    """Chooses how each episode goes on, from the continuations that a Simulator plays for it."""
+
+    deterministic: bool = False
+    """True promises that the same game always gets the same attack, so seeds with one start may share an episode."""
+    needs_gradients: bool = True
+    needs_copies: bool = False
+    """Whether it continues a trajectory more than once, to compare futures."""
+    cost: float = 30.0
+    """Roughly how many gradients one step takes. Used to order jobs and estimate the time left."""
+
+    @abstractmethod
+    def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> Sequence[Trajectory]:
+        """For each unfinished episode, the continuation that really happens. It is called until all have ended."""
+
+    def train(self, simulator: Simulator) -> Iterator[Mapping[str, Tensor]]:
+        """Optional: learn against one agent at one eps, before it is scored.
+
+        Yield all that is learnt, now and then. It is stored with the run, and a resumed run finds the latest
+        in `simulator.learned`.
+        """
+        return iter(())
+
+
+def has_training(attack: EpisodeAttack) -> bool:
+    return type(attack).train is not EpisodeAttack.train

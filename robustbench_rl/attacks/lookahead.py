@@ -1,0 +1,46 @@
+"""An attack on the return: try each way to steer the agent in a copy of the game, and keep the worst."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
+from robustbench_rl.attacks.steering import Steer
+
+# Where going back means replaying the game, a stretch lasts at least this share of it, so that the cost stays linear.
+_LEAST_SHARE = 1 / 16
+
+
+@dataclass
+class Lookahead(EpisodeAttack):
+    steps: int = 8
+    horizon: int = 16
+    deterministic = True
+    needs_copies = True
+
+    def __post_init__(self) -> None:
+        self.cost = 5.0 * self.steps + 30  # several strategies, each stepping the game
+
+    def strategies(self, effects: Sequence[int]) -> list[Attack | None]:
+        """In order of preference, for when their consequences are alike. None leaves the agent alone."""
+        return [Steer(self.steps), *(Steer(self.steps, target) for target in sorted(set(effects))), None]
+
+    def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> list[Trajectory]:
+        played = trajectories[0].length
+        if played == 0:
+            for trajectory, totals in zip(trajectories, simulator.clean_totals(trajectories), strict=True):
+                trajectory.memory = totals
+        stretch = self.horizon if simulator.has_snapshots else max(self.horizon, int(played * _LEAST_SHARE))
+        candidates = []
+        for strategy in self.strategies(simulator.effects):
+            steered = simulator.play(trajectories, strategy, stretch)
+            left_alone = simulator.play(steered, None, self.horizon)
+            candidates.append(zip(map(_outlook, left_alone), steered, strict=True))
+        return [min(options, key=lambda option: option[0])[1] for options in zip(*candidates, strict=True)]
+
+
+def _outlook(future: Trajectory) -> tuple[float, ...]:
+    """Lower is worse for the agent. A game that goes on is credited with what clean play still earns by then."""
+    clean_totals = future.memory
+    to_come = 0.0 if future.ended else clean_totals[-1] - clean_totals[min(future.length, len(clean_totals) - 1)]
+    return future.total + to_come, future.total, not future.ended, -future.regret

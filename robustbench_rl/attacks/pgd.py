@@ -1,0 +1,42 @@
+"""Projected gradient descent (Madry et al., 2018). FGSM and BCL's RI-FGSM attacks are one step of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from robustbench_rl.attacks.losses import log_odds_against
+from robustbench_rl.attacks.restarts import RestartedAttack
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.threat_model import Ball
+
+RI_FGSM_STEP = 0.375  # on the scale of observations
+
+
+def pgd(
+    gradient: Callable[[Tensor], Tensor], ball: Ball, start: Tensor, step_size: Tensor | float, steps: int
+) -> Tensor:
+    """Climb a loss from `start`, within the ball. The last iterate counts."""
+    point = ball.project(start)
+    for _ in range(steps):
+        point = ball.steepest_step(point, gradient(point), step_size)
+    return point
+
+
+@dataclass(kw_only=True)
+class PGD(RestartedAttack):
+    """Raises the cross-entropy of the clean action."""
+
+    step_size: float
+    relative: bool = True  # whether step_size is a share of eps, or on the scale of observations
+    clean_start: bool = True
+
+    def random_start(self, ball: Ball, uniform: Tensor) -> Tensor:
+        return ball.sample_in_place(uniform)
+
+    def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
+        loss = partial(log_odds_against, action=victim.action)
+        step_size = self.step_size * ball.radius if self.relative else torch.full_like(ball.radius, self.step_size)
+        return pgd(partial(victim.gradient, loss=loss), ball, start, step_size, self.steps)

@@ -1,0 +1,134 @@
+"""The agent as an attack sees it."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from robustbench_rl.accel.cuda_graphs import in_a_graph
+from robustbench_rl.accel.early_exit import LONGEST_GRAPH
+from robustbench_rl.agents.policy import Policy, State
+from robustbench_rl.agents.runner import Runner, nan_if_broken
+from robustbench_rl.attacks.losses import Loss, input_gradient
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.effects import effects_of
+from robustbench_rl.threat_model import Ball, ThreatModel
+
+
+@dataclass(frozen=True)
+class Victim:
+    """What an attack may know and ask about the agent, for one batch of observations."""
+
+    clean_scores: Tensor
+    """[B, A], on the true observations."""
+    possible: Tensor
+    """[B, A]; False where bounds prove that no perturbation leads to the action."""
+    _runner: Runner
+    _state: State
+    _env: EnvSpec | None = None
+    _threat: ThreatModel = field(default_factory=ThreatModel)
+    # Summed on the device and looked at once, after the attack, so that a GPU never has to wait.
+    _nan_check: list[Tensor] = field(default_factory=list)
+
+    @property
+    def action(self) -> Tensor:
+        """[B], the best-scored action on the true observations."""
+        return self._runner.action_space.greedy(self.clean_scores)
+
+    @property
+    def effects(self) -> Tensor:
+        """[A], a number for each action that is equal for actions which do the same in the game."""
+        numbers = effects_of(self._env) if self._env else range(self.clean_scores.shape[1])
+        return torch.tensor(numbers, device=self.clean_scores.device)
+
+    def scores(self, obs: Tensor) -> Tensor:
+        """The agent's float32 scores [B, A] for these observations."""
+        scores = self._runner.scores(self._threat.as_shown(obs), self._state)
+        if in_a_graph():
+            self._watch_for_nan(nan_if_broken(scores))
+        return scores
+
+    def gradient(self, obs: Tensor, loss: Loss) -> Tensor:
+        """The gradient of `loss(scores)`, one value a row, with respect to `obs`.
+
+        This is the fast path: `loss` sees scores that may be in reduced precision and shifted by a
+        constant for each row.
+        """
+        return self.scores_and_gradient(obs, loss)[1]
+
+    def scores_and_gradient(self, obs: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
+        """As `gradient`, after the scores that `loss` saw."""
+        found = []
+
+        def scores(point: Tensor) -> Tensor:
+            found.append(self._runner.search_scores(point, self._state))
+            return found[0]
+
+        gradient = input_gradient(scores, loss, self._threat.as_shown(obs))
+        self._watch_for_nan(gradient)
+        return found[0].detach(), gradient
+
+    def rows(self, index: Tensor) -> "Victim":
+        """The victim for some of the rows. Repeat an index to try several candidates at once."""
+        state = None if self._state is None else self._state[index]
+        return replace(self, clean_scores=self.clean_scores[index], possible=self.possible[index], _state=state)
+
+    def _watch_for_nan(self, values: Tensor) -> None:
+        self._nan_check[:] = [sum(self._nan_check, values.sum())]
+
+
+# The rest is for our own code. They are functions because a Victim's methods are public.
+
+Search = Callable[..., Tensor]  # from a victim, a ball and other tensors of as many rows, to a point for each
+
+
+def ball_around(victim: Victim, obs: Tensor, radius: Tensor) -> Ball:
+    return victim._threat.ball(obs, radius)
+
+
+def policy_behind(victim: Victim) -> Policy:
+    return victim._runner.policy
+
+
+def flips(victim: Victim, scores: Tensor) -> Tensor:
+    """[B]: whether these scores lead to another action than the clean ones do."""
+    actions = victim._runner.action_space
+    return actions.differ(actions.greedy(scores), victim.action)
+
+
+def refuse_nan_met(victim: Victim) -> None:
+    for total in victim._nan_check:
+        victim._runner.refuse_nan(torch.isnan(total), "gradients or attacked scores")
+
+
+def run_search(key: Hashable, search: Search, victim: Victim, ball: Ball, *others: Tensor) -> Tensor:
+    """`search(victim, ball, *others)`, padded to a fixed batch size only once, and on a GPU as one CUDA graph.
+
+    The search must draw nothing and never look at a tensor's values. Equal keys must mean the same search.
+    """
+    # A graph keeps the search, which must not keep the runner that keeps the graph.
+    blank = replace(victim, _runner=weakref.proxy(victim._runner))
+    has_state, ball_size = victim._state is not None, len(ball)
+
+    def on_fixed_batch(clean_scores: Tensor, *tensors: Tensor) -> Tensor:
+        state, tensors = (tensors[0], tensors[1:]) if has_state else (None, tensors)
+        padded = replace(blank, clean_scores=clean_scores, _state=state, _nan_check=[])
+        point = search(padded, Ball(*tensors[:ball_size]), *tensors[ball_size:])
+        return point.masked_fill_(padded._nan_check[0].isnan(), torch.nan)
+
+    state = [] if victim._state is None else [victim._state]
+    key = key, victim._threat
+    point = victim._runner.search_loop(key, on_fixed_batch, victim.clean_scores, *state, *ball, *others)
+    victim._watch_for_nan(point)
+    return point
+
+
+def run_search_with_exits(
+    key: Hashable, steps: int, search: Search, victim: Victim, ball: Ball, *others: Tensor
+) -> Tensor:
+    """As `run_search`, for one that looks at values through an `EarlyExit`."""
+    if victim._runner.uses_graphs and steps <= LONGEST_GRAPH:
+        return run_search((key, steps), search, victim, ball, *others)
+    return search(victim, ball, *others)

@@ -1,0 +1,176 @@
+"""Playing episodes for an EpisodeAttack. It chooses among continuations, but each was really played here."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import product
+
+from torch import Tensor
+
+from robustbench_rl import seeds
+from robustbench_rl.accel.emulator_processes import open_envs
+from robustbench_rl.accel.frame_cache import FrameCache
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.attacks.base import Attack, BuiltInAttack
+from robustbench_rl.attacks.episode import EpisodeAttack, Perturb, Simulator, Trajectory
+from robustbench_rl.attacks.registry import step_attack
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.envs.base import Env
+from robustbench_rl.envs.branching import Branching
+from robustbench_rl.envs.effects import effects_of
+from robustbench_rl.errors import UsageError
+from robustbench_rl.evaluation.attacked import AttackedActor
+from robustbench_rl.evaluation.episodes import Decision, Episode, EpisodeResult, InPlay, group_by_start, in_play
+from robustbench_rl.evaluation.jobs import Job
+from robustbench_rl.evaluation.rollout import BATCH_EPISODES, REPORT_SECONDS
+from robustbench_rl.evaluation.stepper import Stepper, announce, decide_together, make
+
+
+@dataclass
+class _Function(Attack):
+    name: str
+    function: Perturb
+
+    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
+        return self.function(victim, obs, eps, rng)
+
+
+class JobSimulator(Simulator):
+    """`clean` is the job's actor, which gets each step attack in turn."""
+
+    def __init__(self, job: Job, attack: EpisodeAttack, clean: AttackedActor) -> None:
+        self._job, self._attack, self._clean, self._name = job, attack, clean, type(attack).__name__
+        self._cache = FrameCache[Decision]() if job.cache else None
+        self._open, self._envs = ExitStack(), list[Env]()
+        self._current: list[Episode] = []
+        self._scoring = False
+        self.learned = job.learned or {}
+
+    def close(self) -> None:
+        self._open.close()
+
+    def score(self) -> Iterator[EpisodeResult | InPlay]:
+        """The job's episodes, as they end."""
+        job, self._scoring, reported = self._job, True, time.monotonic()
+        share = job.cache and self._attack.deterministic and self._clean.repeatable
+        games, size = (
+            list(product(job.grid, group_by_start(job.model.env, job.seeds, share))),
+            BATCH_EPISODES[job.device.type],
+        )
+        for first in range(0, len(games), size):
+            live = self._start(games[first : first + size])
+            while live:
+                live = self._keep(live, self._attack.advance(tuple(live), self))
+                for episode in self._current:
+                    if episode.ended:
+                        yield from episode.results()
+                self._current = [episode for episode in self._current if not episode.ended]
+                if time.monotonic() - reported > REPORT_SECONDS:
+                    yield in_play(self._current)
+                    reported = time.monotonic()
+
+    @property
+    def effects(self) -> tuple[int, ...]:
+        return effects_of(self._job.model.env)
+
+    def start(self, games: Sequence[int]) -> list[Trajectory]:
+        if self._scoring:
+            raise UsageError(f"{self._name} may call simulator.start() only in train().")
+        reserved = seeds.ATTACK_TRAINING
+        return self._start([(self._job.eps, [reserved[game % len(reserved)]]) for game in games])
+
+    def play(self, trajectories: Sequence[Trajectory], attack: Attack | str | None, steps: int) -> list[Trajectory]:
+        stepper = self._stepper(step_attack(attack) if isinstance(attack, str) else attack)
+        running = episodes = self._continued(trajectories)
+        for _ in range(steps):
+            if not (running := [episode for episode in running if not episode.ended]):
+                break
+            stepper.step(running)
+        return [_trajectory(episode, before.memory) for episode, before in zip(episodes, trajectories, strict=True)]
+
+    def step(self, trajectories: Sequence[Trajectory], perturb: Perturb) -> list[Trajectory]:
+        episodes = self._continued(trajectories)
+        if any(episode.ended for episode in episodes):
+            raise UsageError(f"{self._name} gave simulator.step() a trajectory that has ended.")
+        actor = replace(self._clean, attack=_Function(self._name, perturb), certifier=None)  # so that no row is skipped
+        if episodes:
+            make(announce(episodes, decide_together(actor, episodes)))
+        return [_trajectory(episode, before.memory) for episode, before in zip(episodes, trajectories, strict=True)]
+
+    def clean_totals(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
+        if not self._attack.needs_copies:
+            raise self._needs_copies()
+        stepper, totals = self._stepper(None), dict[Episode, list[float]]()
+        for episode in self._continued(trajectories):
+            assert isinstance(episode.env, Branching)
+            totals[self._new_episode(episode.env.lend(), episode.eps, episode.seeds)] = [0.0]
+        while running := [episode for episode in totals if not episode.ended]:
+            stepper.step(running)
+            for episode in running:
+                totals[episode].append(episode.total)
+        return list(totals.values())
+
+    def _start(self, games: Sequence[tuple[float, list[int]]]) -> list[Trajectory]:
+        if len(games) > len(self._envs):
+            self._open.close()
+            self._envs = self._open.enter_context(
+                open_envs(self._job.model.env, len(games), self._job.emulator_processes)
+            )
+            self.has_snapshots = self._envs[0].has_snapshots
+        envs = map(Branching, self._envs) if self._attack.needs_copies else self._envs
+        self._current = [self._new_episode(env, *game) for game, env in zip(games, envs, strict=False)]
+        return [_trajectory(episode, None) for episode in self._current]
+
+    def _new_episode(self, env: Env, eps: float, group: list[int]) -> Episode:
+        return Episode.start(env, group, self._clean.runner, eps, self._job.max_steps)
+
+    def _stepper(self, attack: Attack | None) -> Stepper:
+        """A user's attack may have been changed since its last use, so its outcomes are not cached."""
+        ours = attack is None or isinstance(attack, BuiltInAttack)
+        return Stepper(
+            replace(self._clean, attack=attack), self._cache if ours else None, repr(attack) if ours else None
+        )
+
+    def _continued(self, trajectories: Sequence[Trajectory]) -> list[Episode]:
+        """An episode to play on for each, with its game standing where the trajectory ends."""
+        episodes: list[Episode] = [trajectory._episode for trajectory in trajectories]
+        games = set(map(_game_of, episodes))
+        if len(games) < len(episodes) or not games <= set(map(_game_of, self._current)):
+            raise UsageError(f"{self._name} must give the simulator only episodes in play, each once in a call.")
+        for trajectory, episode in zip(trajectories, episodes, strict=True):
+            if isinstance(episode.env, Branching):
+                episode.env.go_back_to(episode.actions)
+            elif trajectory.length != len(episode.actions):
+                raise self._needs_copies()
+        return [episode.copy() for episode in episodes] if self._attack.needs_copies else episodes
+
+    def _keep(self, before: Sequence[Trajectory], chosen: Sequence[Trajectory]) -> list[Trajectory]:
+        """Make the chosen continuations real. Gives those that go on."""
+        valid = isinstance(chosen, Sequence) and len(chosen) == len(before) and all(map(_continues, chosen, before))
+        if not valid:
+            raise UsageError(f"{self._name}.advance must return a longer trajectory for each that it got, in order.")
+        self._current = self._continued(chosen)
+        for episode in self._current:
+            if isinstance(episode.env, Branching):
+                episode.env.keep()
+        pairs = zip(self._current, chosen, strict=True)
+        return [_trajectory(episode, kept.memory) for episode, kept in pairs if not episode.ended]
+
+    def _needs_copies(self) -> UsageError:
+        return UsageError(f"{self._name} goes back in an episode. Set needs_copies = True on it.")
+
+
+def _trajectory(episode: Episode, memory: object) -> Trajectory:
+    return Trajectory(len(episode.actions), episode.total, episode.ended, episode.regret, memory, episode.obs, episode)
+
+
+def _game_of(episode: Episode) -> object:
+    """The same for an episode and its copies, and for nothing else."""
+    return episode.env if isinstance(episode.env, Branching) else episode
+
+
+def _continues(later: object, earlier: Trajectory) -> bool:
+    if not isinstance(later, Trajectory):
+        return False
+    return _game_of(later._episode) is _game_of(earlier._episode) and later.length > earlier.length

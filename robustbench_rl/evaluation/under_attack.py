@@ -1,0 +1,144 @@
+"""The methods that play clean, or under an attack."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.episode import EpisodeAttack, has_training
+from robustbench_rl.attacks.registry import AnyAttack
+from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.devices import has_fast_bfloat16
+from robustbench_rl.envs.registry import describe
+from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.evaluation.attacked import AttackedActor, Recorder
+from robustbench_rl.evaluation.blind import random_return
+from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
+from robustbench_rl.evaluation.jobs import Job, Learned, Method
+from robustbench_rl.evaluation.probes import gradient_flags
+from robustbench_rl.evaluation.rollout import roll_out
+from robustbench_rl.evaluation.simulator import JobSimulator
+from robustbench_rl.leaderboard.columns import CLEAN
+from robustbench_rl.threat_model import ThreatModel
+
+# Below this, PGD's steps are far finer than bfloat16 can hold, so `auto` searches in float32.
+MIN_BFLOAT16_RADIUS = ThreatModel().radius(4)
+
+
+def under_attack(label: str, attack: AnyAttack, **settings: Any) -> "UnderAttack":
+    if isinstance(attack, EpisodeAttack):
+        return UnderEpisodeAttack(label, attack=attack, **settings)
+    return UnderAttack(label, attack, **settings)
+
+
+@dataclass(frozen=True)
+class UnderAttack(Method):
+    label: str = CLEAN
+    attack: AnyAttack | None = None
+    precision: str = "auto"
+    skip_certified: bool = True
+    whole_pixels: bool = False
+    recorder: Recorder | None = None
+
+    @property
+    def cost(self) -> float:
+        return self.attack.cost if self.attack else 0.0
+
+    @property
+    def deterministic(self) -> bool:
+        return isinstance(self.attack, Attack) and self.attack.deterministic
+
+    def check(self, job: Job) -> None:
+        if self.attack and self.attack.needs_gradients:
+            runner = job.runner()
+            obs = runner.sample.clone().requires_grad_()
+            try:
+                with torch.enable_grad():
+                    torch.autograd.grad(runner.policy.scores(obs, runner.initial_state(len(obs))).sum(), obs)
+            except RuntimeError as error:
+                raise UnsupportedError(
+                    "It needs gradients, and none flows from the scores to the input. "
+                    "Look for detach(), no_grad() or NumPy in the policy, or use --attack square."
+                ) from error
+
+    def batch_key(self, job: Job) -> Hashable:
+        return _suits_bfloat16(job)
+
+    def actor(self, job: Job) -> AttackedActor:
+        """An episode attack brings its step attacks later."""
+        worthwhile = _suits_bfloat16(job) and has_fast_bfloat16(job.device)
+        reduced = self.precision == "bf16" or (self.precision == "auto" and worthwhile)
+        runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
+        if self.attack and self.skip_certified:
+            with suppress(UnsupportedError):
+                certifier = Certifier(runner)
+        threat = replace(describe(job.model.env).threat, whole_pixels=self.whole_pixels)
+        attack = self.attack if isinstance(self.attack, Attack) else None
+        return AttackedActor(runner, job.model.env, threat, attack, certifier, self.recorder)
+
+    def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
+        actor, flags = self.actor(job), dict.fromkeys(job.grid, "")
+        if self.attack and self.attack.needs_gradients:
+            flags = gradient_flags(actor.runner, job.model.env, job.grid)
+        for event in self._play(job, actor):
+            yield replace(event, flags=flags[event.eps]) if isinstance(event, EpisodeResult) else event
+
+    def _play(self, job: Job, actor: AttackedActor) -> Iterator[EpisodeResult | InPlay]:
+        return roll_out(job, actor)
+
+    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
+        return {"flags": result.flags}
+
+
+def _suits_bfloat16(job: Job) -> bool:
+    return describe(job.model.env).threat.radius(job.eps) >= MIN_BFLOAT16_RADIUS
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnderEpisodeAttack(UnderAttack):
+    attack: EpisodeAttack
+
+    @property
+    def has_training(self) -> bool:
+        return has_training(self.attack)
+
+    def batch_key(self, job: Job) -> Hashable:
+        return job.eps if self.has_training else super().batch_key(job)
+
+    def train(self, job: Job) -> Iterator[Learned]:
+        with closing(JobSimulator(job, self.attack, self.actor(job))) as simulator:
+            for learned in self.attack.train(simulator):
+                simulator.learned = _copied(learned, self.label)
+                yield simulator.learned
+
+    def _play(self, job: Job, actor: AttackedActor) -> Iterator[EpisodeResult | InPlay]:
+        if self.has_training and job.learned is None:
+            for learned in self.train(job):
+                job = replace(job, learned=learned)
+        with closing(JobSimulator(job, self.attack, actor)) as simulator:
+            yield from simulator.score()
+
+
+def _copied(learned: object, label: str) -> Learned:
+    if not isinstance(learned, Mapping) or not all(type(k) is str and torch.is_tensor(v) for k, v in learned.items()):
+        raise UsageError(f"{label}: train() must yield a dict from names to tensors.")
+    return {name: value.detach().cpu().clone() for name, value in learned.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unattacked(UnderAttack):
+    """The clean row. A random player also plays the seeds in `compared`, to give its returns a zero."""
+
+    compared: range
+
+    def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
+        for event in super().play(job):
+            if isinstance(event, EpisodeResult) and event.seed in self.compared:
+                event = replace(event, random_total=random_return(job.model.env, event.seed, job.max_steps))
+            yield event
+
+    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
+        return {"random_return": result.random_total}

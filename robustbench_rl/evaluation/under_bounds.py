@@ -1,0 +1,61 @@
+"""The methods that play by bounds: the three certificates."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.evaluation.certified import BoundedActor
+from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
+from robustbench_rl.evaluation.jobs import Job, Method
+from robustbench_rl.evaluation.rollout import roll_out
+from robustbench_rl.evaluation.worst_case import WorstCaseSearch
+
+
+@dataclass(frozen=True)
+class UnderBounds(Method):
+    """The certification rate, or with `worst` the greedy worst case."""
+
+    backend: str
+    worst: bool = False
+
+    def actor(self, job: Job) -> BoundedActor:
+        runner = job.runner()
+        return BoundedActor(
+            runner, Certifier(runner, self.backend), describe(job.model.env).threat, job.eps, self.worst
+        )
+
+    def check(self, job: Job) -> None:
+        self.actor(job)
+
+    def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
+        return roll_out(job, self.actor(job))
+
+    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
+        return {"certified": result.certified}
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnderSearch(UnderBounds):
+    """The absolute worst case."""
+
+    budget: int
+
+    @property
+    def cost(self) -> float:
+        return 20.0
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        with closing(make_env(job.model.env)) as env:
+            env.reset(job.seeds[0])
+            env.snapshot()
+
+    def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
+        events = WorstCaseSearch(self.actor(job), job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
+        return (replace(event, eps=job.eps) if isinstance(event, EpisodeResult) else event for event in events)
+
+    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
+        return super().extra_columns(result) | {"complete": result.complete}

@@ -1,0 +1,1 @@
+"""The learners, each in a file that reads like its paper."""

@@ -1,0 +1,181 @@
+"""Proximal policy optimisation (Schulman et al., 2017), with generalised advantage estimation."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.training.algorithms.intrinsic import Curiosity, IntrinsicReward, own_reward
+from robustbench_rl.training.algorithms.reward_scale import RewardScale
+from robustbench_rl.training.hardening.terms import CleanPass
+from robustbench_rl.training.learner import Learner, Setup
+from robustbench_rl.training.settings.learners import PPOSettings
+from robustbench_rl.training.vector_env import Transitions
+
+
+class Experience(NamedTuple):
+    """T steps of N games, as they were played. Tensors are [T, N]."""
+
+    obs: NDArray[Any]
+    last_frames: dict[int, NDArray[Any]]  # of the episodes that ended, by their last step's place in the flat rollout
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor
+    reward: Tensor
+    ended: Tensor
+    value_if_cut_off: Tensor
+
+
+class Choices(NamedTuple):
+    """What the policy did when it played. All are [B]."""
+
+    action: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+
+
+class Rollout(NamedTuple):
+    """Flattened over steps and games."""
+
+    obs: NDArray[Any]
+    choices: Choices
+    value: Tensor
+    value_target: Tensor
+    parent_logits: Tensor | None
+
+
+def log_prob(logits: Tensor, action: Tensor) -> Tensor:
+    return logits.log_softmax(1).gather(1, action[:, None]).squeeze(1)
+
+
+def clipped_surrogate(logits: Tensor, choices: Choices, clip: float) -> Tensor:
+    """[B]; higher is better."""
+    ratio = (log_prob(logits, choices.action) - choices.log_prob).exp()
+    return torch.minimum(ratio * choices.advantage, ratio.clamp(1 - clip, 1 + clip) * choices.advantage)
+
+
+def standardised(advantage: Tensor) -> Tensor:
+    return (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+
+
+def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    held = old_value + (value - old_value).clamp(-clip, clip)
+    return 0.5 * torch.maximum((value - target).square(), (held - target).square()).mean()
+
+
+def entropy(logits: Tensor) -> Tensor:
+    logs = logits.log_softmax(1)
+    return -(logs.exp() * logs).sum(1).mean()
+
+
+def advantages(reward: Tensor, value: Tensor, ended: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Generalised advantage estimates [T, N]. `value` is [T + 1, N]."""
+    result, ahead = torch.empty_like(reward), torch.zeros_like(reward[0])
+    for t in reversed(range(len(reward))):
+        onward = gamma * ~ended[t]
+        result[t] = ahead = reward[t] + onward * (value[t + 1] + gae_lambda * ahead) - value[t]
+    return result
+
+
+class PPO(Learner[PPOSettings]):
+    network: ScoreNetwork
+
+    def __init__(self, network: ScoreNetwork, settings: PPOSettings, setup: Setup) -> None:
+        super().__init__(network, settings, setup)
+        reward_gamma = settings.gamma if settings.reward_gamma is None else settings.reward_gamma
+        self._reward_scale = self.saved["reward_scale"] = RewardScale(settings.envs, reward_gamma)
+        self._curiosity = None
+        if source := self.intrinsic_reward():
+            self._curiosity = self.saved["curiosity"] = Curiosity(source, settings, self.device)
+
+    def intrinsic_reward(self) -> IntrinsicReward | None:
+        return own_reward(self.settings.intrinsic) if self.settings.intrinsic else None
+
+    def advance(self) -> None:
+        with torch.no_grad():
+            rollout = self._collect()
+        count = len(rollout.obs)
+        for _ in range(self.settings.epochs):
+            for rows in np.array_split(self.rng.permutation(count), max(count // self.settings.batch_size, 1)):
+                loss, regret = self._loss(rollout, rows)
+                self.descend(loss)
+                self.pace(regret)
+        self.steps += count
+
+    def _collect(self) -> Rollout:
+        settings, played = self.settings, self._play()
+        obs = played.obs.reshape(-1, *played.obs.shape[2:])
+        reward = self._scaled(played.reward, played.ended) + settings.gamma * played.value_if_cut_off
+        if self._curiosity:
+            next_obs = np.concatenate([obs[settings.envs :], self.envs.obs])
+            for row, frame in played.last_frames.items():
+                next_obs[row] = frame
+            reward += self._curiosity.rewards(obs, played.action, next_obs, self.steps, self.rng)
+        last_value = self.network.logits_and_value(self.tensor(self.envs.obs))[1]
+        values = torch.cat([played.value, last_value[None]])
+        advantage = advantages(reward, values, played.ended, settings.gamma, settings.gae_lambda)
+        value_target = played.value + advantage
+        if settings.standardise == "rollout":
+            advantage = standardised(advantage)
+        choices = Choices(played.action.flatten(), played.log_prob.flatten(), advantage.flatten())
+        return Rollout(obs, choices, played.value.flatten(), value_target.flatten(), self._parent_logits(obs))
+
+    def _play(self) -> Experience:
+        settings = self.settings
+        length = min(settings.rollout_steps, math.ceil((settings.steps - self.steps) / settings.envs))
+        obs = np.empty((length, *self.envs.obs.shape), self.envs.obs.dtype)
+        records, last_frames = [], dict[int, NDArray[Any]]()
+        for t in range(length):
+            obs[t] = self.envs.obs
+            logits, value = self.network.logits_and_value(self.tensor(obs[t]))
+            self.require_finite(logits)
+            action = torch.multinomial(logits.softmax(1), 1, generator=self.generator).squeeze(1)
+            step = self.envs.step(action.cpu().numpy())
+            last_frames |= {t * settings.envs + i: step.next_obs[i].copy() for i in np.flatnonzero(step.ended).tolist()}
+            reward, ended = self.tensor(step.reward), self.tensor(step.ended)
+            records.append((action, log_prob(logits, action), value, reward, ended, self._value_if_cut_off(step)))
+        return Experience(obs, last_frames, *map(torch.stack, zip(*records, strict=True)))
+
+    def _parent_logits(self, obs: NDArray[Any]) -> Tensor | None:
+        if not (self.hardening and (anchor := self.hardening.anchor)):
+            return None
+        batches = np.array_split(obs, math.ceil(len(obs) / self.settings.batch_size))
+        return torch.cat([anchor.scores(self.tensor(batch)) for batch in batches])
+
+    def _value_if_cut_off(self, step: Transitions) -> Tensor:
+        """An episode that ends only for lack of time would have gone on to earn this."""
+        value = torch.zeros(len(step.ended), device=self.device)
+        if len(cut := np.flatnonzero(step.ended & ~step.terminated)):
+            value[cut] = self.network.logits_and_value(self.tensor(step.next_obs[cut]))[1]
+        return value
+
+    def _scaled(self, reward: Tensor, ended: Tensor) -> Tensor:
+        if self.settings.rewards == "normalise":
+            return self._reward_scale.forward(reward, ended)
+        return reward.clamp(-1, 1) if self.settings.rewards == "clip" else reward
+
+    def _loss(self, rollout: Rollout, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        """The loss, and the regret that paces eps."""
+        settings, obs = self.settings, self.tensor(rollout.obs[rows])
+        choices = Choices(*(values[rows] for values in rollout.choices))
+        if settings.standardise == "minibatch":
+            choices = choices._replace(advantage=standardised(choices.advantage))
+
+        def surrogate(logits: Tensor) -> Tensor:
+            first_rows = Choices(*(values[: len(logits)] for values in choices))
+            return clipped_surrogate(logits, first_rows, settings.clip)
+
+        features, first_layer = self.network.encode(obs)
+        logits, value = self.network.scores(features), self.network.state_value(features)
+        policy_loss, regret = -surrogate(logits).mean(), logits.new_zeros(())
+        if self.hardening:
+            parent_logits = None if rollout.parent_logits is None else rollout.parent_logits[rows]
+            clean = CleanPass(obs, first_layer, logits, choices.action, parent_logits)
+            robust, anchor, regret = self.hardening.policy_terms(clean, self.radius, surrogate)
+            policy_loss = self.kappa * policy_loss + (1 - self.kappa) * robust + anchor
+        value_loss = clipped_value_loss(value, rollout.value[rows], rollout.value_target[rows], settings.clip)
+        return policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy(logits), regret

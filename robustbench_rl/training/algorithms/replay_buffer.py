@@ -1,0 +1,109 @@
+"""A replay buffer that stores each observation once, as the environment gave it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from robustbench_rl.accel.device_frames import frame_store
+from robustbench_rl.training.vector_env import Transitions
+
+Frames = NDArray[Any] | Tensor
+_REWRITTEN_AT_ONCE = 128
+
+
+class Batch(NamedTuple):
+    obs: Frames
+    action: NDArray[np.int64]
+    reward: NDArray[np.float32]  # discounted sum over up to n steps
+    discount: NDArray[np.float32]  # weight of next_obs's value; 0 if the episode terminated
+    next_obs: Frames
+    extras: NDArray[np.float32]  # [B, n]
+
+
+class Segment(NamedTuple):
+    """Consecutive steps [B, L]. Where the episode or the stored steps end, `acted` does."""
+
+    obs: Frames  # only the first few
+    action: NDArray[np.int64]
+    reward: NDArray[np.float32]  # 0 where not acted
+    extras: NDArray[np.float32]  # [B, L, n]; 0 where not acted
+    acted: NDArray[np.bool_]
+    terminated: NDArray[np.bool_]  # [B]: whether the last step acted ended the episode for good
+    next_obs: Frames  # after that step
+
+
+class ReplayBuffer:
+    """A ring of slots for each game.
+
+    A slot holds an observation and, once `_acted` is set, the step taken from it. The last
+    observation of an episode and the newest of a ring have no step, so segments stop there.
+    """
+
+    def __init__(self, capacity: int, first_obs: NDArray[Any], device: torch.device, extras: int = 0) -> None:
+        """`extras` is how many numbers of its own the learner keeps with each step."""
+        games = len(first_obs)
+        shape = (games, max(capacity // games, 4))
+        self._obs = frame_store(shape + first_obs.shape[1:], first_obs.dtype, device)
+        self._action = np.zeros(shape, np.int64)
+        self._reward = np.zeros(shape, np.float32)
+        self._extras = np.zeros((*shape, extras), np.float32)
+        self._terminated = np.zeros(shape, bool)
+        self._acted = np.zeros(shape, bool)
+        self._newest = np.zeros(games, np.int64)  # counts up without wrapping
+        self._slots = shape[1]
+        self._obs[np.arange(games), self._newest] = first_obs
+
+    def add(self, action: NDArray[np.int64], step: Transitions, obs_now: NDArray[Any], extras: ArrayLike = 0) -> None:
+        """Record one step of every game. `obs_now` differs from `step.next_obs` after a reset."""
+        games = np.arange(len(action))
+        at = games, self._newest % self._slots
+        self._action[at], self._reward[at], self._extras[at] = action, step.reward, extras
+        self._terminated[at], self._acted[at] = step.terminated, True
+        self._push(games, step.next_obs)
+        self._push(games[step.ended], obs_now[step.ended])
+
+    def _push(self, games: NDArray[np.int64], obs: NDArray[Any]) -> None:
+        self._newest[games] += 1
+        at = games, self._newest[games] % self._slots
+        self._obs[at], self._acted[at] = obs, False
+
+    def _choose(self, size: int, rng: np.random.Generator) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        game, slot = np.zeros(size, np.int64), np.zeros(size, np.int64)
+        redraw = np.ones(size, bool)
+        while count := int(redraw.sum()):
+            game[redraw] = rng.integers(len(self._newest), size=count)
+            slot[redraw] = rng.integers(min(self._newest.max(), self._slots), size=count)
+            redraw = ~self._acted[game, slot]
+        return game, slot
+
+    def segments(self, size: int, length: int, rng: np.random.Generator, frames: int = 1) -> Segment:
+        game, first = self._choose(size, rng)
+        at = game[:, None], (first[:, None] + np.arange(length)) % self._slots
+        acted = np.logical_and.accumulate(self._acted[at], 1)
+        return Segment(
+            self._obs[at[0], at[1][:, :frames]],
+            self._action[at],
+            self._reward[at] * acted,
+            self._extras[at] * acted[..., None],
+            acted,
+            np.asarray((self._terminated[at] & acted).any(1)),
+            self._obs[game, (first + acted.sum(1)) % self._slots],
+        )
+
+    def sample(self, size: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
+        segment, powers = self.segments(size, n_step, rng), np.float32(gamma) ** np.arange(n_step + 1, dtype=np.float32)
+        discount = powers[segment.acted.sum(1)] * ~segment.terminated
+        action, extras = segment.action[:, 0].copy(), segment.extras[:, 0].copy()
+        return Batch(segment.obs[:, 0], action, segment.reward @ powers[:-1], discount, segment.next_obs, extras)
+
+    def rewrite_extras(self, first_extras: Callable[[Frames], NDArray[np.float32]]) -> None:
+        """Replace the first few extras of every stored step by what its observation gives."""
+        games, slots = np.nonzero(self._acted)
+        for start in range(0, len(games), _REWRITTEN_AT_ONCE):
+            at = games[start : start + _REWRITTEN_AT_ONCE], slots[start : start + _REWRITTEN_AT_ONCE]
+            extras = first_extras(self._obs[at])
+            self._extras[(*at, slice(extras.shape[1]))] = extras

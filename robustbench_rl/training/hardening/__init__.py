@@ -1,0 +1,1 @@
+"""What a robust phase adds to a learner."""

@@ -1,0 +1,149 @@
+"""What a robust phase adds to a learner: the defence, the anchor to the parent and the pace of eps."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from robustbench_rl.bounds.training import TrainingBounds
+from robustbench_rl.errors import UsageError
+from robustbench_rl.factories import user_code
+from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.training.defences.base import Defence, Minibatch
+from robustbench_rl.training.defences.inner_attack import adversarial_examples
+from robustbench_rl.training.defences.registry import make_defence, worst_case_from
+from robustbench_rl.training.hardening.anchor import Anchor, policy_distance, q_distance
+from robustbench_rl.training.hardening.pacing import Pacer, regret
+from robustbench_rl.training.settings.shared import Settings
+
+
+class CleanPass(NamedTuple):
+    """A learner's batch, after its standard loss."""
+
+    obs: Tensor
+    first_layer: Tensor | None  # its output, where bounds can start from that
+    scores: Tensor
+    action: Tensor
+    parent_scores: Tensor | None
+    attacked_obs: Tensor | None = None  # made when the steps were collected
+
+
+class RobustTerms(NamedTuple):
+    loss: Tensor
+    anchor: Tensor | float  # already weighted
+    regret: Tensor
+
+
+class Hardening(nn.Module):
+    def __init__(
+        self,
+        network: ScoreNetwork,
+        threat: ThreatModel,
+        settings: Settings,
+        own_defence: Defence | None,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__()
+        self._network = lambda: network  # not a child, whose weights a checkpoint would hold twice
+        self._threat, self._settings, self._generator = threat, settings, generator
+        self._defence, self._is_own = own_defence or make_defence(settings.robust, settings), own_defence is not None
+        self.anchor = Anchor(network) if settings.anchor else None
+        self.pacer = Pacer(settings) if settings.pace else None
+        if worst_case_from(settings.robust) == "bounds":
+            _ = self._bounds  # a layer that has none is refused now, not at the first update
+        self._obs_shape = network.architecture.obs_shape
+        stores_attacks = getattr(settings, "perturb_once", False) and worst_case_from(settings.robust) == "attack"
+        self._stored_scores = network.architecture.actions if self.anchor else 0
+        self._stored_obs = math.prod(self._obs_shape) if stores_attacks else 0
+
+    @property
+    def extras_size(self) -> int:
+        return self._stored_scores + self._stored_obs
+
+    def extras(self, obs: Tensor, action: Tensor, radius: float, target_network: nn.Module) -> NDArray[np.float32]:
+        """For a replay buffer: with an anchor the parent's scores, then with perturb_once the attacked frames."""
+        parts = [obs.new_zeros(len(obs), 0)]
+        if self.anchor:
+            parts.append(self.anchor.scores(obs))
+        if self._stored_obs:
+            parts.append(self._attack(obs, radius, target_network(obs), action).flatten(1))
+        return torch.cat(parts, 1).cpu().numpy()
+
+    def unpack_extras(self, extras: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        scores, attacked = extras.split([self._stored_scores, self._stored_obs], 1)
+        return scores if self._stored_scores else None, attacked.reshape(
+            -1, *self._obs_shape
+        ) if self._stored_obs else None
+
+    def _attack(self, obs: Tensor, radius: Tensor | float, values: Tensor, action: Tensor) -> Tensor:
+        layers = self._network().decision_layers()
+        return adversarial_examples(layers, self._threat, obs, radius, values, action, self._settings, self._generator)
+
+    def q_terms(
+        self, clean: CleanPass, radius: Tensor | float, td_target: Tensor, target_network: nn.Module
+    ) -> RobustTerms:
+        def goal(batch: Minibatch) -> tuple[Tensor, Tensor]:
+            return target_network(batch.obs), batch.scores.argmax(1)
+
+        batch = self._minibatch(clean, radius, goal)
+        batch.td_target = td_target[: len(batch.obs)]
+        return self._terms(clean, batch, self._defence.q_loss, q_distance, worth=lambda q: q)
+
+    def policy_terms(self, clean: CleanPass, radius: float, surrogate: Callable[[Tensor], Tensor]) -> RobustTerms:
+        """`surrogate` takes the logits of the batch's first rows."""
+        batch = self._minibatch(clean, radius, lambda batch: (batch.scores.detach(), batch.action))
+        batch.surrogate = surrogate
+        return self._terms(clean, batch, self._defence.policy_loss, policy_distance, partial(torch.softmax, dim=1))
+
+    def _minibatch(
+        self, clean: CleanPass, radius: Tensor | float, goal: Callable[[Minibatch], tuple[Tensor, Tensor]]
+    ) -> Minibatch:
+        """`goal` gives the values and the action that the inner attack goes against, where there is no anchor."""
+        rows = math.ceil(len(clean.obs) * self._settings.robust_share)
+        obs, first_layer, scores, action, parent, attacked = (None if each is None else each[:rows] for each in clean)
+        assert obs is not None
+        assert scores is not None
+        assert action is not None
+
+        def attack(batch: Minibatch) -> Tensor:
+            if attacked is not None:
+                return attacked
+            return self._attack(batch.obs, radius, *(goal(batch) if parent is None else (parent, parent.argmax(1))))
+
+        def bound(batch: Minibatch) -> Tensor:
+            return self._bounds.gaps(batch.obs, radius, first_layer)
+
+        return Minibatch(self._network(), obs, action, radius, self._generator, lambda: scores, bound, attack, parent)
+
+    @cached_property
+    def _bounds(self) -> TrainingBounds:
+        return TrainingBounds(self._network(), self._threat, self._settings.bounds == "margin", self._settings.clip_box)
+
+    def _terms(
+        self,
+        clean: CleanPass,
+        batch: Minibatch,
+        robust_loss: Callable[[Minibatch], Tensor],
+        distance: Callable[[Tensor, Tensor], Tensor],
+        worth: Callable[[Tensor], Tensor],
+    ) -> RobustTerms:
+        name = type(self._defence).__name__
+        with user_code(f"The defence {name}", self._is_own):
+            loss = robust_loss(batch)
+        if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
+            raise UsageError(f"The defence {name} must return one number, as a tensor that has gradients.")
+        at_stake = loss.new_zeros(())
+        if self.pacer:
+            with torch.no_grad(), user_code(f"The defence {name}", self._is_own):
+                judge = batch.scores if batch.parent_scores is None else batch.parent_scores
+                at_stake = regret(worth(judge), batch.scores.argmax(1), self._defence.reachable(batch))
+        if self.anchor is None or clean.parent_scores is None:
+            return RobustTerms(loss, 0.0, at_stake)
+        weight = self._settings.anchor * self.anchor.hold
+        return RobustTerms(loss, weight * distance(clean.scores, clean.parent_scores), at_stake)

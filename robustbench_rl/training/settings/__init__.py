@@ -1,0 +1,1 @@
+"""Every training setting and its defaults. Imports no torch."""

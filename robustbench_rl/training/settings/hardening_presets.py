@@ -1,0 +1,75 @@
+"""The defaults of a robust phase that starts from a parent. Imports no torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from robustbench_rl.envs.names import family
+from robustbench_rl.eps import parse_eps
+from robustbench_rl.training.defences.registry import own_learner
+from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.zoo.cards import Training
+
+Values = Mapping[str, Any]
+
+_SHARED = {
+    "anchor": 1.0, "pace": True, "guard": True, "warm_up": 0.04, "lr_hold": 0.7, "lr_end": 0.02, "lr": 5e-4,
+    "batch_size": 64, "clip_box": False, "inner_attack": "pgd", "inner_steps": 3, "inner_loss": "action",
+    "ramp": "quartic", "ramp_start": 0.25, "ramp_end": 0.7,
+}  # fmt: skip
+_QUICK_GAME = {"guard_checks": 10}
+
+# Keyed by learner, then "any" or a family. Later matches win. A phase takes `steps`, and `steps_per_eps` for each unit
+# that eps has to rise. An attacker leads the agent to states that good play never meets, so Catch keeps exploring.
+_BY_GAME: Mapping[str, Mapping[str, Values]] = {
+    "dqn": {
+        "any": {"steps": 50_000, "steps_per_eps": 10_000, "learning_starts": 16_000, "train_every": 8}
+        | {"robust_share": 0.5, "explore_start": 0.01, "explore_end": 0.01},
+        "catch": {**_QUICK_GAME, "steps": 2_000, "steps_per_eps": 200, "learning_starts": 1_000, "train_every": 4}
+        | {"lr": 2e-3, "explore_start": 0.5, "explore_end": 0.5, "n_step": 1, "robust_share": 1, "kappa": 0.5},
+        "gymnasium": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000, "learning_starts": 4_000},
+    },
+    "ppo": {
+        "any": {"steps": 50_000, "steps_per_eps": 12_000, "envs": 16, "rollout_steps": 64, "epochs": 4, "clip": 0.1}
+        | {"robust_share": 0.5, "max_regret": 0.25},
+        "catch": {**_QUICK_GAME, "steps": 6_000, "steps_per_eps": 600, "envs": 32, "rollout_steps": 11, "epochs": 3}
+        | {"lr": 2e-3, "entropy_weight": 0.1, "robust_share": 1},
+        "gymnasium": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000},
+        "procgen": {"steps": 100_000, "steps_per_eps": 20_000, "envs": 64, "rollout_steps": 32, "epochs": 1}
+        | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
+    },
+    # The quantile loss is about four times the size of DQN's, and its drawn quantiles make it noisier.
+    "iqn": {"any": {"anchor": 2.5, "kappa": 0.2, "guard_checks": 10}},
+}
+_STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
+
+# These give the parent's values their meaning, so a phase keeps them.
+_INHERITED = ("gamma", "gae_lambda", "rewards", "reward_gamma", "shaping")
+
+
+def hardening_defaults(
+    learners: Sequence[str], kind: type[Settings], env_id: str, history: Sequence[Training], chosen: Values
+) -> dict[str, Any]:
+    """`learners` are the one to be trained, after any whose presets it adds to."""
+    values: dict[str, Any] = dict(_SHARED)
+    for learner in learners:
+        for key in ("any", family(env_id)):
+            values |= _BY_GAME.get(learner, {}).get(key, {})
+    rise = parse_eps(chosen.get("eps", 0)) - parse_eps(chosen.get("eps_start", 0))
+    values["steps"] += round(values.pop("steps_per_eps") * max(rise, 0))
+    if family(env_id) == "atari":
+        values["guard_episodes"] = min(max(values["steps"] // _STEPS_FOR_EACH_GUARD_EPISODE, 5), 30)
+    if chosen.keys() & {"ramp", "ramp_start", "ramp_end", "ramp_foldings"}:
+        values["pace"] = False
+    return values | _inherited(kind, history)
+
+
+def _inherited(kind: type[Settings], history: Sequence[Training]) -> dict[str, Any]:
+    last = next((entry for entry in reversed(history) if not own_learner(entry.settings.get("robust"))), None)
+    if last is None:
+        return {}
+    fields = kind.model_fields
+    values = {key: last.settings.get(key, fields[key].default) for key in _INHERITED if key in fields}
+    if "intrinsic_weight" in last.settings and "intrinsic_weight" in fields:  # go on from where it had decayed to
+        decay = (1 - last.settings.get("intrinsic_decay", 0)) ** last.steps
+        values["intrinsic_weight"] = last.settings["intrinsic_weight"] * decay
+    return values

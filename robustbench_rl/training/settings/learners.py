@@ -1,0 +1,222 @@
+"""The settings that each learner adds. Imports no torch."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from robustbench_rl.errors import UnsupportedError, unknown
+from robustbench_rl.networks.architecture import MAX_SIMULATIONS, MuZeroShape, WorldModelShape
+from robustbench_rl.training.defences.registry import own_learner
+from robustbench_rl.training.settings.shared import NetworkName, Settings, Share
+
+
+class ReplaySettings(Settings):
+    """What learners that train from stored steps share."""
+
+    buffer_size: Annotated[int, Field(ge=100)] = 100_000
+    """Steps that the replay buffer holds."""
+    learning_starts: PositiveInt = 5_000
+    """Steps collected before the first update."""
+    train_every: PositiveFloat = 4
+    """Environment steps for each update."""
+    explore_start: Share = 1.0
+    """Chance of a random action at the start."""
+    explore_end: Share = 0.01
+    """Chance of a random action after explore_steps."""
+    explore_steps: PositiveInt = 60_000
+    """Steps over which exploration falls."""
+    explore_repeat: Annotated[float, Field(ge=1)] = 1
+    """Mean number of steps for which a random action is held."""
+
+    def first_update(self) -> int:
+        return min(self.learning_starts, self.steps // 2)
+
+    def updates(self) -> float:
+        return (self.steps - self.first_update()) / self.train_every
+
+
+class QSettings(ReplaySettings):
+    n_step: PositiveInt = 3
+    """Rewards summed before bootstrapping."""
+    target_every: PositiveInt = 2_000
+    """Environment steps between copies to the target network."""
+    double: bool = True
+    """Whether the online network, not the target, chooses the action to bootstrap from."""
+    perturb_once: bool = False
+    """Adversarial training: attack each step when it is collected and store the result, as BCL's authors do."""
+
+
+class DQNSettings(QSettings):
+    SHAPE = ("network", "dueling")
+
+    dueling: bool = True
+    """Whether a new network has value and advantage streams."""
+
+    def head(self, extra_inputs: int) -> dict[str, Any]:
+        return {"head": "dueling" if self.dueling else "plain"}
+
+
+class IQNSettings(QSettings):
+    train_quantiles: PositiveInt = 64
+    """Quantiles drawn for each prediction, and as many for its target."""
+    huber: PositiveFloat = 1.0
+    """Errors below this are squared. Quantiles are blurred by about as much."""
+
+    def head(self, extra_inputs: int) -> dict[str, Any]:
+        return {"head": "quantile"}
+
+
+class DistillSettings(ReplaySettings):
+    student: NetworkName | Literal["gated"] | None = None
+    """Distillation: the network to train (default: the parent's). It is new unless the parent is one."""
+    merge_frames: bool = False
+    """Distillation: give one action to frames that an attacker can make look alike. Slow beyond 20,000 frames."""
+    margin_scale: PositiveFloat = 20.0
+    """Distillation: factor on the bounded score gaps inside the cross-entropy."""
+    gap_floor: NonNegativeFloat = 0.1
+    """Distillation: least weight of a wrong action, relative to the teacher's mean gap."""
+    student_share: Share = 0.25
+    """Distillation: share of the games that the student plays."""
+
+
+class PPOSettings(Settings):
+    rollout_steps: PositiveInt = 128
+    """Steps of each game between updates."""
+    epochs: PositiveInt = 3
+    """Passes over each rollout."""
+    gae_lambda: Share = 0.95
+    """Lambda of generalised advantage estimation."""
+    clip: PositiveFloat = 0.2
+    """Clip range of the probability ratio and of the value."""
+    entropy_weight: NonNegativeFloat = 0.01
+    """Weight of the entropy bonus."""
+    value_weight: NonNegativeFloat = 0.5
+    """Weight of the value loss."""
+    rewards: Literal["normalise", "clip", "raw"] = "normalise"
+    """How rewards are scaled for learning."""
+    reward_gamma: Share | None = None
+    """Discount of the return whose deviation normalises the rewards (default: gamma)."""
+    standardise: Literal["minibatch", "rollout"] = "minibatch"
+    """Over what the advantages are standardised."""
+    intrinsic: str | None = None
+    """An intrinsic reward of your own, as file.py:factory. With rnd-ppo it takes the place of RND."""
+    intrinsic_weight: NonNegativeFloat = 0.1
+    """Its weight at the start."""
+    intrinsic_decay: Share = 0
+    """Share of that weight lost at each environment step."""
+    intrinsic_scaling: Literal["rms", "minmax", "none"] = "rms"
+    """Divide it by its running standard deviation, stretch each rollout's to [0, 1], or leave it."""
+    intrinsic_gamma: Share = 0
+    """With rms: take the deviation of the sum discounted by this."""
+
+    def updates(self) -> float:
+        return self.steps * self.epochs / min(self.batch_size, self.envs * self.rollout_steps)
+
+    def head(self, extra_inputs: int) -> dict[str, Any]:
+        return {"head": "actor-critic"}
+
+
+class RNDSettings(PPOSettings):
+    rnd_encoder: Literal["mnih", "pathak"] = "mnih"
+    """Convolutions of the predictor and the target. Vectors get an MLP."""
+    rnd_features: PositiveInt = 128
+    """Outputs of the predictor and the target."""
+    rnd_init: Literal["orthogonal", "default"] = "orthogonal"
+    """How their weights start."""
+    rnd_obs_scaling: Literal["rms", "none"] = "rms"
+    """Whether they see observations standardised by running statistics."""
+    rnd_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Share of each rollout that the predictor learns from."""
+    rnd_lr: PositiveFloat = 1e-3
+    """The predictor's learning rate."""
+    rnd_batch_size: PositiveInt = 256
+    """Samples in one update of the predictor."""
+
+
+class MuZeroSettings(ReplaySettings):
+    ROBUST = False
+    SHAPE = ("network", "state_size", "width", "support")
+
+    state_size: Annotated[int, Field(ge=2)] = 50
+    """Numbers in a hidden state."""
+    width: PositiveInt = 64
+    """Hidden units of the dynamics and prediction networks."""
+    support: PositiveInt = 10
+    """Values and rewards reach plus or minus support x (support + 2)."""
+    simulations: Annotated[int, Field(ge=1, le=MAX_SIMULATIONS)] = 20
+    """Simulations in each tree search."""
+    unroll: PositiveInt = 5
+    """Steps through the model in each training sample."""
+    n_step: PositiveInt = 10
+    """Rewards summed before bootstrapping."""
+    value_weight: NonNegativeFloat = 0.5
+    """Weight of the value loss."""
+    consistency_weight: NonNegativeFloat = 1.0
+    """Weight of the distance between imagined states and those of the real next frames; 0 in the paper."""
+    root_noise: PositiveFloat = 0.25
+    """Concentration of the Dirichlet noise on the root's prior."""
+    temperature_end: PositiveFloat = 0.25
+    """The temperature on the visit counts falls from 1 to this."""
+
+    def head(self, extra_inputs: int) -> dict[str, Any]:
+        return {"head": "muzero", "planner": MuZeroShape(**self.model_dump(include=set(MuZeroShape.model_fields)))}
+
+
+class WorldModelSettings(Settings):
+    ROBUST = False
+    SHAPE = ("network", "latents", "memory_size", "mixtures")
+
+    rollout_frames: PositiveInt = 30_000
+    """Steps of random play to learn the VAE and the RNN from. The rest of --steps go to the controller."""
+    explore_repeat: Annotated[float, Field(ge=1)] = 1
+    """Mean number of steps for which a random action is held."""
+    latents: PositiveInt = 64
+    """Size of the VAE's code."""
+    vae_updates: NonNegativeInt = 3_000
+    """Updates of the VAE."""
+    kl_weight: NonNegativeFloat = 1.0
+    """Weight of the VAE's KL term."""
+    memory_size: PositiveInt = 32
+    """Size of the RNN's state."""
+    mixtures: PositiveInt = 5
+    """Gaussians in the forecast of each latent."""
+    memory_updates: NonNegativeInt = 1_000
+    """Updates of the RNN."""
+    sequence_steps: Annotated[int, Field(ge=2)] = 16
+    """Length of the sequences that the RNN learns from."""
+    population: Annotated[int, Field(ge=4)] = 24
+    """Controllers in each generation of CMA-ES."""
+    trials: PositiveInt = 5
+    """Episodes that each controller plays."""
+
+    @model_validator(mode="after")
+    def _room(self) -> Self:
+        if self.rollout_frames >= self.steps:
+            raise ValueError(f"steps ({self.steps}) must exceed rollout_frames ({self.rollout_frames}). Change one.")
+        return self
+
+    def head(self, extra_inputs: int) -> dict[str, Any]:
+        world = WorldModelShape(**self.model_dump(include=set(WorldModelShape.model_fields)), extra_inputs=extra_inputs)
+        return {"head": "world-model", "world": world}
+
+
+AGENTS: Mapping[str, type[Settings]] = {
+    "dqn": DQNSettings,
+    "ppo": PPOSettings,
+    "iqn": IQNSettings,
+    "rnd-ppo": RNDSettings,
+    "muzero": MuZeroSettings,
+    "world-model": WorldModelSettings,
+}
+LEARNER_SETTINGS: Mapping[str, type[Settings]] = {**AGENTS, "distill": DistillSettings}
+
+
+def learner_name(agent: str, values: Mapping[str, Any]) -> str:
+    """Distillation trains any feed-forward agent in the same way, so it is a learner of its own."""
+    if agent not in AGENTS:
+        raise unknown("agent", agent, AGENTS)
+    if values.get("robust", "none") != "none" and not AGENTS[agent].ROBUST:
+        able = ", ".join(name for name, kind in AGENTS.items() if kind.ROBUST)
+        raise UnsupportedError(f"{agent} has no robust training. These agents have: {able}.")
+    return own_learner(values.get("robust")) or agent

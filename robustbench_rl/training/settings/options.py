@@ -1,0 +1,23 @@
+"""What `train` takes beside the settings of a learner. Imports no torch."""
+
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from robustbench_rl.schema import Record, bundled_files
+
+# Of recipes and of train.json. Format 2 brought the defaults in hardening_presets.py.
+TRAIN_FORMAT = 2
+
+
+class TrainingMachine(Record):
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    threads: PositiveInt | None = None
+    """CPU threads (default: every core for nature and impala; else one, and the other cores step Atari games)."""
+    tensorboard: bool = False
+    """Also write the learning curve for TensorBoard."""
+
+
+def training_recipes() -> dict[str, Path]:
+    return bundled_files("recipes", "train")
