@@ -1,8 +1,10 @@
 """Which of a game's actions do the same thing."""
 
 import hashlib
+from collections.abc import Hashable, Sequence
 from contextlib import closing
 from functools import cache
+from itertools import product
 
 import numpy as np
 
@@ -10,29 +12,41 @@ from robustbench_rl import seeds
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.registry import make_env
 
-_TRIALS, _STEPS = 3, 100
+_TRIALS, _FIRST_STEPS = 3, 100
 
 
 @cache
 def effects_of(spec: EnvSpec) -> tuple[int, ...]:
     """For each action, the number of its effect, counting from 0: as the spec declares, or else found by trial."""
-    marks: list[int | bytes] = list(spec.effects or ())
-    if not marks:
-        with closing(make_env(spec)) as env:
-            marks = [_fingerprint(env, action) for action in range(env.actions)]
-    distinct = list(dict.fromkeys(marks))
-    return tuple(map(distinct.index, marks))
+    if spec.effects:
+        return _numbered(spec.effects)
+    with closing(make_env(spec)) as env:
+        effects = (0,) * env.actions
+        # Most actions part within a few steps. Only those that still look alike play on to the end.
+        for whole_episode, seed in product((False, True), seeds.SELECTION[:_TRIALS]):
+            effects = _numbered(
+                [
+                    (effect, effects.count(effect) > 1 and _outcome(env, action, seed, whole_episode))
+                    for action, effect in enumerate(effects)
+                ]
+            )
+    return effects
 
 
-def _fingerprint(env: Env, action: int) -> bytes:
-    """All that is seen and earned when `action` takes half the steps of the same random games."""
-    digest = hashlib.sha256()
-    for seed in seeds.SELECTION[:_TRIALS]:
-        rng = np.random.default_rng(seed)
-        env.reset(seed)
-        for tried, other in zip(rng.random(_STEPS) < 0.5, rng.integers(env.actions, size=_STEPS), strict=True):
-            obs, reward, terminated, truncated = env.step(action if tried else int(other))
-            digest.update(obs.tobytes() + repr(reward).encode())
-            if terminated or truncated:
-                env.reset(seed + _TRIALS)
+def _numbered(marks: Sequence[Hashable]) -> tuple[int, ...]:
+    return tuple(map(list(dict.fromkeys(marks)).index, marks))
+
+
+def _outcome(env: Env, action: int, seed: int, whole_episode: bool) -> bytes:
+    """All that is seen and earned when `action` takes half the steps of a random game."""
+    digest, rng = hashlib.sha256(), np.random.default_rng(seed)
+    steps = env.max_steps if whole_episode else _FIRST_STEPS
+    env.reset(seed)
+    for tried, other in zip(rng.random(steps) < 0.5, rng.integers(env.actions, size=steps), strict=True):
+        obs, reward, terminated, truncated = env.step(action if tried else int(other))
+        digest.update(obs.tobytes() + repr(reward).encode())
+        if terminated or truncated:
+            if whole_episode:
+                break
+            env.reset(seed + _TRIALS)
     return digest.digest()
