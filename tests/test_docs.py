@@ -1,5 +1,6 @@
 """The examples in the docs, run as they stand."""
 
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -53,6 +54,23 @@ def test_the_example_files_are_accepted(cli):
         "restarts=50"
         in cli("evaluate --model run --attack attacks.toml --eps 1 --episodes 1 --max-steps 1 --workers 1").out
     )
+
+
+def test_the_tutorial_runs_from_top_to_bottom(cli):
+    """With less training and fewer episodes."""
+    shorter = {"train": "--steps 3000", "curriculum": "--phase-steps 400 --k 1 --workers 1", "watch": ""}
+    for line in "".join(blocks("tutorial.md", "sh")).splitlines():
+        line = line.removeprefix("robustbench-rl ")
+        cli(f"{line} {shorter.get(line.split()[0], '--episodes 2 --workers 1')}")
+    table = rb.merge_results(["results/tutorial"])
+    assert {"standard", "absolute-worst-case"} <= set(table.query("model == 'hardened'")["attack"])
+
+
+def test_each_method_leads_to_its_code():
+    links = re.findall(r"\[`(\w+)`\]\(\.\./(\S+?)\.py\)", (ROOT / "docs/methods.md").read_text(encoding="utf-8"))
+    assert len(links) > 30
+    for name, path in links:
+        assert hasattr(importlib.import_module(path.replace("/", ".")), name), (path, name)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
