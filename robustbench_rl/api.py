@@ -12,13 +12,13 @@ from robustbench_rl.agents.options import ActOptions
 from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.attacks.registry import AnyAttack, resolve_attacks
 from robustbench_rl.devices import choose_device
-from robustbench_rl.eps import DEFAULT_GRID, parse_typed_eps
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.evaluation.episodes import EpisodeResult
 from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import EvaluationPlan, plan_attacks, plan_certificates
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure, WatchSettings
 from robustbench_rl.schema import Record
+from robustbench_rl.user_code import each_file_run_once
 from robustbench_rl.zoo.acting import with_acting
 from robustbench_rl.zoo.loading import Source, load, load_models
 from robustbench_rl.zoo.model import Model
@@ -31,43 +31,47 @@ Folder = str | os.PathLike[str]
 def load_model(source: Source, *, name: str | None = None, **options: Any) -> Model:
     """Load a zoo model, a checkpoint, a training folder, `file.py:factory`, or a module of your own.
 
-    `options` are `env`, `preprocessing`, `frames`, `obs_low`, `obs_high` and `checkpoints`, and the ways
-    to act: `search`, `simulations` and `quantiles`.
+    A live Stable-Baselines3 model will do too. `options` are the flags for loading models and the ways to act,
+    such as `env`, `inputs`, `weights` and `eps_unit`.
     """
     _refuse_unknown(options, LoadOptions, ActOptions)
     (model,) = with_acting([load(source, _pick(LoadOptions, options))], _pick(ActOptions, options))
     return model if name is None else load(model, LoadOptions(), name)
 
 
+@each_file_run_once()
 def evaluate(
     model: Source | Iterable[Source] | None = None,
     *,
     attack: str | AnyAttack | Iterable[str | AnyAttack] = "pgd",
-    eps: Grid = DEFAULT_GRID,
+    eps: Grid | None = None,
     out: Folder | None = None,
     per_episode: bool = False,
     progress: bool = False,
     **settings: Any,
 ) -> pd.DataFrame:
-    """Play each model clean, and under each attack at each eps (in units of 1/255).
+    """Play each model clean, and under each attack at each eps.
+
+    eps is in units of 1/255 unless `eps_unit` or a card says otherwise. It defaults to a card's own, or 10, 20 and 25.
 
     Returns the rows of leaderboard.csv, or with `per_episode` those of episodes.csv. With `out`,
     results are kept in that folder and a repeated call resumes. `settings` are the other flags of
     the `evaluate` command, such as `env`, `episodes`, `seed` and `workers`.
     """
     _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions, ActOptions)
-    chosen, grid = _pick(EvalSettings, settings), _grid(eps)
+    chosen, grid = _pick(EvalSettings, settings), None if eps is None else _many(eps)
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
     attacks = resolve_attacks(_many(attack), _pick(AttackOptions, settings))
     models = _models(model, settings)
     return _run(plan_attacks(models, attacks, grid, chosen, device), out, per_episode, progress)
 
 
+@each_file_run_once()
 def certify(
     model: Source | Iterable[Source] | None = None,
     *,
     figure: str | Iterable[str] = get_args(Figure),
-    eps: Grid = DEFAULT_GRID,
+    eps: Grid | None = None,
     out: Folder | None = None,
     per_episode: bool = False,
     progress: bool = False,
@@ -75,7 +79,7 @@ def certify(
 ) -> pd.DataFrame:
     """Like `evaluate`, with bounds in place of attacks. Both can write to the same `out`."""
     _refuse_unknown(settings, CertifySettings, LoadOptions, ActOptions)
-    chosen, grid = _pick(CertifySettings, settings), _grid(eps)
+    chosen, grid = _pick(CertifySettings, settings), None if eps is None else _many(eps)
     figures = list(dict.fromkeys(name.lower() for name in _many(figure)))
     for name in set(figures) - set(get_args(Figure)):
         raise unknown("figure", name, get_args(Figure))
@@ -84,16 +88,23 @@ def certify(
     return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
 
 
+@each_file_run_once()
 def watch(model: Source, *, attack: str, eps: float | str, out: Path, **settings: Any) -> EpisodeResult:
     """For the command of that name. Not exported."""
     from robustbench_rl.evaluation.watch import write_gif
 
-    chosen, attacks, grid = _pick(WatchSettings, settings), resolve_attacks([attack]), _grid(eps)
+    chosen, attacks, grid = (
+        _pick(WatchSettings, settings),
+        resolve_attacks([attack]),
+        None if eps is None else _many(eps),
+    )
     models = _models(model, settings)
-    if len(attacks) != 1 or len(models) != 1 or grid == [0]:
-        raise UsageError("watch shows one model under one attack, such as pgd or lookahead, at an eps above 0.")
-    _, job = plan_attacks(models, attacks, grid, chosen, choose_device(chosen.device)).cells.values()
-    return write_gif(job, out)
+    jobs = []
+    if len(attacks) == len(models) == 1:
+        jobs = list(plan_attacks(models, attacks, grid, chosen, choose_device(chosen.device)).cells.values())
+    if len(jobs) != 2:  # the first is the clean one
+        raise UsageError("watch shows one model under one attack, such as pgd or lookahead, at one eps above 0.")
+    return write_gif(jobs[1], out)
 
 
 def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, Any]) -> list[Model]:
@@ -112,10 +123,6 @@ def _many(value: Any) -> list[Any]:
     # nn.Sequential is iterable too, but it is one model.
     several = isinstance(value, Iterable) and not isinstance(value, str) and not callable(value)
     return list(value) if several else [value]
-
-
-def _grid(eps: Grid) -> list[float]:
-    return sorted({parse_typed_eps(value) for value in _many(eps)})
 
 
 R = TypeVar("R", bound=Record)

@@ -1,6 +1,8 @@
-"""Perturbation sizes as users write them: in units of 1/255."""
+"""Perturbation sizes as users write them: by default in units of 1/255."""
 
 import logging
+import re
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BeforeValidator
@@ -10,6 +12,7 @@ from robustbench_rl.errors import UsageError
 log = logging.getLogger(__name__)
 
 DEFAULT_GRID = (10, 20, 25)
+MAX_EPS_IN_UNITS = 10**9
 
 
 def parse_eps(value: str | float) -> float:
@@ -30,6 +33,33 @@ def parse_typed_eps(value: str | float) -> float:
     if 0 < eps < 1 and "/" not in str(value):
         log.warning(f"eps {eps:g} means {eps:g}/255. For {eps:g} of the full range, write {eps * 255:g}.")
     return eps
+
+
+def parse_grid(values: Iterable[str | float], unit: str | None) -> list[float]:
+    """`unit` is None for 1/255 of the range. Values may also be joined by commas."""
+    pieces = [piece for value in values for piece in _split(value)]
+    return sorted({parse_typed_eps(piece) if unit is None else _parse_in_unit(piece, unit) for piece in pieces})
+
+
+def _split(value: str | float) -> list[str | float]:
+    if not isinstance(value, str):
+        return [value]
+    if match := re.fullmatch(r"(\d+),(\d+)", value.strip()):
+        raise UsageError(
+            f"eps '{value}' is ambiguous, since a comma may also mark decimals. "
+            f"Write {match[1]}.{match[2]} for one value, or {match[1]} {match[2]} for two."
+        )
+    return [piece for piece in value.split(",") if piece.strip()] or ([] if "," in value else [value])
+
+
+def _parse_in_unit(value: str | float, unit: str) -> float:
+    try:
+        eps = float(value)
+    except ValueError:
+        raise UsageError(f"With --eps-unit {unit}, eps must be a plain number such as 0.075, not '{value}'.") from None
+    if not 0 <= eps <= MAX_EPS_IN_UNITS:
+        raise UsageError(f"With --eps-unit {unit}, eps must be from 0 to {MAX_EPS_IN_UNITS:,}, not {value}.")
+    return float(format_eps(abs(eps)))
 
 
 def format_eps(eps: float) -> str:

@@ -48,7 +48,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any] | None:
     try:
         values: dict[str, Any] = json.loads(path.read_bytes())
         found = values["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({error}). Restore it, or choose another --out.") from None
     check_format(found, newest_format, path)
     return values

@@ -1,16 +1,30 @@
 """Validated records (cards, suites, recipes, settings) and their TOML files."""
 
+import re
+import reprlib
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from robustbench_rl.errors import UsageError, unknown
 
 MAX_TOML_BYTES = 1 << 20
+MAX_TOML_DEPTH = 32
+_TEXT_OR_COMMENT = re.compile(
+    r'''"""(?:\\.|[^\\])*?(?:"{3,5}|\Z)|\'{3}.*?(?:\'{3,5}|\Z)|"(?:\\.|[^"\\\n])*"?|\'[^\'\n]*\'?|#[^\n]*''', re.DOTALL
+)
+
+# Sizes, each with a limit far above real use. docs/evaluating.md lists them.
+UpToAThousand = Annotated[int, Field(ge=1, le=1_000)]
+UpToTenThousand = Annotated[int, Field(ge=1, le=10_000)]
+UpToAMillion = Annotated[int, Field(ge=1, le=10**6)]
+UpToABillion = Annotated[int, Field(ge=1, le=10**9)]
+UpToATrillion = Annotated[int, Field(ge=1, le=10**12)]
 
 
 class Record(BaseModel):
@@ -43,7 +57,7 @@ class Record(BaseModel):
             return f"'{key}' is missing."
         if problem["type"] == "value_error":
             return str(problem["ctx"]["error"])
-        return f"{key} = {problem['input']!r} is not valid. {problem['msg']}."
+        return f"{key} = {reprlib.repr(problem['input'])} is not valid. {problem['msg']}."
 
     @classmethod
     def _keys_beside(cls, location: tuple[Any, ...]) -> list[str]:
@@ -68,15 +82,27 @@ def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_TOML_BYTES:
             raise UsageError(f"{path} is larger than the 1 MiB limit for TOML files.")
-        values: dict[str, Any] = _lower_keys(tomllib.loads(path.read_text(encoding="utf-8-sig")), path)
+        text = path.read_text(encoding="utf-8-sig")
+        if _depth(text) > MAX_TOML_DEPTH:
+            raise UsageError(f"{path} nests its keys or brackets past the limit of {MAX_TOML_DEPTH} levels.")
+        values: dict[str, Any] = _lower_keys(tomllib.loads(text), path)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
-    except tomllib.TOMLDecodeError as error:
+    except UsageError:
+        raise
+    except (ValueError, RecursionError) as error:  # TOMLDecodeError, or a number with too many digits
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     check_format(values.get("format", 1), newest_format, path)
     return values
+
+
+def _depth(toml: str) -> int:
+    """Of its deepest brackets or its longest dotted key. The parser takes gigabytes for a long one."""
+    bare = _TEXT_OR_COMMENT.sub("", toml)
+    brackets = accumulate(1 if character in "[{" else -1 for character in re.findall(r"[][{}]", bare))
+    return max(0, *brackets, *(piece.count(".") for piece in re.split(r"[=,\n]", bare)))
 
 
 def bundled_files(package: str, folder: str = "") -> dict[str, Path]:

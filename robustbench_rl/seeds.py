@@ -10,6 +10,11 @@ ATTACK_TRAINING = SELECTION[50_000:]
 TRAINING = range(2**32, 2**62)
 
 
+def in_31_bits(seed: int) -> int:
+    """Many games take no larger seed, so training seeds go to a stretch just below the selection seeds."""
+    return 2**30 + seed % 10**9 if seed in TRAINING else seed
+
+
 def derive(*key: int | str) -> int:
     """A 63-bit seed that depends on `key` alone, on every platform."""
     text = "/".join(map(str, key))

@@ -44,8 +44,9 @@ class ThreatModel:
     """By default, observations lie in [0, 1] and eps counts pixel values."""
 
     eps_per_unit: float = PIXEL_MAX  # the eps that moves an observation by 1
-    low: float = 0
-    high: float = 1
+    low: float | tuple[float, ...] = 0  # one for all, or one for each entry of a vector; may be infinite
+    high: float | tuple[float, ...] = 1
+    may_leave_range: bool = False  # whether a true observation can; the attacker may then leave it where it is
     whole_pixels: bool = False
 
     def radius(self, eps: float) -> float:
@@ -53,7 +54,10 @@ class ThreatModel:
         return (math.floor(eps) if self.whole_pixels else eps) / self.eps_per_unit
 
     def ball(self, obs: Tensor, radius: Tensor | float) -> Ball:
-        low, high = (obs - radius).clamp_(min=self.low), (obs + radius).clamp_(max=self.high)
+        least, most = (obs.new_tensor(end) if isinstance(end, tuple) else end for end in (self.low, self.high))
+        low, high = (obs - radius).clamp_(min=least), (obs + radius).clamp_(max=most)
+        if self.may_leave_range:
+            low, high = low.minimum(obs), high.maximum(obs)
         return Ball(obs, _as_tensor(radius, obs), low, high)
 
     def as_shown(self, obs: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def train(
     run.to_the_end(progress)
     if verdict := Verdict.read(run.folder):
         log.log(logging.WARNING if verdict.failures() else logging.INFO, str(verdict))
-    return trained_model(run.folder, run.parent)
+    return trained_model(run.folder, run.env, run.parent)
 
 
 def run_curriculum(
@@ -56,7 +56,7 @@ def run_curriculum(
     result = follow_plan(plan, progress)
     target = plan.recipe.target
     log.log(logging.INFO if result.best_eps >= target else logging.WARNING, conclusion(result, target, plan.folder))
-    return trained_model(plan.folder, plan.parent)
+    return trained_model(plan.folder, plan.parent.env, plan.parent)
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -92,7 +92,27 @@ def frames_of(model, count, every=1):
 def episodes(*cells):
     """Made-up episode rows, from (model, attack, eps, returns)."""
     rows = [
-        (model, "Catch", attack, eps, i, i, value, 10, False, 2 * bool(eps), None, None, None, "", f"t{value}", "p1")
+        (
+            model,
+            "Catch",
+            attack,
+            eps,
+            i,
+            i,
+            value,
+            10,
+            False,
+            2 * bool(eps),
+            None,
+            None,
+            None,
+            "",
+            f"t{value}",
+            "p1",
+            "255",
+            f"g{value}",
+            None,
+        )
         for model, attack, eps, returns in cells
         for i, value in enumerate(returns)
     ]

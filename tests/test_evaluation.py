@@ -184,11 +184,11 @@ def test_chance_is_not_counted_as_a_flip():
         ({"seed": 1}, "seed was 0, now 1"),
         ({"max_steps": 5}, "max_steps"),
         ({"actions": "sampled"}, "actions"),
-        ({"precision": "fp32"}, "precision"),
+        ({"precision": "bf16"}, "precision was fp32, now bf16"),
     ],
 )
 def test_incomparable_settings_are_refused(change, named):
-    rows(attack="fgsm", out="folder", episodes=2)
+    rows(attack="fgsm", out="folder", episodes=2, precision="fp32")
     before = {path: path.read_bytes() for path in Path("folder").iterdir()}
     with pytest.raises(rb.UsageError, match=named):
         rows(attack="fgsm", out="folder", episodes=2, **change)

@@ -19,7 +19,7 @@ import robustbench_rl as rb
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.zoo import checkpoints
+from robustbench_rl.zoo.inert import torch_files
 
 GAME, NOOPS = "BreakoutNoFrameskip-v4", 7
 
@@ -75,6 +75,7 @@ def test_the_frames_of_cleanrl():
         (DQN, {"buffer_size": 1}),
         (QRDQN, {"buffer_size": 1, "policy_kwargs": {"n_quantiles": 5}}),
         (PPO, {"n_steps": 2, "batch_size": 2}),
+        (PPO, {"n_steps": 2, "batch_size": 2, "policy_kwargs": {"net_arch": [16], "activation_fn": nn.ELU}}),
         (A2C, {"policy_kwargs": {"share_features_extractor": False}}),
     ],
 )
@@ -124,11 +125,13 @@ def test_archives_that_are_refused(monkeypatch):
         with pytest.raises(rb.UsageError, match=cause):
             rb.load_model(path, env=GAME)
 
-    refused(archive({"action_net.weight": Trap()}), "would run code")
+    cnn = A2C("CnnPolicy", their_game(), policy_kwargs={"features_extractor_kwargs": {"features_dim": 4}})
+    cnn = cnn.policy.state_dict()
+    refused(archive({"action_net.weight": Trap()}), "holds no weights")
     assert not Path("ran").exists()
-    refused(archive({}, policy_kwargs={"normalize_images": False}), "scales its images")
+    refused(archive(cnn, policy_kwargs={"normalize_images": False}), "scales its images")
     PPO("MlpPolicy", "CartPole-v1").save("mlp.zip")
-    refused("mlp.zip", "file.py:function")
-    monkeypatch.setattr(checkpoints, "MAX_CHECKPOINT_BYTES", 100_000)
+    refused("mlp.zip", "Change --env")
+    monkeypatch.setattr(torch_files, "MAX_CHECKPOINT_BYTES", 100_000)
     assert Path(archive({"w": torch.zeros(100_000)})).stat().st_size < 100_000
     refused("model.zip", "unpacks to more than")

@@ -11,7 +11,7 @@ from filelock import FileLock
 from support import dueling_state
 
 from robustbench_rl.envs import procgen, registry
-from robustbench_rl.zoo import checkpoints
+from robustbench_rl.zoo.inert import torch_files
 
 PONG = "--env PongNoFrameskip-v4"
 
@@ -39,6 +39,13 @@ PONG = "--env PongNoFrameskip-v4"
         ("evaluate --eps nan", "from 0 to 255"),
         ("evaluate --eps 256", "from 0 to 255"),
         ("evaluate --eps ten", "not a number"),
+        ("evaluate --eps 2,5", "Write 2.5 for one value, or 2 5 for two"),
+        ("evaluate --model cartpole-muzero --eps-unit raw", "no default eps"),
+        ("evaluate --model cartpole-muzero --eps-unit raw --eps 1/255", "plain number"),
+        ("evaluate --model cartpole-muzero --eps-unit std --eps 1", "needs the agent's normaliser"),
+        ("evaluate --model catch-dqn --inputs raw", "Leave out --inputs"),
+        ("evaluate --model catch-dqn --weights w.pt", "does not apply"),
+        ("train --agent dqn --env Catch --inputs raw --out run", "network of your own"),
         ("evaluate --episodes 0", "episodes"),
         ("evaluate --episodes 1000000000", "1000000"),
         ("evaluate --seed 2140000000", "kept for training and selection"),
@@ -97,8 +104,8 @@ def flipped_bit(path):
         (cut_off, "cut off"),
         (flipped_bit, "damaged"),
         (lambda path: path.write_text("<html>Not found</html>"), "not a checkpoint"),
-        (lambda path: torch.save({"weights": Bomb()}, path), "would run code"),
-        (lambda path: torch.save({"weights": Bomb()}, path, _use_new_zipfile_serialization=False), "would run code"),
+        (lambda path: torch.save({"weights": Bomb()}, path), "holds no weights"),
+        (lambda path: torch.save({"weights": Bomb()}, path, _use_new_zipfile_serialization=False), "holds no weights"),
         (lambda path: torch.save([1, 2], path), "holds no weights"),
         (lambda path: torch.save({"fc.weight": torch.ones(2)}, path), "none of the known formats"),
         (lambda path: torch.save({"cnn.0.weight": torch.ones(2)}, path), "lacks"),
@@ -113,7 +120,7 @@ def test_a_bad_checkpoint(cli, write, cause):
 
 
 def test_an_archive_that_unpacks_past_the_limit(cli, monkeypatch):
-    monkeypatch.setattr(checkpoints, "MAX_CHECKPOINT_BYTES", 10_000)
+    monkeypatch.setattr(torch_files, "MAX_CHECKPOINT_BYTES", 10_000)
     with zipfile.ZipFile("agent.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("data.pkl", bytes(20_000))
     assert "unpacks to more" in cli(f"evaluate --model agent.pt {PONG}", code=2).err

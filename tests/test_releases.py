@@ -69,14 +69,14 @@ def test_every_model_opens_and_plays(release):
 
 def test_results_resume_without_playing_and_extend(release, cli, monkeypatch):
     for line, folder in commands("evaluate", "certify"):
-        stored = episodes_in(release / folder)
+        stored = episodes_in(release / folder)[pd.read_csv(release / folder / "episodes.csv").columns]
         with monkeypatch.context() as patch:
             patch.setattr("robustbench_rl.evaluation.jobs.Job.__call__", None)
             cli(line)
-        assert_frame_equal(episodes_in(folder), stored)
+        assert_frame_equal(episodes_in(folder)[stored.columns], stored)
         count = int(re.search(r"--episodes (\d+)", line)[1])
         cli(line, "--episodes", count + 1)
-        extended = episodes_in(folder)
+        extended = episodes_in(folder)[stored.columns]
         assert_frame_equal(extended.query(f"episode < {count}").reset_index(drop=True), stored)
         assert len(extended) == len(stored) // count * (count + 1)
         assert set(extended["protocol"]) == set(stored["protocol"])

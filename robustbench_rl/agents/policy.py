@@ -1,9 +1,13 @@
 """The seam between agents and everything that evaluates them."""
 
+from typing import cast
+
+import torch
 from torch import Tensor, nn
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.network import Network
 from robustbench_rl.networks.own import OwnNetwork
 
@@ -25,7 +29,12 @@ class Policy(nn.Module):
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
         """The actions [B] really taken, and the next state. All randomness must come from `rng`."""
-        return self.scores(obs, state).argmax(1), state
+        action = self.scores(obs, state).argmax(1)
+        return action, self.next_state(obs, state, action)
+
+    def next_state(self, obs: Tensor, state: State, action: Tensor) -> State:
+        """The memory after taking `action`. A recurrent policy that defines this needs no `act`."""
+        return state
 
     def initial_state(self) -> State:
         """One episode's memory at its start, without a batch axis. None if there is no memory."""
@@ -68,18 +77,40 @@ class _Wrapper(Policy):
 
 
 class SampledPolicy(_Wrapper):
-    """Draws each action from the softmax of a greedy policy's scores."""
+    """Draws each action from the softmax of the scores. A memory moves on by `next_state`, or else by `act`."""
 
     averaged = True
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        if not acts_greedily(policy):
+        self.remembers_by_act = not (policy.stateless or acts_greedily(policy) or _defines(policy, "next_state"))
+        if policy.stateless and not acts_greedily(policy):
             raise UsageError(f"{type(policy).__name__} chooses its actions itself. Leave out --actions sampled.")
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
         cumulative = self.scores(obs, state).softmax(1).cumsum(1)
-        return (cumulative[:, :-1] <= rng.uniform(1) * cumulative[:, -1:]).sum(1), state
+        action = (cumulative[:, :-1] <= rng.uniform(1) * cumulative[:, -1:]).sum(1)
+        if self.remembers_by_act:
+            return action, self.policy.act(obs, state, rng)[1]
+        return action, self.policy.next_state(obs, state, action)
+
+
+class SeededPolicy(_Wrapper):
+    """For an `act` that draws from the global generators: each row gets them seeded from its own stream."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self.averaged = policy.averaged
+
+    def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
+        actions, states = [], []
+        for row, generator in enumerate(rng.generators()):
+            seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+            with GlobalGenerators(seed).in_use():
+                action, after = self.policy.act(obs[[row]], None if state is None else state[[row]], rng.rows([row]))
+            actions.append(action.reshape(1, *action.shape[1:]))
+            states += [] if after is None else [after]
+        return torch.cat(actions), torch.cat(states) if states else None
 
 
 class ExploringPolicy(_Wrapper):
@@ -105,14 +136,33 @@ def as_policy(candidate: object, source: str) -> Policy:
 
 
 def acts_greedily(policy: Policy) -> bool:
-    return type(policy).act is Policy.act
+    return not _defines(policy, "act")
+
+
+def _defines(policy: Policy, method: str) -> bool:
+    return method in vars(policy) or getattr(type(policy), method) is not getattr(Policy, method)
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    """Whether something other than its class decides what it computes."""
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(
+        everywhere or layer._forward_hooks or layer._forward_pre_hooks or vars(layer).keys() & {"forward", "scores"}
+    )
+
+
+def is_all_ours(policy: Policy) -> bool:
+    """Whether it runs no code of the user's."""
+    own = (type(layer).__module__.startswith(("torch.nn.modules.", "robustbench_rl.")) for layer in policy.modules())
+    return all(own) and not any(isinstance(layer, OwnNetwork) or is_hooked(layer) for layer in policy.modules())
 
 
 def own_network(policy: Policy) -> Network | None:
     """The policy's network, if it is one of ours, whose layers we know."""
     if isinstance(policy, SampledPolicy):
         policy = policy.policy
-    return policy.module if isinstance(policy, ModulePolicy) and type(policy.module) is Network else None
+    known = isinstance(policy, ModulePolicy) and type(policy.module) is Network and is_all_ours(policy)
+    return cast(Network, policy.module) if known else None
 
 
 def decision_module(policy: Policy) -> nn.Module:

@@ -1,6 +1,5 @@
 """A policy made ready to be evaluated: frozen, on its device, and checked at every call."""
 
-import copy
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 
@@ -10,12 +9,15 @@ from torch import Tensor
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes, padded
 from robustbench_rl.accel.cuda_graphs import CudaGraph, has_graphs, in_a_graph
 from robustbench_rl.accel.frozen import search_copy
+from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
-from robustbench_rl.agents.policy import Policy, SampledPolicy, State, acts_greedily, own_network
+from robustbench_rl.agents.policy import Policy, SampledPolicy, State, acts_greedily, is_all_ours, own_network
+from robustbench_rl.agents.user_calls import UserCalls
 from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.network import channels_last
+from robustbench_rl.user_code import user_code
 
 _SAMPLE_ROWS = 8
 
@@ -34,11 +36,13 @@ class Runner:
         graphs: bool = True,
     ) -> None:
         self.name, self.action_space, self.device = name, action_space, device
-        self.policy = copy.deepcopy(policy).to(device).eval()
+        self.policy = copy_of(policy).to(device).eval()
         for parameter in self.policy.parameters():
             parameter.requires_grad_(False)
         self.sample = torch.rand(_SAMPLE_ROWS, *obs_shape, generator=torch.Generator().manual_seed(0)).to(device)
-        self._search: Callable[[Tensor, State], Tensor] = self.policy.scores
+        # In-place layers of torch's own can change an input too, so only our networks are called directly.
+        self.calls = self.policy if card_network(policy) and is_all_ours(policy) else UserCalls(self.policy, name)
+        self._search: Callable[[Tensor, State], Tensor] = self.calls.scores
         if weights := card_network(self.policy):
             channels_last(weights)
         self.uses_graphs, self._graphs = False, dict[Hashable, CudaGraph]()
@@ -48,17 +52,18 @@ class Runner:
             self._search = lambda obs, state: frozen(obs)
 
     def initial_state(self, rows: int) -> State:
-        state = self.policy.initial_state()
+        with user_code(f"The policy {self.name}"):
+            state = self.policy.initial_state()
         return None if state is None else torch.stack([state.to(self.device)] * rows)
 
     @cached_property
     def _score_sizes(self) -> FixedBatchSizes:
         def outputs(obs: Tensor) -> Tensor:
             state = self.initial_state(len(obs))
-            scores = self.policy.scores(obs, state)
+            scores = self.calls.scores(obs, state)
             if state is None:
                 return scores
-            _, after = self.policy.act(obs, state, Draws.keyed([(0,)] * len(obs), self.device))
+            _, after = self.calls.act(obs, state, Draws.keyed([(0,)] * len(obs), self.device))
             assert after is not None
             return torch.cat([scores, after.reshape(len(obs), -1)], 1)
 
@@ -84,9 +89,9 @@ class Runner:
     def scores(self, obs: Tensor, state: State) -> Tensor:
         """Within a graph, it is for the caller to look for NaN."""
         if state is None and not obs.requires_grad:
-            scores = self._score_sizes.map(self.as_graph("scores", partial(_without_state, self.policy)), obs)
+            scores = self._score_sizes.map(self.as_graph("scores", partial(_without_state, self.calls)), obs)
         else:
-            scores = self._score_sizes.map(self.policy.scores, obs, state)
+            scores = self._score_sizes.map(self.calls.scores, obs, state)
         if not in_a_graph():
             self.refuse_nan(nan_if_broken(scores).isnan(), "scores")
         return scores
@@ -108,13 +113,13 @@ class Runner:
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, Tensor, State]:
         """The scores, the actions really taken, and the next state."""
         scores = self.scores(obs, state)
-        if acts_greedily(self.policy):
+        if acts_greedily(self.policy) and state is None:
             return scores, self.action_space.greedy(scores), state
         actions, states = [], []
         for span, size in self._act_sizes.cover(len(obs)):
             batch, rows = padded(obs, span, size), range(span.start, span.stop)
             assert batch is not None
-            action, after = self.policy.act(batch, padded(state, span, size), rng.rows(rows)._padded(size))
+            action, after = self.calls.act(batch, padded(state, span, size), rng.rows(rows)._padded(size))
             actions.append(self.action_space.checked(action, size, self.name)[: len(rows)])
             if after is not None:
                 states.append(after[: len(rows)])
@@ -136,5 +141,5 @@ def nan_if_broken(scores: Tensor) -> Tensor:
     return (scores.detach().amax(1) * 0).sum()
 
 
-def _without_state(policy: Policy, obs: Tensor) -> Tensor:
+def _without_state(policy: Policy | UserCalls, obs: Tensor) -> Tensor:
     return policy.scores(obs, None)

@@ -26,6 +26,10 @@ class WorldModelPolicy(Policy):
     def scores(self, obs: Tensor, state: State) -> Tensor:
         return self._scores_and_latent(obs, state)[0]
 
+    def next_state(self, obs: Tensor, state: State, action: Tensor) -> State:
+        assert state is not None
+        return self.module.remember(self.module.latent(obs), action, state)
+
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
         assert state is not None
         scores, latent = self._scores_and_latent(obs, state)

@@ -3,22 +3,22 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.schema import Record, bundled_files, read_toml
+from robustbench_rl.schema import Record, UpToAMillion, bundled_files, read_toml
 
 SUITE_FORMAT = 1
 
 
 class AttackOptions(Record):
-    steps: PositiveInt | None = None
+    steps: UpToAMillion | None = None
     """Gradient steps from each start; for square, queries."""
     step_size: PositiveFloat | None = None
     """A share of eps for fgsm and pgd; on the [0, 1] scale for the ri-fgsm attacks."""
-    restarts: PositiveInt | None = None
+    restarts: UpToAMillion | None = None
     """Starts to try for each observation."""
-    horizon: PositiveInt | None = None
+    horizon: UpToAMillion | None = None
     """Game steps for which lookahead holds to one way of steering."""
 
 

@@ -19,6 +19,8 @@ from robustbench_rl.attacks.restarts import lowest_scored_action
 from robustbench_rl.attacks.square import Square
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.fingerprints import Fingerprint, fingerprint
+from robustbench_rl.user_code import is_reference
 
 AnyAttack = Attack | EpisodeAttack
 
@@ -46,23 +48,47 @@ class NamedAttack(NamedTuple):
     label: str  # as result files show it; includes each setting that is not the default
     attack: AnyAttack
     definition: dict[str, Any]  # changes whenever the same label would mean another attack
+    fingerprint: Fingerprint | None = None  # of a user's attack
 
 
 def resolve_attacks(requests: Iterable[str | AnyAttack], options: AttackOptions | None = None) -> list[NamedAttack]:
     """Expand names, suites, suite files and factories. `options` go to each attack that has them."""
     overrides = options.plain() if options else {}
-    found: dict[str, NamedAttack] = {}
+    found: list[NamedAttack] = []
     unused = set(overrides)
     for request in requests:
         for item in _expand(request):
             named = item if isinstance(item, NamedAttack) else _built_in(item, overrides)
             if isinstance(item, Entry):
                 unused -= named.definition.keys()
-            if found.setdefault(named.label, named).definition != named.definition:
-                raise UsageError(f"Two different attacks are called {named.label}. Give each its own `name`.")
+            if not any(_alike(named, other) for other in found):
+                found.append(named)
     if unused:
         raise UsageError(f"None of these attacks has the setting {min(unused)}. Leave it out.")
-    return list(found.values())
+    return [_told_apart(named, [other for other in found if other.label == named.label]) for named in found]
+
+
+def _alike(first: NamedAttack, second: NamedAttack) -> bool:
+    return (first.label, first.definition, first.fingerprint) == (second.label, second.definition, second.fingerprint)
+
+
+def _told_apart(named: NamedAttack, namesakes: list[NamedAttack]) -> NamedAttack:
+    """Attacks of one class get the settings in which they differ, or failing that a number."""
+    if len(namesakes) == 1:
+        return named
+    settings = [_simple_settings(each.attack) for each in namesakes]
+    differing = [key for key in settings[0] if len({each.get(key) for each in settings}) > 1]
+    marks = [":".join(f"{key}={each.get(key)}" for key in differing) for each in settings]
+    if len(set(marks)) < len(marks):
+        marks = [str(number) for number in range(1, len(marks) + 1)]
+    mark = next(mark for mark, each in zip(marks, namesakes, strict=True) if each is named)
+    return named._replace(label=f"{named.label}:{mark}")
+
+
+def _simple_settings(attack: AnyAttack) -> dict[str, str]:
+    numbers = {key: value for key, value in vars(attack).items() if getattr(value, "ndim", None) == 0}
+    plain = {key: value for key, value in vars(attack).items() if isinstance(value, int | float | str)}
+    return {key: f"{float(value):.6g}" for key, value in numbers.items()} | {key: ascii(v) for key, v in plain.items()}
 
 
 @cache
@@ -81,7 +107,7 @@ def _expand(request: str | AnyAttack) -> Iterator[Entry | NamedAttack]:
         yield from read_suite(Path(request)).attacks
     elif suite := bundled_suites().get(request.lower()):
         yield from read_suite(suite).attacks
-    elif factories.is_factory(request) and _normal(request.split(":")[0]) not in ATTACKS:
+    elif is_reference(request) and _normal(request.split(":")[0]) not in ATTACKS:
         made = factories.call_factory(request)
         if not isinstance(made.value, AnyAttack):
             raise UsageError(
@@ -114,4 +140,4 @@ def _own(attack: AnyAttack, fallback_label: str, definition: dict[str, Any]) -> 
     if _normal(label.split(":")[0]) in (*ATTACKS, *bundled_suites()):
         label = f"own-{label}"  # never to be mistaken for the benchmark's attack of that name
     settings = {key: repr(value) for key, value in vars(attack).items() if isinstance(value, int | float | str)}
-    return NamedAttack(label, attack, settings | definition)
+    return NamedAttack(label, attack, settings | definition, fingerprint(attack))

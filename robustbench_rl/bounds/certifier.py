@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
-from robustbench_rl.agents.policy import decision_module
+from robustbench_rl.agents.policy import decision_module, own_network
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.bounds.backends import interval_bounds, own_bounds
 from robustbench_rl.bounds.interval import Bounds, Interval
 from robustbench_rl.bounds.lirpa import LirpaBounds
+from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.threat_model import Ball
 
 LIRPA_METHODS = {"lirpa-ibp": "IBP", "crown-ibp": "CROWN-IBP", "crown": "CROWN"}
@@ -29,6 +30,8 @@ class Certifier:
             self.bounds: Bounds = LirpaBounds(module, runner.sample, LIRPA_METHODS[backend])
         else:
             self.bounds = (interval_bounds if backend else own_bounds)(module, runner.sample)
+        if not own_network(runner.policy):
+            self._check_against(runner)
         self._leads: Callable[..., Tensor] = partial(_least_leads, self.bounds.gaps)
         if isinstance(self.bounds, LirpaBounds):
             self._batch_sizes = FixedBatchSizes((1,))  # CROWN needs gigabytes for a batch
@@ -38,6 +41,16 @@ class Certifier:
                 self._batch_sizes = FixedBatchSizes.probe(
                     lambda obs: self.bounds.gaps(Interval.around(obs, 0.01)).lower, runner.sample
                 )
+
+    @torch.no_grad()
+    def _check_against(self, runner: Runner) -> None:
+        """The policy may do more than its module shows."""
+        obs = runner.sample[:1]
+        for point in (obs, obs / 16, obs.round()):
+            real = runner.scores(point, None)
+            gaps, tolerance = real[:, :, None] - real[:, None, :], ROUNDING_MARGIN * (1 + float(real.abs().max()))
+            if not all(torch.allclose(end, gaps, 0, tolerance) for end in self.bounds.gaps(Interval(point, point))):
+                raise UnsupportedError(f"Bounds on {runner.name} disagree with its real output.")
 
     def possible(self, ball: Ball, scores: Tensor) -> Tensor:
         """[B, A]: False for each action that some other action beats everywhere in the ball."""

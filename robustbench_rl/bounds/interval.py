@@ -1,6 +1,5 @@
 """Interval bound propagation (Gowal et al., 2018). Differentiable, so it serves training too."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustbench_rl.agents.copies import copy_of
+from robustbench_rl.agents.policy import is_hooked
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.networks.layers import Centre, Gate, MeanOverQuantiles, Quantiles, Residual
+from robustbench_rl.networks.layers import Centre, Gate, MeanOverQuantiles, Quantiles, Rearrange, Residual
 from robustbench_rl.networks.space_to_depth import Conv, convolve
 from robustbench_rl.threat_model import Ball
 
@@ -144,12 +145,12 @@ _RULES: dict[type, Callable[[Any, Interval], Interval]] = {
     nn.Conv2d: _conv,
     Conv: _conv,
     Centre: _centre,
-    **dict.fromkeys((Gate, Quantiles, MeanOverQuantiles), _rising),
+    **dict.fromkeys((Gate, Quantiles, MeanOverQuantiles, Rearrange), _rising),
     Residual: _residual,
     nn.Sequential: score_bounds,
     **dict.fromkeys((nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d, nn.AvgPool2d, nn.Flatten, nn.Identity), _rising),
     **dict.fromkeys((nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.ZeroPad2d, nn.Dropout, nn.Dropout2d), _rising),
-    **dict.fromkeys((nn.ReLU6, nn.LeakyReLU, nn.ELU), _rising),
+    **dict.fromkeys((nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Hardtanh, nn.Softplus, nn.SELU, nn.Unflatten), _rising),
     **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d), _batch_norm),
 }
 
@@ -160,7 +161,7 @@ def knows(layer: nn.Module) -> bool:
 
 def rule_for(layer: nn.Module) -> Callable[[Any, Interval], Interval]:
     name = type(layer).__name__
-    if not knows(layer) or getattr(layer, "negative_slope", 0) < 0 or getattr(layer, "alpha", 0) < 0:
+    if not knows(layer) or any(getattr(layer, key, 0) < 0 for key in ("negative_slope", "alpha", "beta")):
         raise UnsupportedError(f"Interval bounds cannot pass through the layer {name}.")
     if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and (layer.training or layer.running_mean is None):
         raise UnsupportedError(f"Interval bounds cannot pass through a {name} that uses the batch's own statistics.")
@@ -170,7 +171,8 @@ def rule_for(layer: nn.Module) -> Callable[[Any, Interval], Interval]:
 
 def sharing_weights(module: nn.Module) -> nn.Module:
     """A copy for a tracer to work on, which follows the module as it is trained."""
-    return copy.deepcopy(module, {id(each): each for each in module.parameters() if each.requires_grad})
+    parameters = nn.Sequential(module).parameters()  # auto_LiRPA's modules cannot list their own
+    return copy_of(module, {id(each): each for each in parameters if each.requires_grad})
 
 
 def refuse_hooks(module: nn.Module) -> None:
@@ -179,5 +181,5 @@ def refuse_hooks(module: nn.Module) -> None:
 
 
 def _refuse_own_hooks(layer: nn.Module) -> None:
-    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+    if is_hooked(layer):
         raise UnsupportedError(f"Bounds cannot see what the hooks on the layer {type(layer).__name__} do. Remove them.")

@@ -108,7 +108,8 @@ class TracedBounds(Bounds):
             ) from None
 
     def scores(self, region: Interval) -> Interval:
-        return self._bound(self._nodes[-1].args[0], region)
+        ends = self._bound(self._nodes[-1].args[0], region)
+        return Interval(*(end.reshape(len(region.lower), -1) for end in ends))  # it may have squeezed a batch of one
 
     def gaps(self, region: Interval) -> Interval:
         last = self._nodes[-1].args[0]

@@ -26,7 +26,7 @@ def add_shared_flags(parser: Parser) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--eps", nargs="+", action="extend", metavar="X",
-        help=f"Perturbation sizes in units of 1/255. Default: {' '.join(map(str, DEFAULT_GRID))}.",
+        help=f"Perturbation sizes; see --eps-unit. Default: a card's own, or {' '.join(map(str, DEFAULT_GRID))}.",
     )  # fmt: skip
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"Output folder. Default: {DEFAULT_OUT}.")
     parser.add_record("loading models", LoadOptions)

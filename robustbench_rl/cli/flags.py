@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from robustbench_rl.command_lines import flag
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.schema import Record
@@ -39,11 +41,26 @@ class Parser(argparse.ArgumentParser):
             text = (field.description or "").replace("%", "%%")
             if defaults and field.default is not None and bool not in kinds:
                 text += f" Default: {field.default}."
+            if most := _limit(field):
+                text += f" At most {most:,.0f}."
             options: dict[str, Any] = {"help": text, "metavar": "X"}
             if bool in kinds:
                 options = {"help": text, "action": argparse.BooleanOptionalAction}
+            elif name == "rewards":  # PPO has one choice more than DQN
+                options |= {"metavar": "{clip,raw,normalise}", "type": str.lower}
             elif choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
                 options |= {"metavar": "{" + ",".join(choices) + "}", "type": str.lower}
             elif any(get_origin(kind) is tuple for kind in kinds):
                 options["nargs"] = "+"
             group.add_argument(flag(name), **options)
+
+
+def _limit(field: FieldInfo) -> float | None:
+    """Of a size. A share's limit of 1 goes without saying."""
+    inner = [
+        rule
+        for kind in get_args(field.annotation)
+        for info in get_args(kind)[1:]
+        for rule in getattr(info, "metadata", ())
+    ]
+    return next((most for rule in (*field.metadata, *inner) if (most := getattr(rule, "le", 0)) > 1), None)

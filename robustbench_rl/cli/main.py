@@ -1,16 +1,16 @@
 """The console scripts: choosing a command, and turning errors into messages and exit codes."""
 
 import logging
-import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib import metadata
 
 from robustbench_rl.accel.allocator import keep_freed_memory
 from robustbench_rl.cli import certify, compare, curriculum, evaluate, leaderboard, models, train, watch
 from robustbench_rl.cli.flags import Parser
+from robustbench_rl.cli.output import OutlivingItsReader
 from robustbench_rl.errors import RunError, UsageError, unknown
 
 PROGRAM = "robustbench-rl"
@@ -28,17 +28,15 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 done, 1 a run that could not go on, 2 a user's mistake, 130 interrupted."""
-    try:
-        with _as_a_command():
+    with _as_a_command():
+        try:
             _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print("\nStopped. Finished work is saved; run the same command to go on.", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # as in `robustbench-rl models | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (UsageError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, UsageError) else 1
+        except KeyboardInterrupt:
+            print("\nStopped. Finished work is saved; run the same command to go on.", file=sys.stderr)
+            return 130
     return 0
 
 
@@ -57,7 +55,6 @@ def _dispatch(argv: list[str]) -> None:
         parser = Parser(f"{PROGRAM} {name}", COMMANDS[name].__doc__)
         COMMANDS[name].configure(parser)
         COMMANDS[name].run(parser.parse(argv[1:]))
-        sys.stdout.flush()
     else:
         raise unknown("command", name, COMMANDS)
 
@@ -66,12 +63,15 @@ def _dispatch(argv: list[str]) -> None:
 def _as_a_command() -> Iterator[None]:
     """Notices go to stderr, and a scheduler's SIGTERM saves work as Ctrl-C does."""
     keep_freed_memory()
-    log, handler = logging.getLogger("robustbench_rl"), logging.StreamHandler()
+    out, err = OutlivingItsReader(sys.stdout), OutlivingItsReader(sys.stderr)
+    log, handler = logging.getLogger("robustbench_rl"), logging.StreamHandler(err)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
     finally:
+        out.flush()
         signal.signal(signal.SIGTERM, previous)
         log.removeHandler(handler)

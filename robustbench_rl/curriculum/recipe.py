@@ -5,13 +5,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from robustbench_rl import seeds
 from robustbench_rl.eps import Eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.settings import Hardware
-from robustbench_rl.schema import Record, bundled_files, read_recipe
+from robustbench_rl.schema import Record, UpToAThousand, UpToATrillion, bundled_files, read_recipe
 from robustbench_rl.training.defences.registry import DEFENCES, adds_to_standard_loss
 from robustbench_rl.training.settings.shared import Robust
 
@@ -61,15 +61,15 @@ class Schedule(Record):
     """Two-stage variants: leave RADIAL after this eps even if it has not failed."""
     loss: Robust = "at"
     """at or radial, for the ncl variant; or file.py:Defence, which takes the place of both in any variant."""
-    phase_steps: PositiveInt | None = None
+    phase_steps: UpToATrillion | None = None
     """Environment steps in each run (default: by the game and by how far eps rises)."""
     k: Annotated[int, Field(ge=1, le=100)] | None = None
     """Most runs in a phase (default: the variant's)."""
-    k_min: PositiveInt | None = None
+    k_min: UpToAThousand | None = None
     """Fewest runs in a phase (default: the variant's)."""
     skip: bool | None = None
     """Skip each eps at which the model already meets the thresholds (default: the variant's)."""
-    max_failures: PositiveInt = 2
+    max_failures: UpToAThousand = 2
     """Failed phases in a row that end a stage."""
     seed: NonNegativeInt = 0
     """Seed from which each run's own is derived."""

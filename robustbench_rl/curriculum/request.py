@@ -24,12 +24,14 @@ from robustbench_rl.training.curves import require_tensorboard
 from robustbench_rl.training.defences.own import resolve_defence
 from robustbench_rl.training.defences.registry import DEFENCES
 from robustbench_rl.training.parents import agent_for, parent_network
+from robustbench_rl.user_code import each_file_run_once
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.options import LoadOptions
 
 Values = dict[str, Any]
 
 
+@each_file_run_once()
 def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     """`arguments` are the flags of `curriculum`, with underscores. They win over the recipe."""
     flags = dict(arguments)
@@ -49,7 +51,7 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     env = options.env or values.get("env")
     parent = load(
         str(source) if isinstance(source, int | float | list | dict) else source,
-        options.model_copy(update={"env": env and str(env)}),
+        options.model_copy(update={"env": env if callable(env) else env and str(env)}),
     )
     asked = flags.get("agent") or values.get("agent")
     agent = agent_for(parent, asked and str(asked))
@@ -71,7 +73,7 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
         )
 
     # Names in place of paths, since a card travels to other machines.
-    named = {"from": parent.name_in_commands, **options.model_dump(exclude={"checkpoints"}), **flags}
+    named = {"from": parent.name_in_commands, **options.as_flags(parent.env.id), **flags}
     named |= {"loss": loss.flag} if "loss" in flags else {}
     folder = Path(out or "")
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
@@ -98,7 +100,7 @@ def _as_stored(folder: Path, values: Values) -> Values:
     stored = read_json(folder / MANIFEST, RECIPE_FORMAT)
     if stored is None or stored["format"] >= values["format"]:
         return values
-    return {key: value for key, value in stored.items() if key not in ("parent", "env")}
+    return {key: value for key, value in stored.items() if key not in ("parent", "env", "fingerprints")}
 
 
 def _methods(recipe: Recipe) -> list[Method]:

@@ -17,10 +17,12 @@ from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.blind import blind_returns, noise
 from robustbench_rl.files import claim_folder, read_json, write_json
+from robustbench_rl.fingerprints import changes_between
 from robustbench_rl.schema import differences
 from robustbench_rl.training.defences.registry import adds_to_standard_loss, worst_case_from
 from robustbench_rl.training.hardening.verdict import Verdict, warn_if_undefended, warn_of_blind_parent
 from robustbench_rl.training.parents import parent_network
+from robustbench_rl.training.user_parts import fingerprints
 from robustbench_rl.workers.choice import open_pool
 from robustbench_rl.zoo.saving import save_model
 
@@ -94,9 +96,11 @@ def _record_request(plan: CurriculumPlan, folder: Path) -> None:
         "env": plan.parent.env.plain(),
         **recipe,
     }
+    found = fingerprints(plan.parent.env, plan.typical_settings(plan.stages[0].loss), plan.parent, plan.defence)
     if stored := read_json(folder / MANIFEST, RECIPE_FORMAT):
-        if changes := differences(stored, request):
+        edited = changes_between(stored.pop("fingerprints", {}), found)
+        if changes := differences(stored, request) or edited:
             raise UsageError(f"{folder} holds another curriculum ({'; '.join(changes)}). Choose another --out.")
     elif (folder / "model.toml").exists():
         raise UsageError(f"{folder} already holds a model, which the curriculum would replace. Choose another --out.")
-    write_json(folder / MANIFEST, request)
+    write_json(folder / MANIFEST, request | {"fingerprints": found})

@@ -65,7 +65,8 @@ class FolderTrainer:
         self.scores: dict[str, dict[str, float]] = stored["returns"] if stored else {}  # by model, then eps
 
     def model(self, name: str) -> Model:
-        return self._plan.parent if name == PARENT else trained_model(self._folder / name, self._plan.parent, name)
+        parent = self._plan.parent
+        return parent if name == PARENT else trained_model(self._folder / name, parent.env, parent, name)
 
     def _finished(self, name: str) -> bool:
         return any((self._folder / name / file).exists() for file in ("model.toml", DIVERGED_FILE))

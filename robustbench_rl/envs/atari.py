@@ -52,7 +52,9 @@ class Atari(Env):
         self.new_frames = 1.0 if self._sticky else 0.1  # games from the few starts soon run together
         self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
         self._buttons = self._ale.getMinimalActionSet()
-        self.actions = self._pipeline.actions.get(self._rom, len(self._buttons))
+        if (spec.actions or 0) > len(self._buttons):
+            self._buttons = self._ale.getLegalActionSet()
+        self.actions = spec.actions or self._pipeline.actions.get(self._rom, len(self._buttons))
         self.action_names = tuple(button.name.lower() for button in self._buttons)
         self.obs_shape = (spec.frames or self._pipeline.obs_shape[0], *self._pipeline.obs_shape[1:])
 

@@ -12,6 +12,12 @@ cv2.setNumThreads(0)  # a thread pool only slows 84x84 images down
 
 Image = NDArray[Any]
 BCL_CROP_SHIFT = {"pong": 10, "road_runner": 20}
+# The first row, the end row, and the height on the way to 80.
+V1_CROPS = {
+    "asteroids": (16, 194, 94), "beam_rider": (20, 180, 80), "boxing": (30, 190, 80), "centipede": (36, 216, 90),
+    "ms_pacman": (2, 170, 84), "qbert": (12, 200, 94), "seaquest": (30, 190, 80), "space_invaders": (8, 196, 94),
+    "video_pinball": (42, 220, 89),
+}  # fmt: skip
 
 
 def _bcl_frame(screen: Image, rom: str) -> Image:
@@ -23,8 +29,9 @@ def _bcl_frame(screen: Image, rom: str) -> Image:
 
 def _v1_frame(screen: Image, rom: str) -> Image:
     # These networks were trained on unrounded means, so the frame stays in float32.
-    grey = screen[34:194].sum(axis=2, dtype=np.float32) / np.float32(3 * 255)
-    return cv2.resize(grey, (80, 80), interpolation=cv2.INTER_LINEAR)
+    first, end, height = V1_CROPS.get(rom, (34, 194, 80))
+    grey = screen[first:end].sum(axis=2, dtype=np.float32) / np.float32(3 * 255)
+    return cv2.resize(cv2.resize(grey, (80, height), interpolation=cv2.INTER_LINEAR), (80, 80))
 
 
 def _standard_frame(screen: Image, rom: str) -> Image:
@@ -54,7 +61,7 @@ class Pipeline:
 
 PIPELINES = {
     "bcl": Pipeline(_bcl_frame, (1, 84, 84), actions={"pong": 4, "bank_heist": 6, "road_runner": 6}, transposed=True),
-    "v1": Pipeline(_v1_frame, (1, 80, 80), pooled=3),
+    "v1": Pipeline(_v1_frame, (1, 80, 80), pooled=3, restarts_lives=True),
     "standard": Pipeline(_standard_frame, (4, 84, 84), colour=False, fire=False),
     "pfrl": Pipeline(_grey_first_frame, (4, 84, 84), fire=False),
     "sb3": Pipeline(_grey_first_frame, (4, 84, 84), blank_start=True, restarts_lives=True),

@@ -1,21 +1,44 @@
 """What every environment offers, and the description from which one is made."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from robustbench_rl.envs.action_space import Action, ActionSpace, Discrete
+from robustbench_rl.envs.encoding import Encoding, Normaliser, RawForm
+from robustbench_rl.envs.names import is_factory_id
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.schema import Record
 
-# Channels first; uint8 for 0..255, or float32 for 0..1.
+# Channels first; uint8 for 0..255, or float32, which is 0..1 unless eps has another unit.
 Observation = NDArray[np.uint8] | NDArray[np.float32]
 Preprocessing = Literal["bcl", "v1", "standard", "pfrl", "sb3", "cleanrl"]
 FrameCount = Annotated[int, Field(ge=1, le=16)]
+
+
+class Repeats(Enum):
+    """What it takes for a Gymnasium game's episodes to depend on their seed alone."""
+
+    AS_IT_IS = auto()
+    WITH_OWN_GENERATORS = auto()  # its own state of the global random generators
+    IF_MADE_ANEW = auto()  # that, and a new instance for each episode
+    NEVER = auto()
+
+
+@dataclass(frozen=True)
+class GameSource:
+    """What makes a Gymnasium game, and what a few steps of it showed. Equal for games that play alike."""
+
+    make: Callable[[], Any] = field(compare=False)
+    repeats: Repeats
+    fingerprint: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 class EnvSpec(Record):
@@ -27,11 +50,26 @@ class EnvSpec(Record):
     frames: FrameCount | None = None
     """Atari only: how many frames are stacked, if not as many as the preprocessing has."""
     low: tuple[float, ...] | None = None
-    """Vector observations only: the values that map to 0."""
+    """Gymnasium only: the values that map to 0."""
     high: tuple[float, ...] | None = None
-    """Vector observations only: the values that map to 1."""
+    """Gymnasium only: the values that map to 1."""
     effects: tuple[int, ...] | None = None
     """A number for each action, equal where actions do the same thing. Without it they are found by trial."""
+    actions: Annotated[int, Field(ge=1, le=18)] | None = None
+    """Atari only: how many, if not the usual number. 18 is the whole joystick."""
+    channels: Literal["first", "last"] | None = None
+    """Gymnasium only: observations are images with their channels here, in the range of their space."""
+    inputs: Literal["raw"] | None = None
+    """The policy takes what the game gives, and not values in [0, 1] with their channels first."""
+    normaliser: Normaliser | None = None
+    """What then stands between the two."""
+    eps_unit: Literal["raw", "std"] | None = None
+    """If not 1/255 of the range: the game's own units, or the normaliser's standard deviations."""
+    source: Annotated[InstanceOf[GameSource] | None, Field(exclude=True, repr=False)] = None
+
+    @property
+    def is_factory(self) -> bool:
+        return is_factory_id(self.id)
 
 
 class Step(NamedTuple):
@@ -51,9 +89,18 @@ class Env(ABC):
     typical_steps: int = 500  # only for estimating the time left
     new_frames: float = 1.0  # likewise: the share of frames that a job has not met before
     action_names: tuple[str, ...] = ()
+    encoding = Encoding.to_unit((0.0,), (255.0,))  # from the game's own values to those that are attacked
 
     def __init__(self, spec: EnvSpec) -> None:
         self.spec = spec
+
+    @cached_property
+    def raw(self) -> RawForm:
+        return RawForm(self.obs_shape)
+
+    def unit_encoding(self) -> Encoding:
+        """To [0, 1]."""
+        return self.encoding
 
     @property
     def action_space(self) -> ActionSpace:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Hashable, Sequence
 from contextlib import closing
-from functools import cache
+from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -15,7 +15,7 @@ from robustbench_rl.envs.registry import make_env
 _TRIALS, _FIRST_STEPS = 3, 100
 
 
-@cache
+@lru_cache(maxsize=256)
 def effects_of(spec: EnvSpec) -> tuple[int, ...]:
     """For each action, the number of its effect, counting from 0: as the spec declares, or else found by trial."""
     if spec.effects:

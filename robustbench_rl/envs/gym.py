@@ -1,78 +1,118 @@
 """Any Gymnasium environment with discrete actions."""
 
-import warnings
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
+from robustbench_rl import seeds
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
+from robustbench_rl.envs.encoding import Encoding, RawForm
+from robustbench_rl.envs.gym_sources import SeededGame, find_source
 from robustbench_rl.errors import UsageError
 
 # CartPole leaves its velocities unbounded; these limits hold what it reaches before it falls.
 _CARTPOLE_LIMITS = (2.4, 4.0, 0.21, 4.0)
-_SYMMETRIC_LIMITS = {"CartPole-v0": _CARTPOLE_LIMITS, "CartPole-v1": _CARTPOLE_LIMITS}
 _UNBOUNDED = 1e30  # some spaces write "no bound" as the largest float32
 
 
 class Gym(Env):
-    """uint8 images are put channels first. Anything else is flattened and mapped to [0, 1]."""
+    """Images are put channels first, and anything else is flattened. An image is uint8, unless `channels` is given."""
 
     def __init__(self, spec: EnvSpec) -> None:
-        super().__init__(spec)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*is out of date")  # the version was asked for by name
-                self._env = gymnasium.make(spec.id, disable_env_checker=True)
-        except (gymnasium.error.Error, ImportError) as error:
-            raise UsageError(f"Cannot make {spec.id}: {error}") from None
-        action_space, space = self._env.action_space, self._env.observation_space
-        if not isinstance(action_space, spaces.Discrete):
-            raise UsageError(f"{spec.id} has the actions {action_space}. Only discrete actions are supported.")
-        self.actions, self._first_action = int(action_space.n), int(action_space.start)
-        if self._env.spec and self._env.spec.max_episode_steps:
-            self.max_steps = self.typical_steps = self._env.spec.max_episode_steps
-        self._image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
-        if not self._image:
-            self._low, self._high = self._range(space)
-            self.spec = spec.model_copy(update={"low": tuple(self._low.tolist()), "high": tuple(self._high.tolist())})
-        self.obs_shape = self._convert(space.sample()).shape
+        super().__init__(spec.model_copy(update={"source": (source := spec.source or find_source(spec.id))}))
+        self._game = SeededGame(spec.id, source)
+        env = self._game.env
+        self.space = env.observation_space
+        if not isinstance(env.action_space, spaces.Discrete):
+            raise UsageError(f"{spec.id} has the actions {env.action_space}. Only discrete actions are supported.")
+        self.actions, self._first_action = int(env.action_space.n), int(env.action_space.start)
+        if env.spec and env.spec.max_episode_steps:
+            self.max_steps = self.typical_steps = env.spec.max_episode_steps
+        could_be_image = isinstance(self.space, spaces.Box) and len(self.space.shape) in (2, 3)
+        if spec.channels and not could_be_image:
+            raise UsageError(f"--channels is for images, and {spec.id} observes {self.space}. Leave it out.")
+        if spec.inputs == "raw" and not isinstance(self.space, spaces.Box):
+            kind = type(self.space).__name__
+            raise UsageError(
+                f"--inputs raw needs a Box, and {spec.id} observes a {kind}. Wrap it in FlattenObservation."
+            )
+        self._is_image = could_be_image and (self.space.dtype == np.uint8 or spec.channels is not None)
+        self.raw, self.encoding = self._as_image() if self._is_image else self._as_vector()
+        self._in_bytes = self._is_image and self.space.dtype == np.uint8 and self.encoding == Env.encoding
+        self.obs_shape = self._convert(self.space.sample()).shape
 
-    def _range(self, space: spaces.Space[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        name = self.spec.id
-        if not space.is_np_flattenable:
-            raise UsageError(f"{name} has the observations {space}, which are not a fixed number of values.")
-        flat: Any = spaces.flatten_space(space)
-        low, high = flat.low, flat.high
+    def _as_image(self) -> tuple[RawForm, Encoding]:
+        shape, spec = self.space.shape or (), self.spec
+        last = len(shape) == 2 or (spec.channels == "last" if spec.channels else shape[2] <= shape[0])
+        if spec.channels is None:
+            return RawForm(shape, last), Env.encoding
+        low, high = self._unit_range(*self._bounds())
+        raw = RawForm(shape, last, (min(low),), (max(high),))
+        if (raw.low, raw.high) != ((0,), (255,)):
+            self.spec = spec.model_copy(update={"low": raw.low, "high": raw.high})
+        return raw, Encoding.to_unit(raw.low, raw.high)
+
+    def _as_vector(self) -> tuple[RawForm, Encoding]:
+        spec, (low, high) = self.spec, self._bounds()
+        raw = RawForm(self.space.shape if isinstance(self.space, spaces.Box) else (len(low),), False, low, high)
+        if spec.normaliser and len(spec.normaliser.mean) != len(low):
+            raise UsageError(f"The normaliser has {len(spec.normaliser.mean)} values, but {spec.id} has {len(low)}.")
+        if spec.eps_unit == "std":
+            assert spec.normaliser
+            return raw, spec.normaliser.encoding
+        if spec.eps_unit == "raw":
+            return raw, Encoding()
+        low, high = self._unit_range(low, high)
+        self.spec = spec.model_copy(update={"low": low, "high": high})
+        # A policy that reads the game's own values must get them, even beyond the range that eps is measured by.
+        return raw, Encoding.to_unit(low, high).unclipped() if spec.inputs == "raw" else Encoding.to_unit(low, high)
+
+    def _bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        flat: Any = spaces.flatten_space(self.space)
+        low, high = (np.where(np.abs(end) < _UNBOUNDED, end, np.copysign(np.inf, end)) for end in (flat.low, flat.high))
+        return tuple(low.tolist()), tuple(high.tolist())
+
+    def unit_encoding(self) -> Encoding:
+        return self.encoding if self._is_image else Encoding.to_unit(*self._unit_range(*self._bounds()))
+
+    def _unit_range(self, low: Any, high: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The values that map to 0 and to 1."""
+        name, size = self.spec.id, len(low)
+        game = self._game.env.unwrapped
         if self.spec.low is not None and self.spec.high is not None:
             low, high = self.spec.low, self.spec.high
-        elif name in _SYMMETRIC_LIMITS:
-            low, high = np.negative(_SYMMETRIC_LIMITS[name]), _SYMMETRIC_LIMITS[name]
-        if not {len(low), len(high)} <= {1, len(flat.low)}:
-            raise UsageError(f"{name} observes {len(flat.low)} values. Give one limit, or one for each.")
-        low, high = (np.broadcast_to(np.asarray(limit, np.float64), flat.shape) for limit in (low, high))
+        elif type(game).__name__ == "CartPoleEnv" and self.space == game.observation_space:
+            low, high = np.negative(_CARTPOLE_LIMITS), _CARTPOLE_LIMITS
+        if not {len(low), len(high)} <= {1, size}:
+            raise UsageError(f"{name} observes {size} values. Give one limit, or one for each.")
+        low, high = (np.broadcast_to(np.asarray(limit, np.float64), size) for limit in (low, high))
         if not (np.abs([low, high]) < _UNBOUNDED).all():
-            raise UsageError(f"{name} has unbounded observations, so eps has no scale. Give --obs-low and --obs-high.")
+            raise UsageError(
+                f"{name} has unbounded observations, which cannot be mapped to [0, 1]. Give --obs-low and --obs-high. "
+                "Or, for a policy that takes the game's own values: --inputs raw --eps-unit raw"
+            )
         if (low > high).any():
             raise UsageError("--obs-low is above --obs-high. Swap them.")
-        return low, np.where(high > low, high, low + 1)
+        return tuple(low.tolist()), tuple(np.where(high > low, high, low + 1).tolist())
 
     def _convert(self, obs: Any) -> Observation:
-        if self._image:
-            image = np.atleast_3d(obs)
-            channels_last = image.shape[2] <= image.shape[0]
-            return np.array(image.transpose(2, 0, 1) if channels_last else image, np.uint8, order="C")
-        values = np.asarray(spaces.flatten(self._env.observation_space, obs))
-        return np.clip((values - self._low) / (self._high - self._low), 0, 1).astype(np.float32)
+        if self._is_image:
+            values = np.atleast_3d(obs).transpose(2, 0, 1) if self.raw.channels_last else np.asarray(obs)
+            if self._in_bytes:
+                return np.array(values, np.uint8, order="C")
+        else:
+            values = np.asarray(spaces.flatten(self.space, obs))
+        if np.isnan(encoded := self.encoding.encode(values).astype(np.float32, order="C")).any():
+            raise UsageError(f"{self.spec.id} gave an observation with NaN, so no episode in play was scored.")
+        return encoded
 
     def reset(self, seed: int) -> Observation:
-        return self._convert(self._env.reset(seed=seed)[0])
+        return self._convert(self._game.reset(seeds.in_31_bits(seed)))
 
     def step(self, action: int) -> Step:
-        obs, reward, terminated, truncated, _ = self._env.step(self._first_action + action)
-        return Step(self._convert(obs), float(reward), bool(terminated), bool(truncated))
+        obs, reward, terminated, truncated = self._game.step(self._first_action + action)
+        return Step(self._convert(obs), reward, terminated, truncated)
 
     def close(self) -> None:
-        self._env.close()
+        self._game.close()

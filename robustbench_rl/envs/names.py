@@ -4,6 +4,7 @@ import re
 from functools import cache
 
 from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.user_code import is_reference, portable
 
 OWN_GAMES = ("Catch", "PushBlock", "PushBlock:extras")
 PROCGEN_GAMES = (
@@ -11,6 +12,12 @@ PROCGEN_GAMES = (
     "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",
 )  # fmt: skip
 _ATARI_ID = re.compile(r"(\w+)NoFrameskip-v4|ALE/(\w+)-v5")
+
+
+def is_factory_id(env_id: str) -> bool:
+    """Whether a function of the user's makes the game: `file.py:make`, or `<make>` for one without a file."""
+    ours = env_id.lower().startswith(("procgen:", "pushblock:"))
+    return env_id.startswith("<") or (is_reference(env_id) and not ours)
 
 
 def family(env_id: str) -> str:
@@ -62,7 +69,9 @@ def canonical(env_id: str) -> str:
     """The one spelling of an id that result files use. Letter case does not matter."""
     import gymnasium
 
-    env_id = env_id.strip()
+    env_id = re.sub(r"(?i)^ale_py:", "", env_id.strip())  # Gymnasium's way to import the module first
+    if is_factory_id(env_id):
+        return env_id if env_id.startswith("<") else portable(env_id)
     if found := _spellings().get(env_id.lower()):
         return found
     if registered := gymnasium.registry.get(env_id):
@@ -76,5 +85,6 @@ def canonical(env_id: str) -> str:
         "environment",
         env_id,
         sorted(set(_spellings().values())),
-        "Ids look like PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch, PushBlock or CartPole-v1.",
+        "Ids look like PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch, PushBlock, CartPole-v1 or "
+        "file.py:factory.",
     )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
+from robustbench_rl.envs.encoding import RawForm
 from robustbench_rl.envs.names import game
 from robustbench_rl.errors import UsageError
 
@@ -51,6 +52,7 @@ class Procgen(Env):
         "key D", "key A", "key W", "key S", "key Q", "key E",
     )  # fmt: skip
     obs_shape = (3, 64, 64)
+    raw = RawForm((64, 64, 3), channels_last=True)
     typical_steps = 400
 
     def __init__(self, spec: EnvSpec) -> None:

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
+from robustbench_rl.envs.encoding import RawForm
 
 # The arena is a square about the origin, and the goal lies towards +y.
 ARENA = 5.0  # half its side
@@ -40,6 +41,7 @@ class PushBlock(Env):
         super().__init__(spec)
         self.extra_inputs = 2 if spec.id.endswith(":extras") else 0
         self.obs_shape = (3 + self.extra_inputs, SIZE, SIZE)
+        self.raw = RawForm((SIZE, SIZE, self.obs_shape[0]), channels_last=True)
 
     def reset(self, seed: int) -> Observation:
         rng = np.random.default_rng(seed)

@@ -1,12 +1,15 @@
 """Making environments from their descriptions."""
 
 from contextlib import closing
-from functools import cache
+from functools import lru_cache
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+import numpy as np
+
 from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec
+from robustbench_rl.envs.encoding import Encoding, RawForm
 from robustbench_rl.envs.names import canonical, family
 from robustbench_rl.errors import UsageError
 from robustbench_rl.threat_model import ThreatModel
@@ -26,6 +29,8 @@ class EnvInfo(NamedTuple):
     actions: int
     action_space: ActionSpace
     threat: ThreatModel
+    encoding: Encoding
+    raw: RawForm
     obs_shape: tuple[int, ...]
     max_steps: int
     typical_steps: int
@@ -39,24 +44,30 @@ def make_env(spec: EnvSpec) -> Env:
     return env
 
 
-@cache
+@lru_cache(maxsize=256)
 def describe(spec: EnvSpec) -> EnvInfo:
     """Check that the environment can be made here, and say what it is like."""
-    spec = spec.model_copy(update={"id": canonical(spec.id)})
-    if (spec.preprocessing or spec.frames) and family(spec.id) != "atari":
+    spec = spec if spec.source else spec.model_copy(update={"id": canonical(spec.id)})
+    if (spec.channels or spec.normaliser) and family(spec.id) != "gymnasium":
+        raise UsageError(f"--channels and --normaliser are for Gymnasium games, not for {spec.id}. Leave them out.")
+    if spec.eps_unit == "std" and not spec.normaliser:
+        raise UsageError("eps in standard deviations needs a normaliser.")
+    if (spec.preprocessing or spec.frames or spec.actions) and family(spec.id) != "atari":
         raise UsageError(f"--preprocessing and --frames are for Atari games, and {spec.id} is not one. Leave them out.")
     if (spec.low is None) != (spec.high is None):
         raise UsageError("Give both --obs-low and --obs-high, or neither.")
     with closing(make_env(spec)) as env:
-        if spec.low is not None and len(env.obs_shape) > 1:
-            raise UsageError(f"--obs-low and --obs-high are for vectors, and {spec.id} shows images.")
+        if len(env.obs_shape) > 1 and (spec.normaliser or (spec.low is not None and not spec.channels)):
+            raise UsageError(f"--obs-low, --obs-high and --normaliser are for vectors, and {spec.id} shows images.")
         if spec.effects is not None and len(spec.effects) != env.actions:
             raise UsageError(f"{spec.id} has {env.actions} actions, so `effects` must list {env.actions} numbers.")
         return EnvInfo(
             spec=env.spec,
             actions=env.actions,
             action_space=env.action_space,
-            threat=ThreatModel(),
+            threat=_threat_model(env),
+            encoding=env.encoding,
+            raw=env.raw,
             obs_shape=env.obs_shape,
             max_steps=env.max_steps,
             typical_steps=env.typical_steps,
@@ -64,3 +75,12 @@ def describe(spec: EnvSpec) -> EnvInfo:
             extra_inputs=env.extra_inputs,
             in_bytes=env.reset(0).dtype == "uint8",
         )
+
+
+def _threat_model(env: Env) -> ThreatModel:
+    if len(env.obs_shape) > 1:
+        return ThreatModel(eps_per_unit=env.encoding.scale[0]) if env.spec.eps_unit else ThreatModel()
+    if env.spec.eps_unit is None:
+        return ThreatModel(may_leave_range=env.spec.inputs == "raw")
+    low, high = (tuple(env.encoding.unclipped().encode(np.array(end)).tolist()) for end in (env.raw.low, env.raw.high))
+    return ThreatModel(eps_per_unit=1, low=low, high=high, may_leave_range=True)

@@ -13,9 +13,9 @@ from tqdm import tqdm
 from robustbench_rl.devices import repeatable
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.jobs import Job, Learned
-from robustbench_rl.evaluation.store import Identity, model_key
+from robustbench_rl.evaluation.plan import EvaluationPlan
 from robustbench_rl.files import write_atomically
-from robustbench_rl.leaderboard.columns import Cell
+from robustbench_rl.leaderboard.columns import Cell, model_key
 from robustbench_rl.schema import check_format
 from robustbench_rl.workers.pool import Pool
 from robustbench_rl.zoo.saving import serialise
@@ -38,12 +38,12 @@ class _Training:
 
 
 def with_trained_attacks(
-    jobs: Mapping[Cell, Job], identity: Identity, folder: Path, pool: Pool, show_progress: bool
+    jobs: Mapping[Cell, Job], plan: EvaluationPlan, folder: Path, pool: Pool, show_progress: bool
 ) -> dict[Cell, Job]:
     jobs, unfinished = dict(jobs), []
     for cell, job in jobs.items():
         if job.method.has_training:
-            learned, finished = _read(_path(folder, cell, identity))
+            learned, finished = _read(_path(folder, cell, plan))
             jobs[cell] = replace(job, learned=learned)
             if not finished:
                 unfinished.append(cell)
@@ -51,14 +51,18 @@ def with_trained_attacks(
         for index, (learned, finished) in pool.run([_Training(jobs[cell]) for cell in unfinished]):
             cell = unfinished[index]
             jobs[cell] = replace(jobs[cell], learned=learned)
-            _write(_path(folder, cell, identity), cell, learned, finished)
+            _write(_path(folder, cell, plan), cell, learned, finished)
             bar.update(finished)
     return jobs
 
 
-def _path(folder: Path, cell: Cell, identity: Identity) -> Path:
+def _path(folder: Path, cell: Cell, plan: EvaluationPlan) -> Path:
     """Named for all that the training depends on, so that a changed model or attack never finds it."""
-    parts: list[Any] = [cell, identity["envs"][cell.env], identity["attacks"][cell.attack]]
+    identity, code = (
+        plan.identity,
+        sorted(each.get("code", "") for of, each in plan.fingerprints.items() if of.covers(cell)),
+    )
+    parts: list[Any] = [cell, code, identity["envs"][cell.env], identity["attacks"][cell.attack]]
     parts.append(identity["models"][model_key(cell.model, cell.env)])
     return (
         folder / FOLDER / f"{hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]}.safetensors"

@@ -17,6 +17,7 @@ from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.episodes import Decision, TimeStep
 from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.user_code import user_code
 
 Recorder = Callable[[Tensor, Tensor, Action], object]  # takes a true observation, the one shown and the clean action
 
@@ -65,10 +66,10 @@ class AttackedActor:
 
     def _perturb(self, attack: Attack, victim: Victim, obs: Tensor, radius: Tensor, rng: Draws) -> Tensor:
         ball = self.threat.ball(obs, radius)  # before the attack, which might write to `obs`
-        with torch.enable_grad():
+        name, shape = getattr(attack, "name", type(attack).__name__), tuple(obs.shape)
+        with torch.enable_grad(), user_code(f"The attack {name}"):
             candidate = attack.perturb(victim, obs, radius, rng)
         refuse_nan_met(victim)
-        name, shape = getattr(attack, "name", type(attack).__name__), tuple(ball.low.shape)
         if not isinstance(candidate, Tensor) or candidate.shape != shape:
             raise UsageError(f"The attack {name} must return a tensor of the shape it was given, {shape}.")
         if candidate.isnan().any():

@@ -1,6 +1,7 @@
 """An episode in play, the decisions that move it on, and its result."""
 
 import hashlib
+import struct
 from collections.abc import Hashable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+from robustbench_rl.accel.frame_cache import frame_key
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.envs.action_space import Action, ActionSpace
@@ -53,6 +55,7 @@ class EpisodeResult:
     flips: int = 0
     certified: int = 0
     trace: str = ""  # a fingerprint of the action sequence
+    game: str = ""  # one of all that was seen and earned
     complete: bool = True  # False if a search ran out of budget
     recording: tuple[tuple[Decision, float], ...] = ()  # with a recorder: each step, and the return after it
     flags: str = ""
@@ -71,6 +74,15 @@ def trace_of(actions: Sequence[Action], space: ActionSpace) -> str:
     return "t" + hashlib.sha256(space.to_bytes(actions)).hexdigest()[:12]
 
 
+def chained(history: bytes, frame: bytes, reward: float) -> bytes:
+    """A game's fingerprint, after one more step."""
+    return hashlib.sha256(history + frame + struct.pack("<d", reward + 0.0)).digest()
+
+
+def game_of(history: bytes) -> str:
+    return "g" + history.hex()[:12]
+
+
 def group_by_start(spec: EnvSpec, seeds: Sequence[int], share: bool) -> list[list[int]]:
     """With `share`, seeds that give the same game are grouped, to be played once."""
     if not share:
@@ -87,6 +99,8 @@ class Episode:
     env: Env
     seeds: list[int]  # all that start this game
     obs: Observation
+    frame: bytes  # the key of `obs`
+    history: bytes
     state: State
     eps: float
     max_steps: int
@@ -101,10 +115,13 @@ class Episode:
 
     @classmethod
     def start(cls, env: Env, seeds: list[int], runner: Runner, eps: float, max_steps: int) -> "Episode":
-        return cls(env, seeds, env.reset(seeds[0]), runner.initial_state(1), eps, max_steps)
+        frame = frame_key(obs := env.reset(seeds[0]))
+        return cls(env, seeds, obs, frame, frame, runner.initial_state(1), eps, max_steps)
 
     def take(self, decision: Decision) -> None:
         self.obs, reward, terminated, truncated = self.env.step(decision.action)
+        self.frame = frame_key(self.obs)
+        self.history = chained(self.history, self.frame, reward)
         self.actions.append(decision.action)
         self.total += reward
         self.flips += decision.flipped
@@ -125,7 +142,8 @@ class Episode:
         counts = len(self.actions), self.truncated, self.flips, self.certified
         trace, recording = trace_of(self.actions, self.env.action_space), tuple(self.recording)
         return [
-            EpisodeResult(seed, self.total, *counts, trace, recording=recording, eps=self.eps) for seed in self.seeds
+            EpisodeResult(seed, self.total, *counts, trace, game_of(self.history), recording=recording, eps=self.eps)
+            for seed in self.seeds
         ]
 
 

@@ -79,6 +79,13 @@ class Method(ABC):
     def has_training(self) -> bool:
         return False
 
+    def precision_used(self, job: Job, fast_bfloat16: bool) -> str | None:
+        """That of its search, on a machine that has fast bfloat16 or not. None if it has no search."""
+        return None
+
+    def in_precision(self, precision: str) -> "Method":
+        return self
+
     def batch_key(self, job: Job) -> Hashable:
         """Equal for the eps values that one job can play together."""
         return job.eps

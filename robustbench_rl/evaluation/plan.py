@@ -10,21 +10,26 @@ import torch
 from robustbench_rl.agents.policy import SampledPolicy
 from robustbench_rl.attacks.registry import NamedAttack
 from robustbench_rl.devices import repeatable
+from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
+from robustbench_rl.eps import DEFAULT_GRID, parse_grid
 from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.evaluation.behaviour import attack_fingerprint, model_fingerprint
 from robustbench_rl.evaluation.jobs import Job, Method
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
-from robustbench_rl.evaluation.store import model_key
 from robustbench_rl.evaluation.under_attack import Unattacked, under_attack
 from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderSearch
+from robustbench_rl.fingerprints import Fingerprint, change_between
 from robustbench_rl.leaderboard import columns
-from robustbench_rl.leaderboard.columns import Cell, Inapplicable
+from robustbench_rl.leaderboard.columns import Cell, Inapplicable, Subject, model_key
 from robustbench_rl.schema import differences
 from robustbench_rl.zoo.model import Model
 
 log = logging.getLogger(__name__)
 
 _RANDOM_PLAYER_STEPS = 8000  # roughly, for each model
+
+TypedGrid = Sequence[float | str] | None  # as the user gave it; None is each model's default
 
 
 @dataclass
@@ -33,13 +38,14 @@ class EvaluationPlan:
     device: torch.device
     cells: dict[Cell, Job] = field(default_factory=dict)  # each job holds all the cell's episodes
     identity: dict[str, dict[str, Any]] = field(default_factory=lambda: {"envs": {}, "models": {}, "attacks": {}})
+    fingerprints: dict[Subject, Fingerprint] = field(default_factory=dict)
     inapplicable: list[Inapplicable] = field(default_factory=list)
 
 
 def plan_attacks(
     models: Sequence[Model],
     attacks: Sequence[NamedAttack],
-    grid: Sequence[float],
+    grid: TypedGrid,
     settings: EvalSettings,
     device: torch.device,
 ) -> EvaluationPlan:
@@ -47,20 +53,9 @@ def plan_attacks(
         if attack.label.split(":")[0] in (columns.CLEAN, columns.WORST, *columns.CERTIFICATES):
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
     if settings.actions == "sampled":
-        if valued := [model.name for model in models if model.agent in ("dqn", "iqn")]:
-            log.warning(f"Q-values are not logits: sampling from those of {', '.join(valued)} is close to random play.")
-        models = [replace(model, policy=SampledPolicy(model.policy)) for model in models]
-    methods = [
-        under_attack(
-            label,
-            attack,
-            precision=settings.precision,
-            skip_certified=settings.skip_certified,
-            whole_pixels=settings.whole_pixels,
-            definition=definition | {"precision": settings.precision},
-        )
-        for label, attack, definition in attacks
-    ]
+        models = [_sampling(model) for model in models]
+    options = settings.model_dump(include={"precision", "skip_certified", "whole_pixels"})
+    methods = [under_attack(each.label, each.attack, definition=each.definition, **options) for each in attacks]
     rules: dict[str, Any] = {"actions": settings.actions}
     if settings.whole_pixels:
         rules["whole_pixels"] = True
@@ -68,13 +63,32 @@ def plan_attacks(
             raise UsageError(
                 f"{fractional[0]} does not see whole pixel values even when clean. Leave out --whole-pixels."
             )
-    return _plan(models, methods, grid, settings, device, rules)
+    plan = _plan(models, methods, grid, settings, device, rules)
+    own = {each.label: each.fingerprint for each in attacks if each.fingerprint}
+    plan.fingerprints |= {Subject(attack=label): found for label, found in own.items()}
+    for cell, job in plan.cells.items():
+        subject = Subject(cell.env, cell.model, cell.attack)
+        if cell.attack in own and subject not in plan.fingerprints and (found := attack_fingerprint(job)):
+            plan.fingerprints[subject] = found
+    return plan
+
+
+def _sampling(model: Model) -> Model:
+    if model.agent in ("dqn", "iqn"):
+        log.warning(f"Q-values are not logits: sampling from those of {model.name} is close to random play.")
+    policy = SampledPolicy(model.policy)
+    if policy.remembers_by_act:
+        log.warning(
+            f"{model.name}'s memory moves on as its act() moves it, which does not see the sampled action. "
+            "If it remembers its actions, define next_state(obs, state, action) in place of act()."
+        )
+    return replace(model, policy=policy)
 
 
 def plan_certificates(
     models: Sequence[Model],
     figures: Sequence[str],
-    grid: Sequence[float],
+    grid: TypedGrid,
     settings: CertifySettings,
     device: torch.device,
 ) -> EvaluationPlan:
@@ -92,35 +106,41 @@ def plan_certificates(
 def _plan(
     models: Sequence[Model],
     methods: Sequence[Method],
-    grid: Sequence[float],
+    grid: TypedGrid,
     settings: PlaySettings,
     device: torch.device,
     rules: dict[str, Any],
 ) -> EvaluationPlan:
     plan = EvaluationPlan(settings, device)
     plan.identity["attacks"] = {method.label: method.definition for method in methods}
-    refusals = plan.inapplicable
+    if "seed" in settings.model_fields_set and any(family(model.env.id) == "procgen" for model in models):
+        log.warning("--seed changes nothing on Procgen, where an episode is a level. Use --start-level.")
+    grids = {unit: parse_grid(grid, unit) for unit in {model.env.eps_unit for model in models} if grid is not None}
+    refusals, checked_on = plan.inapplicable, torch.device("cpu") if settings.cluster else device
     for model in models:
         clean = _add_model(plan, model, rules)
         for method in methods:
             try:
                 with repeatable():
-                    method.check(
-                        replace(clean, method=method, device=torch.device("cpu") if settings.cluster else device)
-                    )
+                    method.check(replace(clean, method=method, device=checked_on))
             except UnsupportedError as error:
                 refusals.append(Inapplicable(model.env.id, model.name, method.label, str(error)))
                 continue
-            for eps in grid:
+            for eps in grids[model.env.eps_unit] if grids else _default_grid(model):
                 if eps > 0:  # at 0 it is the clean row
-                    plan.cells[Cell(model.env.id, model.name, method.label, eps)] = replace(
-                        clean, method=method, grid=(eps,)
-                    )
+                    cell = Cell(model.env.id, model.name, method.label, eps)
+                    plan.cells[cell] = replace(clean, method=method, grid=(eps,))
     if refusals and len(refusals) == len(models) * len(methods):
         raise UnsupportedError(refusals[0].message)
     for refusal in refusals:
         log.warning(refusal.message)
     return plan
+
+
+def _default_grid(model: Model) -> Sequence[float]:
+    if model.eps is None and model.env.eps_unit:
+        raise UsageError(f"With --eps-unit {model.env.eps_unit} there is no default eps for {model.name}. Give --eps.")
+    return [float(eps) for eps in model.eps or DEFAULT_GRID]
 
 
 def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any]) -> Job:
@@ -129,15 +149,21 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
     seed_name, first = settings.first_seed(env.id)
     max_steps = settings.max_steps or describe(env).max_steps
     rules = {seed_name: first, "max_steps": max_steps, **shared_rules}
-    rules |= {key: value for key, value in env.plain().items() if key in ("low", "high")}
+    rules |= {key: value for key, value in env.plain().items() if key in ("low", "high", "eps_unit")}
     if changes := differences(plan.identity["envs"].setdefault(env.id, rules), rules):
         raise UsageError(
             f"{model.name} scales {env.id} differently from the other models ({changes[0]}). Evaluate it apart."
         )
     weights: dict[str, Any] = {"weights": model.sha256, "preprocessing": env.preprocessing, "frames": env.frames}
-    weights |= {"effects": list(env.effects)} if env.effects else {}
-    if plan.identity["models"].setdefault(model_key(model.name, env.id), weights) != weights:
+    weights |= {key: value for key, value in env.plain().items() if key in ("effects", "actions", "channels", "inputs")}
+    found, subject = model_fingerprint(model), Subject(env.id, model.name)
+    same_weights = plan.identity["models"].setdefault(model_key(model.name, env.id), weights) == weights
+    if not same_weights or change_between(plan.fingerprints.setdefault(subject, found), found):
         raise UsageError(f"Two different models are called {model.name}. Name them, as in --model a=x.pt b=y.pt.")
+    if env.source:
+        game = env.source.fingerprint
+        if change_between(plan.fingerprints.setdefault(Subject(env.id), game), game):
+            raise UsageError(f"Two different games are called {env.id}. Evaluate them apart.")
     random_games = max(_RANDOM_PLAYER_STEPS // describe(env).typical_steps, 4)
     clean = Unattacked(compared=range(first, first + random_games))
     job = Job(model, clean, (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache)

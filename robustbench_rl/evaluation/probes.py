@@ -1,30 +1,28 @@
 """Short side runs that look for signs that an attack is misled."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from functools import lru_cache
+from contextlib import suppress
 
-import numpy as np
 import torch
 
-from robustbench_rl import seeds
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.losses import input_gradient, log_odds_against
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.envs.random_frames import random_frames
+from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.leaderboard.columns import UNAVERAGED, ZERO_GRADIENTS
 
-_FRAMES, _EVERY = 32, 3
+_FRAMES = 32
 _FLAT_SHARE = 0.1
 
 
 def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict[float, str]:
     """What may mislead a gradient attack on this policy at each eps, judged on frames of random play."""
-    obs, threat = to_tensor(_frames(spec), runner.device), describe(spec).threat
+    obs, threat = to_tensor(random_frames(spec, _FRAMES), runner.device), describe(spec).threat
     state, rng = runner.initial_state(len(obs)), Draws.keyed([(row,) for row in range(len(obs))], runner.device)
     with torch.no_grad():
         scores, _, _ = runner.act(obs, state, rng)
@@ -47,17 +45,3 @@ def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict
         return " ".join(flag for flag, found in raised.items() if found)
 
     return {eps: flags(eps) for eps in grid}
-
-
-@lru_cache(maxsize=4)
-def _frames(spec: EnvSpec) -> np.ndarray:
-    rng, starts, frames = np.random.default_rng(0), iter(seeds.SELECTION), []
-    with closing(make_env(spec)) as env:
-        ended = True
-        for _ in range(_FRAMES * _EVERY):
-            if ended:
-                obs = env.reset(next(starts))
-            frames.append(obs)
-            obs, _, terminated, truncated = env.step(env.action_space.random(rng))
-            ended = terminated or truncated
-    return np.stack(frames[_EVERY - 1 :: _EVERY])

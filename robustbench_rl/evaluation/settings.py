@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import Field, NonNegativeInt, StringConstraints, model_validator
 
 from robustbench_rl import seeds
 from robustbench_rl.envs.names import family
-from robustbench_rl.schema import Record
+from robustbench_rl.schema import Record, UpToABillion, UpToAThousand
 
 MAX_EPISODES = 1_000_000
 MAX_WATCHED_STEPS = 3000
@@ -17,7 +17,7 @@ Figure = Literal["certification-rate", "greedy-worst-case", "absolute-worst-case
 class Hardware(Record):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
-    workers: PositiveInt | None = None
+    workers: UpToAThousand | None = None
     """Worker processes (default: one for each core, or for each GPU)."""
     cluster: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
     """A Dask scheduler whose workers run the jobs, as tcp://host:8786. --device is then theirs, and auto is cpu."""
@@ -38,7 +38,7 @@ class PlaySettings(Hardware):
     """Seed of the first episode; the others count up from it."""
     start_level: NonNegativeInt = 100_000
     """Procgen: level of the first episode. The published agents trained on 0 to 199."""
-    max_steps: PositiveInt | None = None
+    max_steps: UpToABillion | None = None
     """Cut episodes off after this many steps (default: the game's own limit, or 10000)."""
     cache: bool = True
     """Reuse the outcome for frames and starts seen before. Never changes a row."""
@@ -81,5 +81,5 @@ class WatchSettings(EvalSettings):
 class CertifySettings(PlaySettings):
     bounds: Backend = "interval"
     """Our interval bounds, or one of auto_LiRPA's methods."""
-    budget: PositiveInt = 20_000
+    budget: UpToABillion = 20_000
     """Most emulator steps that the absolute worst case may search in one episode."""

@@ -25,6 +25,7 @@ from robustbench_rl.evaluation.episodes import Decision, Episode, EpisodeResult,
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.rollout import BATCH_EPISODES, REPORT_SECONDS
 from robustbench_rl.evaluation.stepper import Stepper, announce, decide_together, make
+from robustbench_rl.user_code import user_code
 
 
 @dataclass
@@ -61,7 +62,9 @@ class JobSimulator(Simulator):
         for first in range(0, len(games), size):
             live = self._start(games[first : first + size])
             while live:
-                live = self._keep(live, self._attack.advance(tuple(live), self))
+                with user_code(f"The attack {self._name}"):
+                    chosen = self._attack.advance(tuple(live), self)
+                live = self._keep(live, chosen)
                 for episode in self._current:
                     if episode.ended:
                         yield from episode.results()

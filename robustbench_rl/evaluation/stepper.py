@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from robustbench_rl.accel.frame_cache import FrameCache, frame_key
+from robustbench_rl.accel.frame_cache import FrameCache
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.errors import RunError
 from robustbench_rl.evaluation.episodes import Actor, Decision, Episode, TimeStep
@@ -77,7 +77,7 @@ class Stepper:
         for _ in range(most_steps):
             running, decisions = [], []
             for episode in episodes:
-                key = self._name, frame_key(episode.obs), episode.eps
+                key = self._name, episode.frame, episode.eps
                 if (decision := cache.get(key)) is None:
                     stopped[episode] = key
                 else:

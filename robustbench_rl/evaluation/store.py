@@ -1,23 +1,24 @@
 """An output folder: what was asked for, and the episodes played so far."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.files import read_json, write_json
-from robustbench_rl.leaderboard.columns import CELL, EPISODE_COLUMNS, Cell, Inapplicable
+from robustbench_rl.evaluation.plan import EvaluationPlan
+from robustbench_rl.files import write_json
+from robustbench_rl.fingerprints import change_between
+from robustbench_rl.leaderboard.columns import CELL, EPISODE_COLUMNS, Cell, model_key
 from robustbench_rl.leaderboard.csv_files import read_episodes, write_table
-from robustbench_rl.leaderboard.sources import EPISODES, RUN_FORMAT, RUN_MANIFEST, Results, asked_for, of_run
+from robustbench_rl.leaderboard.manifest import RUN_MANIFEST, Manifest, read_manifest
+from robustbench_rl.leaderboard.sources import EPISODES, Results, of_run
 from robustbench_rl.schema import differences
 
 _SAVE_SECONDS = 2.0
-
-# For each section ("envs", "models", "attacks") and name, what must never change within a folder.
-Identity = Mapping[str, Mapping[str, Mapping[str, Any]]]
+_SECTIONS = ("envs", "models", "attacks")
 
 
 class Store:
@@ -25,66 +26,72 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / EPISODES
-        manifest = read_json(folder / RUN_MANIFEST, RUN_FORMAT)
-        if manifest is None and self._path.exists():
+        stored = read_manifest(folder)
+        if stored is None and self._path.exists():
             raise UsageError(
                 f"{folder} has an episodes.csv but no {RUN_MANIFEST} to say how it was made. Choose another --out."
             )
-        self._manifest = manifest or {
-            "format": RUN_FORMAT,
-            "envs": {},
-            "models": {},
-            "attacks": {},
-            "cells": [],
-            "machines": [],
-        }
+        self._manifest = stored or Manifest()
         self._rows = read_episodes(self._path) if self._path.exists() else _frame([])
-        self._asked = asked_for(self._manifest)
+        self._manifest.check_rows(self._rows, str(self._path))
         self._played = {Cell(*key): set(rows) for key, rows in self._rows.groupby(CELL)["episode"]}
-        if strangers := self._played.keys() - self._asked.keys():
-            raise UsageError(f"{self._path} has rows that {RUN_MANIFEST} does not know: {min(strangers)}. Remove them.")
-        self._inapplicable = [Inapplicable(**entry) for entry in self._manifest.get("inapplicable", [])]
-        self._new: list[dict[str, Any]] = []
-        self._next_save = 0.0
-
-    def admit(
-        self,
-        identity: Identity,
-        cells: list[Cell],
-        episodes: int,
-        machine: dict[str, Any],
-        inapplicable: list[Inapplicable],
-    ) -> None:
-        """Record a request, or refuse it if its rows could not stand beside those already here."""
         self._forget_unplayed()
-        changes = [
-            f"{name}: {change}"
-            for section, entries in identity.items()
-            for name, entry in entries.items()
-            for change in differences(self._manifest[section].get(name, entry), entry)
-        ]
-        if changes:
-            raise UsageError(
-                f"{self._folder} holds results that these would not be comparable with ({'; '.join(changes)}). "
-                "Choose another --out."
-            )
-        for section, entries in identity.items():
-            self._manifest[section] |= entries
-        for cell in cells:
-            self._asked[cell] = sorted({*self._asked.get(cell, []), episodes})
-        self._manifest["cells"] = [cell._asdict() | {"episodes": sizes} for cell, sizes in sorted(self._asked.items())]
-        self._inapplicable = sorted({*self._inapplicable, *inapplicable})
-        self._manifest["inapplicable"] = [entry._asdict() for entry in self._inapplicable]
-        if machine not in self._manifest["machines"]:
-            self._manifest["machines"].append(machine)
-        write_json(self._folder / RUN_MANIFEST, self._manifest)
+        self._new: list[dict[str, Any]] = []
+        self._blind: dict[Cell, Sequence[float]] = {}
+        self._blind_unsaved, self._next_save = False, 0.0
 
     def _forget_unplayed(self) -> None:
         """A model or attack that failed before its first episode may be mended and tried again."""
-        self._asked = {cell: sizes for cell, sizes in self._asked.items() if cell in self._played}
+        manifest = self._manifest
+        manifest.asked = {cell: sizes for cell, sizes in manifest.asked.items() if cell in self._played}
+        manifest.precisions = {cell: used for cell, used in manifest.precisions.items() if cell in self._played}
+        manifest.fingerprints = {
+            subject: found for subject, found in manifest.fingerprints.items() if any(map(subject.covers, self._played))
+        }
         used = {name for cell in self._played for name in (cell.env, cell.attack, model_key(cell.model, cell.env))}
-        for section in ("envs", "models", "attacks"):
-            self._manifest[section] = {name: entry for name, entry in self._manifest[section].items() if name in used}
+        for section in _SECTIONS:
+            manifest.identity[section] = {
+                name: each for name, each in manifest.identity[section].items() if name in used
+            }
+
+    def precision(self, cell: Cell) -> str | None:
+        """That of the search in the episodes already played."""
+        return self._manifest.precisions.get(cell)
+
+    def admit(self, plan: EvaluationPlan, precisions: Mapping[Cell, str], machine: dict[str, Any]) -> None:
+        """Record a request, or refuse it if its rows could not stand beside those already here."""
+        manifest = self._manifest
+        changes = [
+            f"{name}: {change}"
+            for section in _SECTIONS
+            for name, entry in plan.identity[section].items()
+            for change in differences(manifest.identity[section].get(name, entry), entry)
+        ]
+        changes += [
+            f"{cell.attack}: precision was {before}, now {now}"
+            for cell, now in precisions.items()
+            if (before := self.precision(cell)) not in (None, now)
+        ]
+        changes = changes or [
+            f"{subject}: {change}"
+            for subject, found in plan.fingerprints.items()
+            if (change := change_between(manifest.fingerprints.get(subject), found))
+        ]
+        if changes:
+            named = "; ".join(dict.fromkeys(changes))
+            raise UsageError(
+                f"{self._folder} holds results that these would not be comparable with ({named}). Choose another --out."
+            )
+        for section in _SECTIONS:
+            manifest.identity[section] |= plan.identity[section]
+        for cell in plan.cells:
+            manifest.asked[cell] = sorted({*manifest.asked.get(cell, []), plan.settings.episodes})
+        manifest.precisions |= precisions
+        manifest.fingerprints = plan.fingerprints | manifest.fingerprints
+        manifest.inapplicable = sorted({*manifest.inapplicable, *plan.inapplicable})
+        if machine not in manifest.machines:
+            manifest.machines.append(machine)
+        write_json(self._folder / RUN_MANIFEST, manifest.plain())
 
     def missing(self, cell: Cell, episodes: int) -> list[int]:
         played = self._played.get(cell, set())
@@ -96,6 +103,18 @@ class Store:
             self._new.append(cell._asdict() | {"episode": episode, **values})
             played.add(episode)
 
+    def episodes_without_baseline(self, clean: Cell, requested: int) -> int:
+        """0 if a clean cell has its blind baseline. Else all its episodes, since more may have another best player."""
+        episodes = max([requested, *(count for count in self._manifest.asked[clean] if not self.missing(clean, count))])
+        return 0 if self._rows.loc[self._clean_rows(clean), "blind_return"].count() >= episodes else episodes
+
+    def add_baseline(self, clean: Cell, returns: Sequence[float]) -> None:
+        self._blind[clean], self._blind_unsaved = returns, True
+
+    def _clean_rows(self, cell: Cell) -> "pd.Series[bool]":
+        rows = self._rows
+        return (rows["env"] == cell.env) & (rows["model"] == cell.model) & (rows["attack"] == cell.attack)
+
     def save_if_due(self) -> None:
         if (started := time.monotonic()) >= self._next_save and self._new:
             self.save()
@@ -103,19 +122,18 @@ class Store:
             self._next_save = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - started))
 
     def save(self) -> None:
-        if self._new:
+        if self._new or (self._blind_unsaved and len(self._rows)):
             rows = pd.concat([self._rows, _frame(self._new)]).drop_duplicates([*CELL, "episode"])
             self._rows = rows.sort_values([*CELL, "episode"], ignore_index=True)
+            for cell, returns in self._blind.items():
+                own = self._clean_rows(cell)
+                self._rows.loc[own, "blind_return"] = self._rows.loc[own, "episode"].map(dict(enumerate(returns)))
             write_table(self._path, self._rows)
-            self._new = []
+            self._new, self._blind_unsaved = [], False
 
     def results(self) -> Results:
         """The episodes that are saved, in whole sets."""
         return of_run(str(self._folder), self._rows, self._manifest)
-
-
-def model_key(model: str, env_id: str) -> str:
-    return f"{model} on {env_id}"
 
 
 def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from robustbench_rl.attacks.base import Attack
+from robustbench_rl.agents.policy import own_network
+from robustbench_rl.attacks.base import Attack, BuiltInAttack
 from robustbench_rl.attacks.episode import EpisodeAttack, has_training
 from robustbench_rl.attacks.registry import AnyAttack
 from robustbench_rl.bounds.certifier import Certifier
@@ -21,8 +22,9 @@ from robustbench_rl.evaluation.jobs import Job, Learned, Method
 from robustbench_rl.evaluation.probes import gradient_flags
 from robustbench_rl.evaluation.rollout import roll_out
 from robustbench_rl.evaluation.simulator import JobSimulator
-from robustbench_rl.leaderboard.columns import CLEAN
+from robustbench_rl.leaderboard.columns import CLEAN, NO_GRADIENTS
 from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.user_code import user_code
 
 # Below this, PGD's steps are far finer than bfloat16 can hold, so `auto` searches in float32.
 MIN_BFLOAT16_RADIUS = ThreatModel().radius(4)
@@ -57,20 +59,30 @@ class UnderAttack(Method):
             obs = runner.sample.clone().requires_grad_()
             try:
                 with torch.enable_grad():
-                    torch.autograd.grad(runner.policy.scores(obs, runner.initial_state(len(obs))).sum(), obs)
+                    torch.autograd.grad(runner.calls.scores(obs, runner.initial_state(len(obs))).sum(), obs)
             except RuntimeError as error:
                 raise UnsupportedError(
                     "It needs gradients, and none flows from the scores to the input. "
                     "Look for detach(), no_grad() or NumPy in the policy, or use --attack square."
                 ) from error
 
+    def precision_used(self, job: Job, fast_bfloat16: bool) -> str | None:
+        if self.attack is None:
+            return None
+        if not (self.attack.needs_gradients and own_network(job.model.policy)):
+            return "fp32"
+        worthwhile = fast_bfloat16 and _suits_bfloat16(job)
+        return self.precision if self.precision != "auto" else "bf16" if worthwhile else "fp32"
+
+    def in_precision(self, precision: str) -> Method:
+        return replace(self, precision=precision)
+
     def batch_key(self, job: Job) -> Hashable:
-        return _suits_bfloat16(job)
+        return _suits_bfloat16(job) if self.precision == "auto" else self.precision
 
     def actor(self, job: Job) -> AttackedActor:
         """An episode attack brings its step attacks later."""
-        worthwhile = _suits_bfloat16(job) and has_fast_bfloat16(job.device)
-        reduced = self.precision == "bf16" or (self.precision == "auto" and worthwhile)
+        reduced = self.precision_used(job, has_fast_bfloat16(job.device)) == "bf16"
         runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
         if self.attack and self.skip_certified:
             with suppress(UnsupportedError):
@@ -83,14 +95,13 @@ class UnderAttack(Method):
         actor, flags = self.actor(job), dict.fromkeys(job.grid, "")
         if self.attack and self.attack.needs_gradients:
             flags = gradient_flags(actor.runner, job.model.env, job.grid)
+        elif self.attack and not isinstance(self.attack, BuiltInAttack):
+            flags = dict.fromkeys(job.grid, NO_GRADIENTS)
         for event in self._play(job, actor):
             yield replace(event, flags=flags[event.eps]) if isinstance(event, EpisodeResult) else event
 
     def _play(self, job: Job, actor: AttackedActor) -> Iterator[EpisodeResult | InPlay]:
         return roll_out(job, actor)
-
-    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
-        return {"flags": result.flags}
 
 
 def _suits_bfloat16(job: Job) -> bool:
@@ -109,7 +120,10 @@ class UnderEpisodeAttack(UnderAttack):
         return job.eps if self.has_training else super().batch_key(job)
 
     def train(self, job: Job) -> Iterator[Learned]:
-        with closing(JobSimulator(job, self.attack, self.actor(job))) as simulator:
+        with (
+            closing(JobSimulator(job, self.attack, self.actor(job))) as simulator,
+            user_code(f"The attack {self.label}"),
+        ):
             for learned in self.attack.train(simulator):
                 simulator.learned = _copied(learned, self.label)
                 yield simulator.learned

@@ -14,7 +14,15 @@ from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec, Observation
 from robustbench_rl.envs.registry import make_env
 from robustbench_rl.evaluation.certified import BoundedActor
-from robustbench_rl.evaluation.episodes import Decision, EpisodeResult, InPlay, group_by_start, trace_of
+from robustbench_rl.evaluation.episodes import (
+    Decision,
+    EpisodeResult,
+    InPlay,
+    chained,
+    game_of,
+    group_by_start,
+    trace_of,
+)
 
 MAX_FRONTIER = 4096  # snapshots alive at once
 
@@ -23,6 +31,7 @@ MAX_FRONTIER = 4096  # snapshots alive at once
 class _Path:
     before: "_Path | None"
     decision: Decision
+    history: bytes
 
 
 @dataclass(slots=True)
@@ -58,7 +67,8 @@ class WorstCaseSearch:
 
     def _search(self, env: Env, seed: int) -> Iterator[EpisodeResult | InPlay]:
         obs = env.reset(seed)
-        frontier = [_Node(env.snapshot(), obs, frame_key(obs))]
+        first_frame = frame_key(obs)
+        frontier = [_Node(env.snapshot(), obs, first_frame)]
         worst: tuple[float, _Path, bool] | None = None
         spent, depth, complete, reported = 0, 0, True, time.monotonic()
         while frontier:
@@ -77,9 +87,10 @@ class WorstCaseSearch:
                         continue
                     env.restore(node.snapshot)
                     obs, reward, terminated, truncated = env.step(decision.action)
-                    total, path = node.total + reward, _Path(node.path, decision)
+                    frame, before = frame_key(obs), node.path.history if node.path else first_frame
+                    total, path = node.total + reward, _Path(node.path, decision, chained(before, frame, reward))
                     if not (terminated or truncated or depth >= self._max_steps):
-                        _merge(reached, _Node(env.snapshot(), obs, frame_key(obs), total, path, greedy, clean))
+                        _merge(reached, _Node(env.snapshot(), obs, frame, total, path, greedy, clean))
                     elif worst is None or total < worst[0]:
                         worst = total, path, not terminated
             frontier = list(reached.values())
@@ -112,10 +123,10 @@ def _merge(reached: dict[Hashable, _Node], node: _Node) -> None:
 def _result(
     seed: int, total: float, path: _Path | None, truncated: bool, complete: bool, space: ActionSpace
 ) -> EpisodeResult:
-    decisions = []
+    decisions, game = [], game_of(path.history) if path else ""
     while path:
         decisions.append(path.decision)
         path = path.before
     flips, certified = sum(d.flipped for d in decisions), sum(d.certified for d in decisions)
     trace = trace_of([decision.action for decision in reversed(decisions)], space)
-    return EpisodeResult(seed, total, len(decisions), truncated, flips, certified, trace, complete)
+    return EpisodeResult(seed, total, len(decisions), truncated, flips, certified, trace, game, complete)

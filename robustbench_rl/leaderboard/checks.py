@@ -2,8 +2,16 @@
 
 import pandas as pd
 
-from robustbench_rl.leaderboard.columns import ABSOLUTE_WORST_CASE, PLAYER, UNAVERAGED, ZERO_GRADIENTS
-from robustbench_rl.leaderboard.statistics import paired_differences
+from robustbench_rl.leaderboard.columns import (
+    ABSOLUTE_WORST_CASE,
+    IGNORES_SEED,
+    NO_BETTER_THAN_BLIND,
+    NO_GRADIENTS,
+    PLAYER,
+    UNAVERAGED,
+    ZERO_GRADIENTS,
+)
+from robustbench_rl.leaderboard.statistics import describe_groups, paired_differences
 
 BLACK_BOX = ("random", "square")
 FEWEST_GAMES = 10
@@ -16,6 +24,9 @@ FLAGS = {
     "rises-with-eps": "the return is higher than at a smaller eps, so the attack is weak here.",
     "below-bound": "an episode scored below its certified bound. That is a bug; please report it.",
     UNAVERAGED: "the policy acts at random, and its scores do not average over its draws.",
+    IGNORES_SEED: "the game does not repeat from its seed, so another run gives other figures.",
+    NO_BETTER_THAN_BLIND: "it does not beat, beyond noise, the best player that ignores the game. If the clean row has "
+    "this, check that the agent gets what it was trained on; see --inputs.",
     "few-games": f"fewer than {FEWEST_GAMES} different games were played, so the error bars mean little.",
     "cut-off": f"more than {MOST_CUT_OFF:.0%} of the episodes ended at the step limit.",
 }
@@ -26,9 +37,13 @@ CONTAGIOUS = [ZERO_GRADIENTS, "black-box-wins", "below-bound", UNAVERAGED]
 def run_checks(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
     """One column of truth values for each flag. The column `row` of `episodes` holds `table`'s index."""
     marked = episodes.loc[episodes["flags"] != "", ["row", "flags"]].drop_duplicates()
-    raised = {flag: marked.loc[marked["flags"].str.contains(flag), "row"] for flag in (ZERO_GRADIENTS, UNAVERAGED)}
+    raised = {
+        flag: marked.loc[marked["flags"].str.contains(flag), "row"]
+        for flag in (ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED, NO_GRADIENTS)
+    }
     raised |= {
-        "black-box-wins": _beaten_by_black_box(table, episodes),
+        "black-box-wins": _beaten_by_black_box(table, episodes, raised[NO_GRADIENTS]),
+        NO_BETTER_THAN_BLIND: _no_better_than_blind(table, episodes),
         "rises-with-eps": _rising(table, episodes),
         "below-bound": _below_bound(table, episodes),
         "few-games": table.index[table["distinct"].fillna(table["episodes"]) < FEWEST_GAMES],
@@ -43,12 +58,20 @@ def _clearly_higher(pairs: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame
     return pairs.loc[gap.index[gap["mean"] > NOISE * gap["sem"] + 1e-9]]
 
 
-def _beaten_by_black_box(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
+def _no_better_than_blind(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Index:
+    leads = episodes.dropna(subset="blind_return")
+    lead = describe_groups((leads["return"] - leads["blind_return"]).astype("float64"), leads["row"])
+    return lead.index[lead["mean"] <= NOISE * lead["sem"].fillna(0) + 1e-9]
+
+
+def _beaten_by_black_box(table: pd.DataFrame, episodes: pd.DataFrame, without_gradients: pd.Series) -> pd.Series:
     attacked, key = table[table["kind"] == "attack"].reset_index(names="row"), [*PLAYER, "eps"]
-    blind = attacked["family"].isin(BLACK_BOX)
-    best_gradient = attacked[~blind].sort_values("mean", kind="stable").drop_duplicates(key)
+    black_box = attacked["family"].isin(BLACK_BOX) | attacked["row"].isin(without_gradients)
+    best_gradient = attacked[~black_box].sort_values("mean", kind="stable").drop_duplicates(key)
     pairs = (
-        attacked[blind].assign(first=lambda t: t["row"]).merge(best_gradient[key].assign(second=best_gradient["row"]))
+        attacked[black_box]
+        .assign(first=lambda t: t["row"])
+        .merge(best_gradient[key].assign(second=best_gradient["row"]))
     )
     return attacked.merge(_clearly_higher(pairs, episodes)[key].drop_duplicates())["row"]
 

@@ -9,7 +9,15 @@ CERTIFICATION_RATE = "certification-rate"
 GREEDY_WORST_CASE = "greedy-worst-case"
 ABSOLUTE_WORST_CASE = "absolute-worst-case"
 CERTIFICATES = (CERTIFICATION_RATE, GREEDY_WORST_CASE, ABSOLUTE_WORST_CASE)
-ZERO_GRADIENTS, UNAVERAGED = "zero-gradients", "unaveraged"  # the flags that episode rows carry
+ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED = "zero-gradients", "unaveraged", "ignores-seed"  # flags that episodes carry
+NO_GRADIENTS = "no-gradients"  # not a doubt: it marks the episodes of a user's attack that reads only scores
+NO_BETTER_THAN_BLIND = "no-better-than-blind"
+DEFAULT_UNIT = "255"
+UNITS = {
+    DEFAULT_UNIT: "1/255 of the range",
+    "raw": "the game's own units",
+    "std": "standard deviations of the normaliser",
+}
 
 EPISODE_COLUMNS = {
     "model": "str",
@@ -28,16 +36,21 @@ EPISODE_COLUMNS = {
     "flags": "str",  # separated by spaces
     "trace": "str",
     "protocol": "str",
+    "eps_unit": "str",
+    "game": "str",
+    "blind_return": "Float64",  # clean episodes only
 }
 # What a file without the column is taken to hold.
-EPISODE_DEFAULTS = dict.fromkeys(("certified", "complete", "random_return", "flags"), "") | {
+EPISODE_DEFAULTS = dict.fromkeys(("certified", "complete", "random_return", "blind_return", "flags"), "") | {
     "trace": UNKNOWN,
     "protocol": UNKNOWN,
+    "game": UNKNOWN,
+    "eps_unit": DEFAULT_UNIT,
 }
 LEADERBOARD_COLUMNS = (
     "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
-    "rank_high", "flags",
+    "rank_high", "flags", "eps_unit", "blind",
 )  # fmt: skip
 
 
@@ -53,6 +66,26 @@ class Cell(NamedTuple):
 CELL = list(Cell._fields)
 ROW = [*CELL, "protocol"]  # what tells leaderboard rows apart when folders are merged
 PLAYER = ["env", "model", "protocol"]
+
+
+def model_key(model: str, env_id: str) -> str:
+    return f"{model} on {env_id}"
+
+
+class Subject(NamedTuple):
+    """What a fingerprint is of: a game, a model on it, an attack, or an attack on a model."""
+
+    env: str = ""
+    model: str = ""
+    attack: str = ""
+
+    def covers(self, cell: Cell) -> bool:
+        return all(name in ("", other) for name, other in zip(self, cell, strict=False))
+
+    def __str__(self) -> str:
+        if self.attack:
+            return f"the attack {self.attack}"
+        return model_key(self.model, self.env) if self.model else f"the game {self.env}"
 
 
 class Inapplicable(NamedTuple):

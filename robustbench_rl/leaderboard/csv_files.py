@@ -12,10 +12,10 @@ import pandas as pd
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import write_atomically
-from robustbench_rl.leaderboard.columns import EPISODE_COLUMNS, EPISODE_DEFAULTS, ROW, UNKNOWN
+from robustbench_rl.leaderboard.columns import EPISODE_COLUMNS, EPISODE_DEFAULTS, ROW, UNITS, UNKNOWN
 
 MAX_CSV_BYTES = 1 << 30
-_NAME_COLUMNS = ("model", "env", "attack", "strongest", "flags", "trace", "protocol")
+_NAME_COLUMNS = ("model", "env", "attack", "strongest", "flags", "trace", "game", "protocol")
 # A leading quote makes a spreadsheet treat a cell as text. Names that start with one get another.
 _NEEDS_QUOTE = r"^(?=[=+\-@\t\r'])"
 _QUOTE = r"^'(?=[=+\-@\t\r'])"
@@ -51,6 +51,11 @@ def read_episodes(path: Path) -> pd.DataFrame:
     for name, least in {"eps": 0, "episode": 0, "length": 1, "flips": 0}.items():
         if (low := rows[name] < least).any():
             raise UsageError(f"{path}, line {low.idxmax()}: {name} must be at least {least}.")
+    rows["eps_unit"] = (
+        rows["eps_unit"].str.lower().str.replace(r"[.,]0+$", "", regex=True)
+    )  # 255 may be shown as 255.00
+    if (strange := ~rows["eps_unit"].isin(UNITS)).any():
+        raise UsageError(f"{path}, line {strange.idxmax()}: eps_unit must be one of {', '.join(UNITS)}.")
     return rows.reset_index(drop=True)
 
 

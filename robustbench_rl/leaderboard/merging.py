@@ -7,8 +7,10 @@ from typing import Any
 import pandas as pd
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.leaderboard.columns import ROW
-from robustbench_rl.leaderboard.sources import Entries, Provenance, Results
+from robustbench_rl.fingerprints import Fingerprint, change_between
+from robustbench_rl.leaderboard.columns import ROW, Subject
+from robustbench_rl.leaderboard.manifest import fingerprint_entry
+from robustbench_rl.leaderboard.sources import Entries, Provenance, Results, note_precision
 from robustbench_rl.schema import differences
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,9 @@ def merge(parts: Sequence[Results]) -> Results:
 
 def _once_each(rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     rounded = rows.assign(**{"return": rows["return"].round(9)})  # spreadsheets keep 15 digits
-    unique = rows[~rounded.duplicated([*ROW, "episode", *_OUTCOME])]
+    # Of two copies, the one from a release that records more.
+    rounded = rounded.sort_values("blind_return", key=pd.isna, kind="stable")
+    unique = rows[~rounded.duplicated([*ROW, "episode", *_OUTCOME]).reindex(rows.index)]
     for key in ("episode", "seed"):
         if len(clashes := unique[unique.duplicated([*ROW, key], keep=False)].sort_values([*ROW, key], kind="stable")):
             a, b = clashes.iloc[:2].to_dict("records")
@@ -51,12 +55,28 @@ def _provenance(parts: Sequence[Results]) -> Provenance:
         entries: Entries = merged.setdefault(section, {})
         for part in parts:
             for name, entry in getattr(part.provenance, section).items():
-                if changes := differences(entries.setdefault(name, entry), entry):
-                    raise UsageError(
-                        f"{part.name} means something else by '{name}' than an earlier source ({changes[0]}). "
-                        "Leave one out, or evaluate it under another name."
-                    )
+                known = entries.setdefault(name, dict(entry))
+                if changes := differences(known | {"precision": None}, entry | {"precision": None}):
+                    raise _another_meaning(part, name, changes[0])
+                if "precision" in entry:
+                    note_precision(known, str(entry["precision"]))
+    fingerprints: dict[Subject, Fingerprint] = {}
+    for part in parts:
+        try:
+            for subject, found in map(fingerprint_entry, part.provenance.fingerprints):
+                if change := change_between(fingerprints.setdefault(subject, found), found):
+                    raise _another_meaning(part, str(subject), change)
+        except (KeyError, TypeError, IndexError) as error:
+            raise UsageError(f"The fingerprints in {part.name} are damaged ({error}). Restore its JSON file.") from None
+    merged["fingerprints"] = [subject._asdict() | found for subject, found in sorted(fingerprints.items())]
     for section in ("machines", "inapplicable", "remarks"):
-        found = [entry for part in parts for entry in getattr(part.provenance, section)]
-        merged[section] = [entry for at, entry in enumerate(found) if entry not in found[:at]]
+        listed = [entry for part in parts for entry in getattr(part.provenance, section)]
+        merged[section] = [entry for at, entry in enumerate(listed) if entry not in listed[:at]]
     return Provenance(**merged)
+
+
+def _another_meaning(part: Results, name: str, change: str) -> UsageError:
+    return UsageError(
+        f"{part.name} means something else by '{name}' than an earlier source ({change}). "
+        "Leave one out, or evaluate it under another name."
+    )

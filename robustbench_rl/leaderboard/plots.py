@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from robustbench_rl.leaderboard.columns import CLEAN, WORST
+from robustbench_rl.leaderboard.columns import CLEAN, UNITS, WORST
 from robustbench_rl.leaderboard.tables import model_order
 
 MOST_MODELS = 10
@@ -31,7 +31,11 @@ def return_plot(title: str, rows: pd.DataFrame) -> bytes | None:
             lines += axes.plot(own["eps"], own["mean"], marker=marker, markersize=5)
             axes.fill_between(own["eps"], own["ci_low"], own["ci_high"], color=lines[-1].get_color(), alpha=0.15, lw=0)
         shown = f" (best {MOST_MODELS} of {len(models)})" if len(models) > MOST_MODELS else ""
-        axes.set(title=title + shown, xlabel="eps (1/255)", ylabel="return under the worst attack")
+        axes.set(
+            title=title + shown,
+            xlabel=f"eps, in {UNITS[rows['eps_unit'].iloc[0]]}",
+            ylabel="return under the worst attack",
+        )
         labels = [model[:_LONGEST_LABEL] for model in models[:MOST_MODELS]]
         figure.legend(lines, labels, loc="outside right upper", frameon=False)
         figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})

@@ -9,9 +9,10 @@ import pandas as pd
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import claim_folder, write_atomically, write_json
 from robustbench_rl.leaderboard.csv_files import write_table
+from robustbench_rl.leaderboard.manifest import RUN_FORMAT
 from robustbench_rl.leaderboard.page import as_html
 from robustbench_rl.leaderboard.plots import return_plot
-from robustbench_rl.leaderboard.sources import EPISODES, MERGED_MANIFEST, RUN_FORMAT, Provenance, Results
+from robustbench_rl.leaderboard.sources import EPISODES, MERGED_MANIFEST, Provenance, Results
 from robustbench_rl.leaderboard.tables import game_tables, games, notes
 from robustbench_rl.leaderboard.text_formats import as_latex, as_markdown
 

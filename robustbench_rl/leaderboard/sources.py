@@ -1,10 +1,7 @@
 """Results as they lie on disk: evaluation folders, merged folders and bare CSV files."""
 
-import hashlib
-import json
 import logging
 import unicodedata
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +10,16 @@ from pydantic import ConfigDict, Field
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import read_json
-from robustbench_rl.leaderboard.columns import CELL, ROW, WORST, Cell, Inapplicable
+from robustbench_rl.leaderboard.columns import CELL, ROW, WORST, Inapplicable
 from robustbench_rl.leaderboard.csv_files import read_episodes
+from robustbench_rl.leaderboard.manifest import RUN_FORMAT, Manifest, protocol_of, read_manifest
 from robustbench_rl.leaderboard.summary import suites, summarise
 from robustbench_rl.leaderboard.tables import INAPPLICABLE, REMARKS
 from robustbench_rl.schema import Record
 
 log = logging.getLogger(__name__)
 
-RUN_FORMAT = 1
-RUN_MANIFEST, MERGED_MANIFEST, EPISODES = "run.json", "leaderboard.json", "episodes.csv"
+MERGED_MANIFEST, EPISODES = "leaderboard.json", "episodes.csv"
 
 Entries = dict[str, dict[str, Any]]
 
@@ -33,6 +30,7 @@ class Provenance(Record):
     protocols: Entries = Field(default_factory=dict)
     models: Entries = Field(default_factory=dict)
     attacks: Entries = Field(default_factory=dict)
+    fingerprints: list[dict[str, Any]] = Field(default_factory=list)
     machines: list[dict[str, Any]] = Field(default_factory=list)
     inapplicable: list[Inapplicable] = Field(default_factory=list)
     remarks: list[str] = Field(default_factory=list)
@@ -49,35 +47,34 @@ class Results(NamedTuple):
         return table
 
 
-def protocol_of(env_id: str, rules: Mapping[str, Any]) -> str:
-    """Equal for rows that can be compared: the same game, seeds, step limit and way of acting."""
-    return "p" + hashlib.sha256(json.dumps([RUN_FORMAT, env_id, rules], sort_keys=True).encode()).hexdigest()[:8]
-
-
-def asked_for(manifest: Mapping[str, Any]) -> dict[Cell, list[int]]:
-    """For each cell, every number of episodes that a command has asked for."""
-    return {Cell(*(entry[key] for key in CELL)): entry["episodes"] for entry in manifest["cells"]}
-
-
-def of_run(name: str, rows: pd.DataFrame, manifest: Mapping[str, Any]) -> Results:
+def of_run(name: str, rows: pd.DataFrame, manifest: Manifest) -> Results:
     """For each cell, the largest set of episodes that was asked for and played in full.
 
     The first episodes to finish are the short ones, so part of a set is never summarised.
     """
-    asked, rows = asked_for(manifest), rows.sort_values([*CELL, "episode"], ignore_index=True)
+    asked, rows = manifest.asked, rows.sort_values([*CELL, "episode"], ignore_index=True)
     cells = rows.groupby(CELL)
     unbroken = (rows["episode"] == cells.cumcount()).groupby([rows[key] for key in CELL]).sum()
-    if strangers := set(unbroken.index) - asked.keys():
-        raise UsageError(f"{name} has rows that {RUN_MANIFEST} does not know: {min(strangers)}. Remove them.")
     whole = {cell: max((n for n in asked[cell] if n <= count), default=0) for cell, count in unbroken.items()}
     limits = pd.Series(list(whole.values()), dtype="int64").to_numpy()[cells.ngroup().to_numpy()]
     remarks = []
     if unfinished := sum(whole.get(cell, 0) < max(sizes) for cell, sizes in asked.items()):
         remarks.append(f"{unfinished} rows have unfinished episodes, and wait for their command to be run again.")
         log.warning(f"{name}: {remarks[0]}")
-    protocols = {protocol_of(env, rules): {"env": env, **rules} for env, rules in manifest["envs"].items()}
-    provenance = Provenance.parse({**manifest, "protocols": protocols, "remarks": remarks}, name)
+    protocols = {protocol_of(env, rules): {"env": env, **rules} for env, rules in manifest.identity["envs"].items()}
+    attacks = {label: dict(definition) for label, definition in manifest.identity["attacks"].items()}
+    for cell, precision in manifest.precisions.items():
+        note_precision(attacks.setdefault(cell.attack, {}), precision)
+    described = manifest.plain() | {"protocols": protocols, "attacks": attacks, "remarks": remarks}
+    provenance = Provenance.parse(described, name)
     return Results(name, rows[rows["episode"] < limits].reset_index(drop=True), provenance)
+
+
+def note_precision(attack: dict[str, Any], precision: str) -> None:
+    """An attack's entry lists each precision that its search has used."""
+    attack["precision"] = " and ".join(
+        sorted({*attack.get("precision", precision).split(" and "), *precision.split(" and ")})
+    )
 
 
 def read_results(path: Path) -> Results:
@@ -88,11 +85,9 @@ def read_results(path: Path) -> Results:
     rows = read_episodes(file)
     if derived := {WORST, *suites()} & set(rows["attack"].unique()):
         raise UsageError(f"{file} has episodes of '{min(derived)}', a row that is derived from others. Rename them.")
-    if file.name == EPISODES and (manifest := read_json(file.with_name(RUN_MANIFEST), RUN_FORMAT)):
-        try:
-            return of_run(str(path), rows, manifest)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{file.with_name(RUN_MANIFEST)} is damaged ({error}). Restore it.") from None
+    if file.name == EPISODES and (manifest := read_manifest(file.parent)):
+        manifest.check_rows(rows, str(file))
+        return of_run(str(path), rows, manifest)
     merged = read_json(file.with_name(MERGED_MANIFEST), RUN_FORMAT) if file.name == EPISODES else None
     numbers = rows.groupby(ROW)["episode"]
     if gaps := int((numbers.max() >= numbers.size()).sum()):

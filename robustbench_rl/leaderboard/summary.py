@@ -36,7 +36,7 @@ def summarise(episodes: pd.DataFrame) -> pd.DataFrame:
     """One row for each game, model, attack and eps, and rows for the worst attack overall and in each whole suite."""
     if episodes.empty:
         return pd.DataFrame(columns=list(LEADERBOARD_COLUMNS))
-    episodes = numbered(episodes)
+    episodes = _beside_blind_play(numbered(episodes))
     table = _measured(episodes)
     table = table.join(run_checks(table, episodes))
     table = pd.concat([table, *_lowest_of_several(table)], ignore_index=True)
@@ -45,20 +45,35 @@ def summarise(episodes: pd.DataFrame) -> pd.DataFrame:
     return table[list(LEADERBOARD_COLUMNS)]
 
 
+def _beside_blind_play(episodes: pd.DataFrame) -> pd.DataFrame:
+    """Every episode gets the blind return that its model's clean episode has for that seed."""
+    key = [*PLAYER, "seed"]
+    known = episodes.loc[episodes["blind_return"].notna(), [*key, "blind_return"]].drop_duplicates(key)
+    return episodes.drop(columns="blind_return").merge(known, how="left", on=key)
+
+
 def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
-    rows = episodes.assign(trace=episodes["trace"].where(episodes["trace"] != UNKNOWN)).groupby("row")
-    table = rows[ROW].first().join(describe_groups(episodes["return"], episodes["row"]))
+    # Older files tell games apart only by their actions.
+    by_game = (episodes["game"] != UNKNOWN).groupby(episodes["row"]).transform("all")
+    games = episodes["game"].where(by_game, episodes["trace"])
+    rows = episodes.assign(game=games.where(games != UNKNOWN)).groupby("row")
+    table = rows[[*ROW, "eps_unit"]].first().join(describe_groups(episodes["return"], episodes["row"]))
     sums, counts = rows[["length", "flips", "truncated", "certified", "complete"]].sum(), rows["certified"].count()
     family = table["attack"].str.split(":").str[0].astype("str")
     proved = (family == columns.ABSOLUTE_WORST_CASE) & (sums["complete"] == table["episodes"]).astype(bool)
     return table.assign(
         family=family,
         kind=family.map(_KINDS).fillna("attack").mask(proved, "bound").astype("str"),
-        distinct=rows["trace"].nunique().astype("Int64").replace(0, pd.NA),
+        distinct=rows["game"].nunique().astype("Int64").replace(0, pd.NA),
         flip_rate=sums["flips"] / sums["length"],
         truncated=sums["truncated"],
         certified_rate=(sums["certified"] / sums["length"]).where(counts == table["episodes"]).astype("float64"),
         random_return=rows["random_return"].mean().astype("float64"),
+        blind=rows["blind_return"]
+        .mean()
+        .astype("float64")
+        .round(12)
+        .where(rows["blind_return"].count() == rows.size()),
         strongest="",
     )
 

@@ -8,7 +8,15 @@ import pandas as pd
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.leaderboard.checks import FLAGS
-from robustbench_rl.leaderboard.columns import ABSOLUTE_WORST_CASE, CERTIFICATES, CLEAN, WORST, Inapplicable
+from robustbench_rl.leaderboard.columns import (
+    ABSOLUTE_WORST_CASE,
+    CERTIFICATES,
+    CLEAN,
+    DEFAULT_UNIT,
+    UNITS,
+    WORST,
+    Inapplicable,
+)
 from robustbench_rl.leaderboard.summary import suites
 
 # The keys in a leaderboard's attrs for the cells that have no rows, and for remarks on the whole.
@@ -16,7 +24,7 @@ INAPPLICABLE, REMARKS = "inapplicable", "remarks"
 TEXT_COLUMNS = ("model", "attack", "env", "flags", "verdict", "strongest")
 
 _LEGEND = (
-    "Mean return ± standard error. eps is in units of 1/255. "
+    "Mean return ± standard error. eps is in 1/255 of the range, unless a title says otherwise. "
     "rank is at the line's highest eps; a range means that intervals overlap."
 )
 _KIND_NOTES = {
@@ -39,7 +47,8 @@ def games(leaderboard: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     plain = pd.DataFrame(leaderboard)  # without attrs, which pandas would copy for every group
     protocols = plain.groupby("env")["protocol"].nunique()
     for (env, protocol), rows in plain.groupby(["env", "protocol"]):
-        yield str(env) if protocols[env] == 1 else f"{env}, protocol {protocol}", rows
+        title, unit = str(env) if protocols[env] == 1 else f"{env}, protocol {protocol}", rows["eps_unit"].iloc[0]
+        yield title if unit == DEFAULT_UNIT else f"{title}, eps in {UNITS[unit]}", rows
 
 
 def model_order(rows: pd.DataFrame) -> list[str]:

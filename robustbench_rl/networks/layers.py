@@ -78,3 +78,27 @@ class Quantiles(nn.Module):
 class MeanOverQuantiles(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return values.mean(1)
+
+
+class Rearrange(nn.Module):
+    """From channels first, or from a flat vector, to a game's own shape."""
+
+    def __init__(self, shape: tuple[int, ...], channels_last: bool) -> None:
+        super().__init__()
+        self.shape, self.channels_last = shape, channels_last
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs.permute(0, 2, 3, 1) if self.channels_last else obs).reshape(-1, *self.shape).contiguous()
+
+
+class ExpectedValue(nn.Module):
+    """Logits [B, A x atoms] to each action's mean return (C51: Bellemare et al., 2017)."""
+
+    atoms: Tensor
+
+    def __init__(self, atoms: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("atoms", atoms.float().clone())
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return (logits.unflatten(1, (-1, len(self.atoms))).softmax(2) * self.atoms).sum(2)

@@ -38,6 +38,9 @@ class ScoreNetwork(CardNetwork, ABC):
     def decision_layers(self) -> nn.Module:
         """What gives the scores up to a constant for each row, which no choice depends on."""
 
+    def decision_scores(self, obs: Tensor) -> Tensor:
+        return self.decision_layers()(obs)
+
     def logits_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         features, _ = self.encode(obs)
         return self.scores(features), self.state_value(features)

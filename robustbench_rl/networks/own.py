@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network, ScoreNetwork
+from robustbench_rl.user_code import user_code
 
 
 class OwnNetwork(ScoreNetwork):
@@ -18,13 +19,18 @@ class OwnNetwork(ScoreNetwork):
         self.critic = Network(architecture.encoder(1)) if architecture.head == "actor-critic" else None
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.module(obs)
+        """The module gets a copy, which it may change, and may squeeze a batch of one."""
+        with user_code(f"The network {type(self.module).__name__}"):
+            return self.module(obs.clone()).reshape(len(obs), -1)
+
+    def decision_scores(self, obs: Tensor) -> Tensor:
+        return self(obs)
 
     def encode(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
         return obs, None
 
     def scores(self, features: Tensor) -> Tensor:
-        return self.module(features)
+        return self(features)
 
     def state_value(self, features: Tensor) -> Tensor:
         assert self.critic is not None

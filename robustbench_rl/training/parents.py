@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import acts_greedily, decision_module
+from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.architecture import Architecture
@@ -43,9 +45,14 @@ def parent_network(parent: Model, agent: str) -> CardNetwork:
         raise UnsupportedError(f"{agent} cannot go on from a module of your own. Use --agent dqn or ppo.")
     if isinstance(trained := getattr(parent.policy, "module", None), OwnNetwork):
         return _trainable(copy.deepcopy(trained))
+    if parent.agent != "own":
+        raise UnsupportedError(
+            f"{parent.name} has layers that a card cannot describe. Write its network as a class, and pass "
+            "--from file.py:Class --weights FILE."
+        )
     if not (parent.policy.stateless and acts_greedily(parent.policy)):
         raise UnsupportedError(f"{parent.name} has a memory or its own act(), so DQN and PPO cannot train it.")
-    module = copy.deepcopy(decision_module(parent.policy)).eval()
+    module = copy_of(decision_module(parent.policy)).eval()
     if not list(module.parameters()):
         raise UnsupportedError(f"{parent.name} has no parameters to train.")
     return _rebuilt(module, parent, agent) or _trainable(own_network_for(module, parent.factory, agent, parent.env))
@@ -58,13 +65,13 @@ def _trainable(network: OwnNetwork) -> OwnNetwork:
     return network
 
 
-def trained_model(folder: Path, ancestor: Model | None, name: str | None = None) -> Model:
-    """The model in a run's folder. A user's own network is copied from `ancestor`, so no file is run again."""
+def trained_model(folder: Path, env: EnvSpec, ancestor: Model | None, name: str | None = None) -> Model:
+    """The model in a run's folder. No file is run again: a user's network is copied from `ancestor`."""
     module = None
     if ancestor and read_card(folder / "model.toml").architecture.own:
-        module = copy.deepcopy(decision_module(ancestor.policy))
+        module = copy_of(decision_module(ancestor.policy))
     with torch.random.fork_rng(devices=[]):
-        return load_card(folder / "model.toml", name or folder.resolve().name, LoadOptions(), module)
+        return load_card(folder / "model.toml", name or folder.resolve().name, LoadOptions(), module, env)
 
 
 def _rebuilt(module: nn.Module, parent: Model, agent: str) -> Network | None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from robustbench_rl.command_lines import command_line
 from robustbench_rl.devices import choose_device
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.registry import describe
 from robustbench_rl.eps import parse_typed_eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.schema import read_recipe, take
@@ -21,7 +23,9 @@ from robustbench_rl.training.older_frames import with_older_frames
 from robustbench_rl.training.parents import agent_for
 from robustbench_rl.training.run import TrainingRun, settings_for
 from robustbench_rl.training.settings.options import TRAIN_FORMAT, TrainingMachine, training_recipes
-from robustbench_rl.zoo.loading import load, new_env
+from robustbench_rl.user_code import each_file_run_once
+from robustbench_rl.zoo.environments import new_env
+from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions
 
@@ -30,6 +34,7 @@ log = logging.getLogger(__name__)
 _NOT_SETTINGS = {"agent": str, "from": str, "out": Path}
 
 
+@each_file_run_once()
 def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> TrainingRun:
     """`arguments` are the flags of `train`, with underscores. Warns of a parent that will not do."""
     chosen, recipe, recipe_format = dict(arguments), arguments.get("recipe"), TRAIN_FORMAT
@@ -53,14 +58,14 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     if (added_frames := chosen.pop("add_frames", None)) is not None:
         parent = with_older_frames(parent, added_frames)
     agent = agent_for(parent, asked)
-    env = parent.env if parent else new_env(options, "bcl", "The command")
+    env = parent.env if parent else _env_for_new_network(options, stored_format(out) == 1)
     robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
     settings = settings_for(agent, env, parent, chosen | {"robust": robust}, run_format)
 
     # Names in place of paths, since a card travels to other machines.
     named: dict[str, Any] = {"agent": agent, "env": env.id, "from": parent and parent.name_in_commands}
     named["add_frames"] = added_frames
-    named |= options.model_dump(exclude={"env", "checkpoints"}) | chosen | {"threads": machine.threads, "out": out.name}
+    named |= options.as_flags(env.id) | {"env": env.id} | chosen | {"threads": machine.threads, "out": out.name}
     if defence:
         named["robust"] = robust_flag
     words = ["train"]
@@ -73,6 +78,15 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     if parent is None or (settings.robust == "none" and (parent.agent != "own" or run_format == 1)):
         return run
     return _with_parent_judged(run, parent, chosen)
+
+
+def _env_for_new_network(options: LoadOptions, begun_in_format_1: bool) -> EnvSpec:
+    if given := [key for key in ("inputs", "weights", "normaliser") if getattr(options, key)]:
+        raise UsageError(f"--{given[0]} is for a network of your own. Name one with --from, or leave it out.")
+    env = new_env(options, "bcl", "The command")
+    if begun_in_format_1 and env.channels and not options.channels:  # which took every image for bytes up to 255
+        return describe(env.model_copy(update={"channels": None, "low": None, "high": None})).spec
+    return env
 
 
 def _with_parent_judged(run: TrainingRun, parent: Model, chosen: Mapping[str, Any]) -> TrainingRun:

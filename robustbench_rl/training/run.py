@@ -37,12 +37,14 @@ from robustbench_rl.training.hardening.verdict import VERDICT_FILE, Baselines, c
 from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
 from robustbench_rl.training.manifest import MANIFEST, checked_manifest
+from robustbench_rl.training.memory import require_room
 from robustbench_rl.training.parents import parent_network
 from robustbench_rl.training.periodic import periodic_score
 from robustbench_rl.training.settings.learners import learner_name
 from robustbench_rl.training.settings.options import TRAIN_FORMAT
 from robustbench_rl.training.settings.presets import resolve_settings
 from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.user_parts import fingerprints
 from robustbench_rl.zoo.cards import Training
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.saving import save_model
@@ -85,13 +87,16 @@ class TrainingRun:
     baselines: Baselines | None = None  # if they have been measured already
 
     def __call__(self) -> Generator[CurveRow]:
+        require_room(self.env, self.settings)
         network = self.network()
         threads = self.thread_count(network)
         emulator_processes = 0 if self.threads else count_cores() - threads  # a core that also computes only slows both
         with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
             identity: dict[str, Any] = {"format": self.format, "agent": self.agent, "env": self.env.plain()}
             identity |= {"parent": self.parent and self.parent.sha256}
-            request = checked_manifest(self.folder, identity, self.settings)
+            request = checked_manifest(
+                self.folder, identity, self.settings, fingerprints(self.env, self.settings, self.parent, self.defence)
+            )
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
             learner = run.learner(network, checkpoint.progress.steps, emulator_processes)

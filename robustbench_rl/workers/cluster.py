@@ -61,7 +61,7 @@ class Cluster(Pool):
     def _lost(self) -> RunError:
         return RunError(f"Lost the Dask scheduler at {self._address}. Run the same command to go on.")
 
-    def run(self, jobs: Sequence[Work[Event]]) -> Iterator[tuple[int, Event]]:
+    def run(self, jobs: Sequence[Work[Event]], alone: bool = False) -> Iterator[tuple[int, Event]]:
         if jobs and not self._count_threads():
             log.warning(f"The scheduler at {self._address} has no workers yet. Waiting for one.")
         waiting, running = deque(range(len(jobs))), dict[str, tuple[int, distributed.Future[None]]]()

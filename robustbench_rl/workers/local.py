@@ -1,11 +1,15 @@
 """Workers on this machine."""
 
+import logging
 import pickle
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
+from robustbench_rl.errors import UsageError
 from robustbench_rl.workers.pool import Event, Pool, Work, dying, pack
 from robustbench_rl.workers.process import ATTEMPTS, Inbox, Process
+
+log = logging.getLogger(__name__)
 
 _SAVING_SECONDS = 5  # for an interrupted training run to write its checkpoint
 
@@ -31,8 +35,8 @@ class Workers(Pool):
                 worker.stop()
             self._idle, self._busy = [], {}
 
-    def run(self, jobs: Sequence[Work[Event]]) -> Iterator[tuple[int, Event]]:
-        if self.count == 1 or len(jobs) == 1:
+    def run(self, jobs: Sequence[Work[Event]], alone: bool = False) -> Iterator[tuple[int, Event]]:
+        if self.count == 1 or len(jobs) == 1 or alone or not _can_be_sent(jobs):
             for index, job in enumerate(jobs):
                 yield from ((index, event) for event in job())
             return
@@ -67,3 +71,14 @@ class Workers(Pool):
         if worker in self._idle:
             self._idle.remove(worker)
         return self._busy.pop(worker, None)
+
+
+def _can_be_sent(jobs: Sequence[object]) -> bool:
+    try:
+        pack(jobs)
+    except UsageError as error:
+        log.warning(
+            f"A model, game or attack cannot be sent to a worker ({error.__cause__}), so this process does it all."
+        )
+        return False
+    return True

@@ -27,8 +27,11 @@ class Pool(ABC):
         """Stop every job."""
 
     @abstractmethod
-    def run(self, jobs: Sequence[Work[Event]]) -> Iterator[tuple[int, Event]]:
-        """Each event with its job's index. A job whose worker dies starts over, so events may repeat."""
+    def run(self, jobs: Sequence[Work[Event]], alone: bool = False) -> Iterator[tuple[int, Event]]:
+        """Each event with its job's index. A job whose worker dies starts over, so events may repeat.
+
+        `alone` says that they are too little work to start processes for.
+        """
 
     def ask(self, question: Callable[[], Event]) -> Event:
         """The answer where the jobs run."""
@@ -39,7 +42,9 @@ def pack(job: object) -> bytes:
     try:
         return cloudpickle.dumps(job)
     except Exception as error:
-        raise UsageError(f"A model or attack cannot be sent to a worker ({error}). Use --workers 1.") from error
+        raise UsageError(
+            f"A model, game or attack cannot be sent to a worker ({error}). Leave out --cluster."
+        ) from error
 
 
 def dying() -> RunError:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from robustbench_rl.agents.inputs import behind, taken_apart
 from robustbench_rl.agents.kinds import KINDS, card_network, policy_of
 from robustbench_rl.agents.options import ActOptions
 from robustbench_rl.errors import UsageError
@@ -16,11 +17,14 @@ def with_acting(models: Sequence[Model], options: ActOptions) -> list[Model]:
     changed, unused = options.model_dump(exclude_defaults=True), set(options.model_fields_set)
     result = []
     for model in models:
-        if network := card_network(model.policy):
+        layers, policy = taken_apart(model.policy)
+        if network := card_network(policy):
             offered = KINDS[network.architecture.head].options
             unused -= set(offered)
             if marks := [f"{key}={changed[key]}" for key in offered if key in changed]:
-                model = replace(model, name=":".join([model.name, *marks]), policy=policy_of(network, options))
+                model = replace(
+                    model, name=":".join([model.name, *marks]), policy=behind(layers, policy_of(network, options))
+                )
         result.append(model)
     if unused:
         help_text = ActOptions.model_fields[min(unused)].description or ""

@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import Field, StringConstraints
+from pydantic import Field, PositiveFloat, StringConstraints
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.schema import Record, bundled_files, read_toml
 
-CARD_FORMAT = 2  # 2 added architecture.own, and only such cards are written with it
+CARD_FORMAT = 2  # only cards that need one of its keys are written with it
+_FORMAT_2_ENV_KEYS = {"actions", "channels", "inputs", "normaliser", "eps_unit"}
 
 
 class Download(Record):
@@ -43,11 +44,17 @@ class Card(Record):
     agent: Annotated[str, StringConstraints(to_lower=True)]
     description: str = ""
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    eps: tuple[PositiveFloat, ...] | None = None
+    """What it was published at, in the unit of `env`. Evaluation takes these by default."""
     env: EnvSpec
     architecture: Architecture
     download: Download | None = None
     history: tuple[Training, ...] = ()
     """Oldest first."""
+
+
+def least_format(env: EnvSpec, architecture: Architecture) -> Literal[1, 2]:
+    return 2 if architecture.own or env.is_factory or env.plain().keys() & _FORMAT_2_ENV_KEYS else 1
 
 
 def read_card(path: Path) -> Card:

@@ -1,86 +1,125 @@
-"""Reading weights from a file without running anything in it."""
+"""Finding the weights in a file, however they were saved, without running anything in it."""
 
 import hashlib
-import io
-import json
-import pickle
-import re
-import warnings
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from robustbench_rl.errors import UsageError
+from robustbench_rl.zoo.inert import torch_files
+from robustbench_rl.zoo.inert.pickles import MOST_OPCODES, PERSISTENT, Malformed, StandIn, TooComplex
+from robustbench_rl.zoo.inert.torch_files import TorchFile
+from robustbench_rl.zoo.inert.values import as_tensor, plain_tensor
 
-MAX_CHECKPOINT_BYTES = 1 << 30
-ACTION_COUNT = "action count"  # an extra entry, for formats whose weights do not show it
-_WRAPPER_KEYS = ("model_state_dict", "state_dict")
+_MOST_ENTRIES = 200_000
+_MOST_DEPTH = 40
+_MOST_KEY_LENGTH = 200
+
+
+class Contents(NamedTuple):
+    """Names are the dotted paths through dicts, lists and modules, as in a state dict."""
+
+    tensors: dict[str, Tensor]
+    layers: dict[str, StandIn]  # in a file of whole modules
+    root: Any = None
 
 
 def file_hash(path: Path) -> str:
-    """The file's SHA-256, after the checks that every checkpoint must pass."""
+    return hashlib.sha256(read_file(path)).hexdigest()
+
+
+def read_file(path: Path) -> bytes:
+    """After the checks that every checkpoint must pass."""
     try:
-        size = path.stat().st_size
-        if size == 0:
+        if not path.is_file() and path.exists():
+            raise UsageError(f"{path} is not a file. Name the checkpoint itself.")
+        if (size := path.stat().st_size) == 0:
             raise UsageError(f"{path} is empty. Copy or download it again.")
-        if size > MAX_CHECKPOINT_BYTES:
+        if size > torch_files.MAX_CHECKPOINT_BYTES:
             raise UsageError(f"{path} is larger than the 1 GiB limit for checkpoints. Save only the weights.")
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+@contextmanager
+def reading(name: object) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            content = safetensors.torch.load(file.read()) if path.suffix == ".safetensors" else _torch_load(file, path)
-    except UsageError:
-        raise
-    except Exception as error:  # a damaged file can fail anywhere in the parser
-        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UsageError(
-                f"{path} is a pickle that would run code ({named[1]}), so it was not loaded. "
-                "If you trust it, load it yourself and save only its state_dict()."
-            ) from None
-        raise UsageError(f"{path} is cut off, damaged or not a checkpoint. Copy or download it again.") from None
-    if isinstance(content, Mapping):
-        content = next((content[key] for key in _WRAPPER_KEYS if key in content), content)
-    tensors = {str(k): v for k, v in content.items() if isinstance(v, Tensor)} if isinstance(content, Mapping) else {}
-    if not tensors:
-        raise UsageError(f"{path} holds no weights. Save the network's state_dict().")
-    if sum(value.numel() for value in tensors.values()) * 4 > MAX_CHECKPOINT_BYTES:
-        raise UsageError(f"{path} unpacks to more than the 1 GiB limit for checkpoints.")
+        yield
+    except TooComplex:
+        raise UsageError(
+            f"{name} is past the limits for a checkpoint: {MOST_OPCODES:,} pickled items, {_MOST_ENTRIES:,} entries. "
+            "Save only the weights."
+        ) from None
+    except (Malformed, safetensors.SafetensorError):
+        raise UsageError(f"{name} is cut off, damaged or not a checkpoint. Copy or download it again.") from None
+
+
+def read_contents(content: bytes, name: str) -> Contents:
+    with reading(name):
+        if name.lower().endswith(".safetensors"):
+            found = Contents(safetensors.torch.load(content), {})
+        else:
+            found = _flattened(TorchFile(content, name))
+    if not found.tensors:
+        raise UsageError(f"{name} holds no weights. Save the network's state_dict().")
+    return found
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Of a file that holds one state dict."""
+    return checked(read_contents(read_file(path), str(path)).tensors, path)
+
+
+def checked(tensors: Mapping[str, Tensor], name: object, infinity_allowed: bool = False) -> dict[str, Tensor]:
+    """For the tensors that will be used. The rest of a file may hold anything."""
+    if sum(value.numel() for value in tensors.values()) * 4 > torch_files.MAX_CHECKPOINT_BYTES:
+        raise UsageError(f"{name} unpacks to more than the 1 GiB limit for checkpoints.")
     for key, value in tensors.items():
-        if not value.isfinite().all():
-            raise UsageError(f"{path} has NaN or infinity in {key}. Its training diverged; use an earlier checkpoint.")
-    return tensors
+        values = value.float() if value.dtype.itemsize == 1 else value
+        if (torch.isnan(values) if infinity_allowed else ~values.isfinite()).any():
+            raise UsageError(f"{name} has NaN or infinity in {key}. Its training diverged; use an earlier checkpoint.")
+    return dict(tensors)
 
 
-def _torch_load(file: IO[bytes], path: Path) -> Any:
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_CHECKPOINT_BYTES:
-                raise UsageError(f"{path} unpacks to more than the 1 GiB limit for checkpoints.")
-            if archive.testzip():
-                raise zipfile.BadZipFile
-            if {"policy.pth", "data"} <= set(archive.namelist()) and not isinstance(file, io.BytesIO):
-                return _stable_baselines(archive, path)
-    file.seek(0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return torch.load(file, weights_only=True, map_location="cpu")
+def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in named.items() if key.startswith(prefix)}
 
 
-def _stable_baselines(archive: zipfile.ZipFile, path: Path) -> dict[str, Tensor]:
-    """The member `data` is JSON with pickles inside. Only its plain fields are read."""
-    data = json.loads(archive.read("data"))
-    if str(data.get("policy_kwargs", {}).get("normalize_images")) == "False":
-        raise UsageError(f"{path} scales its images in a way that it does not record. Pass --model file.py:function.")
-    weights: dict[str, Tensor] = _torch_load(io.BytesIO(archive.read("policy.pth")), path)
-    return weights | {ACTION_COUNT: torch.tensor(int(data["action_space"].get("n", 0)))}
+def _flattened(file: TorchFile) -> Contents:
+    found, entries = Contents({}, {}, file.root), 0
+    waiting: list[tuple[str, Any, tuple[int, ...]]] = [("", file.root, ())]
+    while waiting:
+        path, value, above = waiting.pop()
+        if tensor := plain_tensor(value):
+            found.tensors[path[:-1]] = as_tensor(tensor, file.storage)
+            continue
+        if id(value) in above or len(above) > _MOST_DEPTH or len(path) > 5 * _MOST_KEY_LENGTH:
+            continue
+        if isinstance(value, StandIn) and isinstance(value.attributes.get("_modules"), dict):
+            found.layers[path[:-1]] = value
+        children = _children(value)
+        if (entries := entries + len(children) // 10) > _MOST_ENTRIES:  # numbers and text cost little
+            raise TooComplex
+        for key, child in reversed(children):
+            if isinstance(child, StandIn | dict | list | tuple) and isinstance(key, str | int):
+                waiting.append((f"{path}{str(key)[:_MOST_KEY_LENGTH]}.", child, (*above, id(value))))
+                entries += 1
+    return found
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    """Of other objects than modules, such as optimisers and games, nothing is wanted."""
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if not isinstance(value, StandIn) or value.name == PERSISTENT:
+        return []
+    held = (value.attributes.get(name) for name in ("_parameters", "_buffers", "_modules"))
+    return [*value.items.items(), *(pair for part in held if isinstance(part, dict) for pair in part.items())]

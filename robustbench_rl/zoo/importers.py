@@ -1,36 +1,59 @@
 """Other people's checkpoints, recognised by the names of their weights."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from robustbench_rl.envs.base import Preprocessing
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture, Head
+from robustbench_rl.networks.layers import ExpectedValue
 from robustbench_rl.networks.network import Network
-from robustbench_rl.zoo.checkpoints import ACTION_COUNT
+from robustbench_rl.zoo.checkpoints import Contents, checked, under
+from robustbench_rl.zoo.inert.pickles import StandIn
+from robustbench_rl.zoo.weights import only_network, prefixes_before, unwrapped
 
 Tensors = Mapping[str, Tensor]
 
 
+FACTORY_ADVICE = (
+    "For another network, write a function that builds it and pass --model file.py:function --weights FILE."
+)
+_PLAIN_LAYERS = {"Conv2d", "Linear", "Flatten", "Identity", "MaxPool2d", "Sequential", "Module", "ModuleList"}
+
+
 class Imported(NamedTuple):
-    network: Network
+    network: nn.Module
     agent: str
-    family: str  # of the games that this format is for
+    family: str | None  # of the games that this format is for
     preprocessing: Preprocessing | None
+    raw_inputs: bool = False  # whether it takes the game's own values
+    needs_normaliser: bool = False
+
+
+def dense_layer(tensors: Tensors) -> nn.Linear:
+    """From its `weight` and `bias`."""
+    layer = nn.Linear(*tensors["weight"].shape[::-1])
+    layer.load_state_dict(tensors)
+    return layer
 
 
 def _fill(architecture: Architecture, tensors: Tensors, layers: list[str]) -> Network:
     """`layers` names the foreign layers in the order of ours: trunk, head, value."""
-    network = Network(architecture)
+    with torch.device("meta"):  # allocate nothing until the shapes are known to fit
+        network = Network(architecture)
     theirs = [f"{layer}.{part}" for layer in layers for part in ("weight", "bias")]
     if unused := sorted(tensors.keys() - set(theirs)):
         raise ValueError(f"it also has {unused[0]}")
-    for (_, parameter), key in zip(network.named_parameters(), theirs, strict=True):
+    weights = {}
+    for (name, parameter), key in zip(network.named_parameters(), theirs, strict=True):
         if tensors[key].shape != parameter.shape:
             raise ValueError(f"{key} has the shape {tuple(tensors[key].shape)}, not {tuple(parameter.shape)}")
-        parameter.data.copy_(tensors[key])
+        weights[name] = tensors[key].float().clone(memory_format=torch.contiguous_format)
+    network.load_state_dict(weights, assign=True)
     return network
 
 
@@ -67,86 +90,126 @@ def _procgen(tensors: Tensors) -> Imported:
     return Imported(_fill(architecture, split, [*layers, "model.14", "logits", "value"]), "ppo", "procgen", None)
 
 
-def _nature(tensors: Tensors, head: Head, layers: list[str]) -> Network:
-    """The network of Mnih et al. (2015), on stacked frames."""
-    actions, hidden = tensors[f"{layers[-2 if head == 'actor-critic' else -1]}.weight"].shape
-    obs_shape = (tensors[f"{layers[0]}.weight"].shape[1], 84, 84)
-    architecture = Architecture(obs_shape=obs_shape, actions=actions, head=head, convs=NATURE_CONVS, hidden=(hidden,))
+def nature_network(tensors: Tensors, head: Head, layers: list[str], hidden: bool = True) -> Network:
+    """The network of Mnih et al. (2015), on stacked frames. Without `hidden`, it ends in that layer."""
+    outputs, width = tensors[f"{layers[-2 if head == 'actor-critic' else -1]}.weight"].shape
+    obs_shape, sizes = (tensors[f"{layers[0]}.weight"].shape[1], 84, 84), (width,) if hidden else ()
+    architecture = Architecture(obs_shape=obs_shape, actions=outputs, head=head, convs=NATURE_CONVS, hidden=sizes)
     return _fill(architecture, tensors, layers)
 
 
 def _pfrl_iqn(tensors: Tensors) -> Imported:
     layers = ["psi.0", "psi.2", "psi.4", "phi.0.linear", "f.0", "f.2"]
-    return Imported(_nature(tensors, "quantile", layers), "iqn", "atari", "pfrl")
+    return Imported(nature_network(tensors, "quantile", layers), "iqn", "atari", "pfrl")
 
 
 def _pfrl_dqn(tensors: Tensors) -> Imported:
     layers = ["0.layers.0", "0.layers.1", "0.layers.2", "0.output", "1"]
-    return Imported(_nature(tensors, "plain", layers), "dqn", "atari", "pfrl")
+    return Imported(nature_network(tensors, "plain", layers), "dqn", "atari", "pfrl")
+
+
+def _cleanrl_atari_dqn(tensors: Tensors) -> Imported:
+    """With `atoms` it is C51."""
+    weights = {key: value for key, value in tensors.items() if key != "atoms"}
+    network = nature_network(weights, "plain", [f"network.{i}" for i in (0, 2, 4, 7, 9)])
+    if "atoms" in tensors:
+        return Imported(
+            nn.Sequential(*network.decision_layers(), _expected_value(tensors, 9)), "dqn", "atari", "cleanrl"
+        )
+    return Imported(network, "dqn", "atari", "cleanrl")
+
+
+def _expected_value(tensors: Tensors, last: int) -> ExpectedValue:
+    atoms = tensors["atoms"]
+    if atoms.ndim != 1 or not len(atoms) or len(tensors[f"network.{last}.bias"]) % len(atoms):
+        raise ValueError("its atoms do not fit its last layer")
+    return ExpectedValue(atoms)
+
+
+def _cleanrl_atari_ppo(tensors: Tensors) -> Imported:
+    layers = [*(f"network.{i}" for i in (0, 2, 4, 7)), "actor", "critic"]
+    return Imported(nature_network(tensors, "actor-critic", layers), "ppo", "atari", "cleanrl")
+
+
+def _cleanrl_mlp(tensors: Tensors, name: str, sizes: tuple[int, int], activation: type[nn.Module]) -> nn.Sequential:
+    """Its names are too common to tell the activation by, so its sizes must be CleanRL's too."""
+    first, second, last = (dense_layer(under(f"{name}.{i}.", tensors)) for i in (0, 2, 4))
+    if (first.out_features, second.out_features) != sizes or len(under(f"{name}.", tensors)) != 6:
+        raise ValueError(f"its hidden layers are not of {sizes[0]} and {sizes[1]} units")
+    if unused := [key for key in tensors if not key.startswith((f"{name}.", "critic.", "atoms"))]:
+        raise ValueError(f"it also has {unused[0]}")
+    return nn.Sequential(nn.Flatten(), first, activation(), second, activation(), last)
 
 
 def _cleanrl_dqn(tensors: Tensors) -> Imported:
-    return Imported(_nature(tensors, "plain", [f"network.{i}" for i in (0, 2, 4, 7, 9)]), "dqn", "atari", "cleanrl")
+    layers = _cleanrl_mlp(tensors, "network", (120, 84), nn.ReLU)
+    if "atoms" in tensors:
+        layers.append(_expected_value(tensors, 4))
+    return Imported(layers, "dqn", "gymnasium", None, raw_inputs=True)
 
 
-def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+def _cleanrl_ppo(tensors: Tensors) -> Imported:
+    return Imported(_cleanrl_mlp(tensors, "actor", (64, 64), nn.Tanh), "ppo", "gymnasium", None, raw_inputs=True)
 
 
-def _sb3(tensors: Tensors, head: Head, extractor: str, last: list[str]) -> Imported:
-    layers = [f"{extractor}.{name}" for name in ("cnn.0", "cnn.2", "cnn.4", "linear.0")]
-    return Imported(_nature(tensors, head, [*layers, *last]), "dqn" if head == "plain" else "ppo", "atari", "sb3")
+class Format(NamedTuple):
+    title: str
+    importer: Callable[[Tensors], Imported]
+    activation: str = "ReLU"
 
 
-def _sb3_dqn(tensors: Tensors) -> Imported:
-    return _sb3(_under("q_net.", tensors), "plain", "features_extractor", ["q_net.0"])
-
-
-def _sb3_qr_dqn(tensors: Tensors) -> Imported:
-    """It acts on the mean of its quantiles, and the last layer is linear, so its weights are averaged."""
-    if ACTION_COUNT not in tensors:
-        raise ValueError("the weights alone do not say how many actions there are; pass the whole zip")
-    own, actions = _under("quantile_net.", tensors), int(tensors[ACTION_COUNT])
-    for key in ("quantile_net.0.weight", "quantile_net.0.bias"):
-        own[key] = own[key].unflatten(0, (-1, actions)).mean(0)
-    return _sb3(own, "plain", "features_extractor", ["quantile_net.0"])
-
-
-def _sb3_actor_critic(tensors: Tensors) -> Imported:
-    """The value head is right only if the two share their features, as they do by default. No attack uses it."""
-    unused = ("features_extractor.", "vf_features_extractor.", ACTION_COUNT)
-    own = {key: value for key, value in tensors.items() if not key.startswith(unused)}
-    if "pi_features_extractor.cnn.0.weight" not in own:  # before version 1.7
-        own |= {f"pi_{key}": value for key, value in tensors.items() if key.startswith("features_extractor.")}
-    return _sb3(own, "actor-critic", "pi_features_extractor", ["action_net", "value_net"])
-
-
-# By a key that only this format has.
-IMPORTERS: dict[str, tuple[str, Callable[[Tensors], Imported]]] = {
-    "cnn.0.weight": ("Atari dueling", _atari_dueling),
-    "model.9.weight": ("Atari v1", _atari_v1),
-    "model.16.weight": ("Procgen", _procgen),
-    "psi.0.weight": ("PFRL IQN", _pfrl_iqn),
-    "0.layers.0.weight": ("PFRL DQN", _pfrl_dqn),
-    "network.9.weight": ("CleanRL DQN", _cleanrl_dqn),
-    "q_net.q_net.0.weight": ("Stable-Baselines3 DQN", _sb3_dqn),
-    "quantile_net.quantile_net.0.weight": ("Stable-Baselines3 QR-DQN", _sb3_qr_dqn),
-    "action_net.weight": ("Stable-Baselines3 PPO or A2C", _sb3_actor_critic),
+# By a key that no later format has.
+IMPORTERS = {
+    "cnn.0.weight": Format("Atari dueling", _atari_dueling),
+    "model.9.weight": Format("Atari v1", _atari_v1),
+    "model.16.weight": Format("Procgen", _procgen),
+    "psi.0.weight": Format("PFRL IQN", _pfrl_iqn),
+    "0.layers.0.weight": Format("PFRL DQN", _pfrl_dqn),
+    "network.9.weight": Format("CleanRL Atari DQN or C51", _cleanrl_atari_dqn),
+    "network.7.weight": Format("CleanRL Atari PPO", _cleanrl_atari_ppo),
+    "network.4.weight": Format("CleanRL DQN or C51", _cleanrl_dqn),
+    "actor.4.weight": Format("CleanRL PPO", _cleanrl_ppo, "Tanh"),
 }
 
 
-def import_checkpoint(tensors: Tensors, source: str) -> Imported:
-    # DataParallel adds the first prefix, and SA-DQN's own code the second.
-    tensors = {key.removeprefix("module.").removeprefix("features."): value for key, value in tensors.items()}
-    remedy = "For another network, write a function that builds it and pass --model file.py:function."
-    for mark, (title, importer) in IMPORTERS.items():
-        if mark in tensors:
+def import_weights(contents: Contents, source: str) -> Imported:
+    tensors = _without_noise(unwrapped(contents.tensors))
+    for mark, known in IMPORTERS.items():
+        if prefixes := prefixes_before(mark, tensors):
+            own = under(only_network(prefixes, tensors, source), tensors)
+            # Beside the layers there may be an optimiser, or a single number such as the step.
+            own = {key: value for key, value in own.items() if value.ndim and not key.startswith("optim")}
             try:
-                return importer(tensors)
-            except (KeyError, ValueError, IndexError, RuntimeError) as error:
+                imported = known.importer(checked(own, source))
+                _check_layers(contents.layers, imported.network, known.activation)
+                return imported
+            except (KeyError, ValueError, IndexError, RuntimeError, TypeError) as error:
+                if isinstance(error, UsageError):
+                    raise
                 problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-                raise UsageError(f"{source} looks like the {title} format, but {problem}. {remedy}") from None
-    titles = ", ".join(title for title, _ in IMPORTERS.values())
+                raise UsageError(
+                    f"{source} looks like the {known.title} format, but {problem}. {FACTORY_ADVICE}"
+                ) from None
+    titles = ", ".join(known.title for known in IMPORTERS.values())
     raise UsageError(
-        f"{source} is in none of the known formats ({titles}); its first key is {next(iter(tensors))}. {remedy}"
+        f"{source} is in none of the known formats (Stable-Baselines3, {titles}); its first key is "
+        f"{next(iter(tensors))}. {FACTORY_ADVICE}"
     )
+
+
+def _without_noise(tensors: Tensors) -> dict[str, Tensor]:
+    """NoisyNet layers (Fortunato et al., 2018) are evaluated at their mean weights."""
+    noise = re.compile(r"(weight|bias)_(sigma|epsilon)$|\.sigma\.(weight|bias)$")
+    mean = re.compile(r"(?<=weight)_mu$|(?<=bias)_mu$|\.mu(?=\.(weight|bias)$)")
+    return {mean.sub("", key): value for key, value in tensors.items() if not noise.search(key)}
+
+
+def _check_layers(saved: Mapping[str, StandIn], network: nn.Module, activation: str) -> None:
+    """A file of whole modules shows its activations and strides, which must be the format's."""
+    strides = {layer.stride for layer in network.modules() if isinstance(layer, nn.Conv2d)}
+    for name, layer in saved.items():
+        kind = layer.name.rpartition(".")[2]
+        if layer.name.startswith("torch.nn.modules.") and kind not in {*_PLAIN_LAYERS, activation}:
+            raise ValueError(f"its layer {name} is a {kind}")
+        if kind == "Conv2d" and not any(layer.attributes.get("stride") == stride for stride in strides):
+            raise ValueError(f"its layer {name} has another stride")

@@ -1,31 +1,49 @@
 """From whatever names a model to the model itself."""
 
 import fnmatch
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_rl import factories
+from robustbench_rl.agents.copies import copy_of
+from robustbench_rl.agents.inputs import behind
 from robustbench_rl.agents.kinds import build_network, policy_of
-from robustbench_rl.agents.policy import as_policy
-from robustbench_rl.envs.base import EnvSpec, Preprocessing
-from robustbench_rl.envs.names import canonical, family, game
+from robustbench_rl.agents.policy import ModulePolicy, as_policy, decision_module
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.names import game
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.networks.own import OwnNetwork
+from robustbench_rl.user_code import each_file_run_once, is_reference, portable, refuse_strangers_code
 from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
-from robustbench_rl.zoo.checkpoints import file_hash, read_tensors
-from robustbench_rl.zoo.importers import import_checkpoint
-from robustbench_rl.zoo.model import Model, check_fit, check_own_policy, hash_weights
+from robustbench_rl.zoo.checkpoints import file_hash, read_file, read_tensors
+from robustbench_rl.zoo.environments import adapted, env_id_of, possible_envs
+from robustbench_rl.zoo.foreign import from_file, from_stable_baselines, import_file, normaliser_in
+from robustbench_rl.zoo.live_models import is_stable_baselines
+from robustbench_rl.zoo.model import Model, check_fit, hash_weights
 from robustbench_rl.zoo.options import LoadOptions
-from robustbench_rl.zoo.own_networks import factory_of, portable, run_factory
+from robustbench_rl.zoo.own_networks import factory_of, run_factory
+from robustbench_rl.zoo.own_policies import fitted, layers_before, on_variant
+from robustbench_rl.zoo.policy_check import checked_policy
+from robustbench_rl.zoo.rl_zoo import model_in, zoo_run
+from robustbench_rl.zoo.weights import load_weights
 
-Source = str | os.PathLike[str] | nn.Module | type[nn.Module] | Model
+log = logging.getLogger(__name__)
+
+
+class StableBaselinesModel(Protocol):
+    policy: Any
+
+
+Source = str | os.PathLike[str] | nn.Module | type[nn.Module] | Model | StableBaselinesModel
 
 # A file with such a name is better known by its folder.
 _GENERIC_STEMS = {"model", "model_final"}
@@ -39,14 +57,14 @@ def load_models(sources: Iterable[Source], options: LoadOptions) -> list[Model]:
     return [load(source, options) for source in expanded or _default_names(options)]
 
 
-def _on_game(names: Iterable[str], env: str | None) -> list[str]:
-    cards = zoo_cards()
-    return [name for name in names if not env or game(read_card(cards[name]).env.id) == game(canonical(env))]
+def _on_game(names: Iterable[str], options: LoadOptions) -> list[str]:
+    cards, env = zoo_cards(), env_id_of(options)
+    return [name for name in names if not env or game(read_card(cards[name]).env.id) == game(env)]
 
 
 def _default_names(options: LoadOptions) -> list[str]:
     cards = zoo_cards()
-    names = _on_game(cards, options.env)
+    names = _on_game(cards, options)
     if not names:
         raise UsageError(f"The zoo has no model for {options.env}. Name your own with --model.")
     return [name for name in names if not read_card(cards[name]).download] or names
@@ -55,7 +73,7 @@ def _default_names(options: LoadOptions) -> list[str]:
 def _expand(source: Source, options: LoadOptions) -> list[Source]:
     if not isinstance(source, str) or not set(source) & set("*?[") or "=" in source or os.path.exists(source):
         return [source]
-    if not (names := _on_game(fnmatch.filter(zoo_cards(), source.lower()), options.env)):
+    if not (names := _on_game(fnmatch.filter(zoo_cards(), source.lower()), options)):
         where = f" on {options.env}" if options.env else ""
         raise UsageError(f"No model in the zoo matches '{source}'{where}. See: robustbench-rl models")
     return list(names)
@@ -64,7 +82,8 @@ def _expand(source: Source, options: LoadOptions) -> list[Source]:
 def load(source: Source, options: LoadOptions, name: str | None = None) -> Model:
     if isinstance(source, str) and "=" in source and not _is_path(source):
         name, source = _split_name(source)
-    with torch.random.fork_rng(devices=[]):  # building a network draws weights; the caller's stream is not ours
+    # Building a network draws weights, and the caller's stream is not ours.
+    with torch.random.fork_rng(devices=[]), each_file_run_once():
         model = _load(source, options)
     name = (model.name if name is None else name).strip()
     if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
@@ -79,17 +98,22 @@ def _split_name(text: str) -> tuple[str, str]:
 
 
 def _is_path(text: str) -> bool:
-    return os.path.exists(text) or (factories.is_factory(text) and os.path.exists(text.rpartition(":")[0]))
+    return os.path.exists(text) or (is_reference(text) and os.path.exists(text.rpartition(":")[0]))
 
 
 def _load(source: Source, options: LoadOptions) -> Model:
     if isinstance(source, Model):
-        return replace(source, env=_adapted(source.name, source.env, options))
+        return _on_asked_variant(source, options)
     if isinstance(source, type) and issubclass(source, nn.Module):
         torch.manual_seed(0)  # as for a factory
         source = source()
-    if isinstance(source, nn.Module):
-        return replace(_own(source, type(source).__name__, "", options), factory=factory_of(source))
+    if isinstance(source, nn.Module) or is_stable_baselines(source):
+        return replace(
+            _own(source, type(source).__name__, "", options),
+            factory=None if is_stable_baselines(source) else factory_of(source),
+        )
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"A {type(source).__name__} is not a model. Pass a name, a path or a torch.nn.Module.")
     text = os.fspath(source)
     path = Path(text).expanduser()
     if isinstance(source, str) and (card := zoo_cards().get(text.lower())):
@@ -100,13 +124,15 @@ def _load(source: Source, options: LoadOptions) -> Model:
         path = path.with_name(_RUN_WEIGHTS[path.name])
         if not path.exists():
             raise UsageError(f"There is no {path}. Best weights need --eval-every, and final ones a finished run.")
+    if os.path.isdir(path) and not (path / "model.toml").exists() and (in_rl_zoo := model_in(path)):
+        path = in_rl_zoo
     if os.path.isdir(path):
         if not (path / "model.toml").exists():
             raise UsageError(f"The folder {path} has no model.toml. If it is a training run, let that finish first.")
         path /= "model.toml"
     if os.path.exists(path):
         return _from_file(path, options)
-    if factories.is_factory(text):
+    if is_reference(text):
         return replace(_own(*factories.call_factory(text), options), factory=portable(text))
     if path.suffix or os.sep in text:
         raise UsageError(f"There is no file or folder {path}. Check the path.")
@@ -120,33 +146,32 @@ def _from_file(path: Path, options: LoadOptions) -> Model:
         raise UsageError(f"Say which function in {path} makes the policy, as in {path}:make_policy.")
     if path.suffix == ".toml" or (path.suffix == ".safetensors" and path.with_suffix(".toml").exists()):
         return load_card(path.with_suffix(".toml"), name, options)
-    sha256 = file_hash(path)
-    imported = import_checkpoint(read_tensors(path), str(path))
-    if published := next((card for card in map(read_card, zoo_cards().values()) if card.sha256 == sha256), None):
-        env = _adapted(str(path), published.env, options)
-    elif options.env and family(canonical(options.env)) != imported.family:
-        raise UsageError(f"{path} is a checkpoint for {imported.family} games, not for {options.env}. Change --env.")
-    else:
-        env = _adapted(str(path), new_env(options, imported.preprocessing, str(path)), options)
-        if options.preprocessing not in (None, imported.preprocessing):
-            raise UsageError(f"{path} needs --preprocessing {imported.preprocessing}. Leave that option out.")
-    architecture = imported.network.architecture
-    check_fit(str(path), architecture.obs_shape, architecture.actions, env)
-    return Model(name, env, policy_of(imported.network), imported.agent, sha256)
+    _refuse_options(str(path), options, "weights")
+    if zoo_run(path):  # its files are all named for the game
+        name = "-".join([*Path(os.path.abspath(path)).parts[-3:-1], *[path.stem] * (path.stem not in folder)])
+    return from_file(path, name, options)
 
 
-def load_card(path: Path, name: str, options: LoadOptions, module: nn.Module | None = None) -> Model:
-    """For a network of the user's own, `module` takes the weights in place of what the card's factory makes."""
+def load_card(
+    path: Path, name: str, options: LoadOptions, module: nn.Module | None = None, env: EnvSpec | None = None
+) -> Model:
+    """`module` and `env` take the place of what the card's factories make."""
     card = read_card(path)
-    env = _adapted(name, card.env, options)
+    if card.env.is_factory and not (env or options.env) and not card.env.id.startswith("<"):
+        refuse_strangers_code(card.env.id, path, "If you trust it, name it yourself with --env.")
+        log.warning(f"Running {card.env.id}, which makes the game of {path}.")
+    # The network takes its card's observations. Another unit of eps puts layers before it.
+    env = env or adapted(name, card.env, options.model_copy(update={"eps_unit": None}))
     check_fit(name, card.architecture.obs_shape, card.architecture.actions, env)
-    model = Model(name, env, policy_of(_network(path, card, options, module)), card.agent, card.sha256, card.history)
-    if card.architecture.own:
-        check_own_policy(model)
-    return model
+    policy = policy_of(_network(path, card, env, options, module))
+    model = Model(name, env, policy, card.agent, card.sha256, card.history, eps=card.eps)
+    _refuse_options(name, options, "weights", "normaliser")
+    if options.eps_unit:
+        model = _on_asked_variant(model, LoadOptions(eps_unit=options.eps_unit))
+    return checked_policy(model) if card.architecture.own else model
 
 
-def _network(path: Path, card: Card, options: LoadOptions, module: nn.Module | None) -> CardNetwork:
+def _network(path: Path, card: Card, env: EnvSpec, options: LoadOptions, module: nn.Module | None) -> CardNetwork:
     weights = path.with_suffix(".safetensors")
     if card.download:
         from robustbench_rl.zoo.downloads import fetch
@@ -154,11 +179,12 @@ def _network(path: Path, card: Card, options: LoadOptions, module: nn.Module | N
         weights = fetch(card.download, card.sha256, options.checkpoints)
     if file_hash(weights) != card.sha256:
         raise UsageError(f"{weights} is cut off or changed: its SHA-256 is not the one in {path.name}. Copy it again.")
-    tensors = read_tensors(weights)
     if card.download:
-        return import_checkpoint(tensors, str(weights)).network
+        return cast(CardNetwork, import_file(read_file(weights), str(weights)).network)
+    tensors = read_tensors(weights)
     if own := card.architecture.own:
-        module = run_factory(own.factory, path) if module is None else module
+        if module is None:
+            module = decision_module(behind(layers_before(env), ModulePolicy(run_factory(own.factory, path))))
         return _own_network(card, module, tensors, f"{weights} does not fit {own.factory}")
     with torch.device("meta"):  # allocate nothing until the weights have shown the card to be true
         network = build_network(card.architecture)
@@ -183,31 +209,26 @@ def _own_network(card: Card, module: nn.Module, tensors: dict[str, Tensor], misf
 
 
 def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -> Model:
+    if is_stable_baselines(candidate):
+        _refuse_options(name, options, "weights")
+        return from_stable_baselines(candidate, name, options)
     policy = as_policy(candidate, name)
-    model = Model(name, new_env(options, "standard", name), policy, "own", hash_weights(policy, source_hash))
-    check_own_policy(model)
-    return model
+    if options.weights:
+        policy = copy_of(policy)
+        load_weights(policy.module if type(policy) is ModulePolicy else policy, options.weights)
+    envs = possible_envs(options, "standard", name, normaliser_in(options))
+    return fitted(name, policy, envs, "own", hash_weights(policy, source_hash))
 
 
-def new_env(options: LoadOptions, atari_default: Preprocessing | None, who: str) -> EnvSpec:
-    """The game that the options describe, for a model that has no card."""
-    if not options.env:
-        raise UsageError(f"{who} does not say which game it plays. Name one with --env.")
-    env_id = canonical(options.env)
-    preprocessing = options.preprocessing or (atari_default if family(env_id) == "atari" else None)
-    spec = EnvSpec(
-        id=env_id, preprocessing=preprocessing, frames=options.frames, low=options.obs_low, high=options.obs_high
-    )
-    return describe(spec).spec
+def _refuse_options(name: str, options: LoadOptions, *keys: str) -> None:
+    if given := [key for key in keys if getattr(options, key)]:
+        raise UsageError(f"--{given[0]} does not apply to {name}, which brings all that it needs. Leave it out.")
 
 
-def _adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
-    """The model's own game, in the variant that the user asks for: with sticky actions, say."""
-    env_id = canonical(options.env or own.id)
-    if game(env_id) != game(own.id):
-        raise UsageError(f"{name} was trained on {own.id}, not on {env_id}. Leave out --env, or pass that game.")
-    spec = describe(own.model_copy(update={"id": env_id})).spec
-    asked = options.preprocessing or options.frames or options.obs_low or options.obs_high
-    if asked and new_env(options.model_copy(update={"env": env_id}), own.preprocessing, name) != spec:
-        raise UsageError(f"{name} has its own preprocessing. Leave out the options that set it.")
-    return spec
+def _on_asked_variant(model: Model, options: LoadOptions) -> Model:
+    _refuse_options(model.name, options, "weights", "normaliser")
+    spec = adapted(model.name, model.env, options)
+    before = describe(model.env)
+    check_fit(model.name, before.obs_shape, before.actions, spec)
+    same_unit = spec.eps_unit == model.env.eps_unit
+    return replace(on_variant(model, spec), eps=model.eps if same_unit else None)

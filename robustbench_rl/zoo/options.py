@@ -1,14 +1,28 @@
 """What users can say about how to load a model. Imports no torch."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import field_validator
 
 from robustbench_rl.envs.base import FrameCount, Preprocessing
 from robustbench_rl.schema import Record
 
 
 class LoadOptions(Record):
-    env: str | None = None
-    """The game: PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch, PushBlock or a Gymnasium id."""
+    env: str | Callable[..., Any] | None = None
+    """The game: PongNoFrameskip-v4, ALE/Pong-v5, procgen:fruitbot, Catch, a Gymnasium id or file.py:factory."""
+    inputs: Literal["unit", "raw"] | None = None
+    """What your own policy takes: [0, 1] with channels first (the default), or what the game gives, as floats."""
+    weights: Path | None = None
+    """A checkpoint whose tensors go into the module that your factory makes."""
+    normaliser: Path | None = None
+    """Stable-Baselines3's vecnormalize.pkl, if the agent was trained behind one; or none."""
+    eps_unit: Literal["255", "raw", "std"] | None = None
+    """eps in 1/255 of the range (the default), in the game's own units, or in the normaliser's standard deviations."""
+    channels: Literal["first", "last"] | None = None
+    """Gymnasium: observations are images, with their channels on this axis."""
     preprocessing: Preprocessing | None = None
     """Atari frames for your own policy (default: standard) or a new network (default: bcl)."""
     frames: FrameCount | None = None
@@ -19,3 +33,13 @@ class LoadOptions(Record):
     """Vector observations: the value that maps to 1, or one for each entry."""
     checkpoints: Path | None = None
     """A folder that holds the published checkpoints, to use in place of downloads."""
+
+    @field_validator("eps_unit", mode="before")
+    @classmethod
+    def _as_text(cls, unit: object) -> object:
+        return "255" if unit == 255 else unit
+
+    def as_flags(self, env_id: str) -> dict[str, Any]:
+        """For the command on a card, which travels to other machines: names in place of paths."""
+        values = self.model_dump(exclude={"checkpoints"}) | {"env": self.env and env_id}
+        return {key: value.name if isinstance(value, Path) else value for key, value in values.items()}

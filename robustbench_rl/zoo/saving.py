@@ -10,7 +10,7 @@ from torch import Tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
 from robustbench_rl.networks.network import CardNetwork
-from robustbench_rl.zoo.cards import Card, Training, write_card
+from robustbench_rl.zoo.cards import Card, Training, least_format, write_card
 
 
 def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
@@ -22,7 +22,7 @@ def save_model(path: Path, network: CardNetwork, agent: str, env: EnvSpec, histo
     """Write the card at `path` and the weights beside it. The card goes last: it marks the model whole."""
     weights = serialise(network.state_dict())
     card = Card(
-        format=2 if network.architecture.own else 1,
+        format=least_format(env, network.architecture),
         agent=agent,
         sha256=hashlib.sha256(weights).hexdigest(),
         env=env,

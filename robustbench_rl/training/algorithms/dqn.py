@@ -58,7 +58,8 @@ class DQN(OffPolicyLearner[Q]):
         return action.cpu().numpy()
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
-        self.replay.add(action, step._replace(reward=step.reward.clip(-1, 1)), self.envs.obs, self._extras)
+        reward = step.reward.clip(-1, 1) if self.settings.rewards == "clip" else step.reward
+        self.replay.add(action, step._replace(reward=reward), self.envs.obs, self._extras)
 
     def update(self) -> None:
         settings = self.settings

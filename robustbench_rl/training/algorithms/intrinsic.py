@@ -13,6 +13,7 @@ from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.errors import UsageError
 from robustbench_rl.training.algorithms.reward_scale import RewardScale
 from robustbench_rl.training.settings.learners import PPOSettings
+from robustbench_rl.user_code import is_reference, user_code
 
 
 class IntrinsicReward(nn.Module):
@@ -33,7 +34,7 @@ class IntrinsicReward(nn.Module):
 
 
 def own_reward(reference: str) -> IntrinsicReward:
-    if not factories.is_factory(reference):
+    if not is_reference(reference):
         raise UsageError(f"--intrinsic takes file.py:factory, not '{reference}'. For RND use --agent rnd-ppo.")
     made = factories.call_factory(reference).value
     if not isinstance(made, IntrinsicReward):
@@ -63,7 +64,8 @@ class Curiosity(nn.Module):
         reward = torch.cat([self._computed(*batch) for batch in batches(np.arange(len(obs)))]).view_as(action)
         with torch.enable_grad():
             for batch in batches(rng.permutation(len(obs))):
-                self.source.update(*batch)
+                with user_code(f"The intrinsic reward {type(self.source).__name__}"):
+                    self.source.update(*batch)
         settings = self._settings
         if settings.intrinsic_scaling == "rms":
             reward = self.scale(reward, torch.zeros_like(action, dtype=torch.bool))
@@ -72,7 +74,8 @@ class Curiosity(nn.Module):
         return settings.intrinsic_weight * (1 - settings.intrinsic_decay) ** steps * reward
 
     def _computed(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        reward = self.source.compute(obs, action, next_obs)
+        with user_code(f"The intrinsic reward {type(self.source).__name__}"):
+            reward = self.source.compute(obs, action, next_obs)
         if not isinstance(reward, Tensor) or reward.shape != action.shape:
             raise UsageError(f"{type(self.source).__name__}.compute must return a tensor with one reward for each row.")
         return reward.detach().to(obs)

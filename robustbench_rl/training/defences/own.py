@@ -5,7 +5,7 @@ from typing import NamedTuple
 from robustbench_rl import factories
 from robustbench_rl.errors import UsageError
 from robustbench_rl.training.defences.base import Defence
-from robustbench_rl.zoo.own_networks import portable
+from robustbench_rl.user_code import is_reference, portable
 
 
 class ResolvedDefence(NamedTuple):
@@ -16,7 +16,7 @@ class ResolvedDefence(NamedTuple):
 
 def resolve_defence(request: object) -> ResolvedDefence:
     """Built-in names, and mistakes, are passed on for the settings to judge."""
-    reference = request if isinstance(request, str) and factories.is_factory(request) else None
+    reference = request if isinstance(request, str) and is_reference(request) else None
     if reference:
         request = factories.call_factory(reference).value
         if not isinstance(request, Defence):

@@ -24,17 +24,21 @@ class Anchor(nn.Module):
     """A frozen copy of the parent."""
 
     hold: Tensor
+    gap_scale: Tensor
 
-    def __init__(self, network: ScoreNetwork) -> None:
+    def __init__(self, network: ScoreNetwork, gap_scale: float) -> None:
         super().__init__()
         self.network = copy.deepcopy(network).requires_grad_(False)
-        self.register_buffer("hold", torch.ones((), device=next(network.parameters()).device))
+        device = next(network.parameters()).device
+        self.register_buffer("hold", torch.ones((), device=device))
+        self.register_buffer("gap_scale", torch.tensor(float(gap_scale), device=device))
 
     def scores(self, obs: Tensor) -> Tensor:
         """Up to a constant for each row."""
-        return self.network.decision_layers()(obs)
+        return self.gap_scale * self.network.decision_scores(obs)
 
     def move_to(self, network: ScoreNetwork, loosen: bool) -> None:
         self.network.load_state_dict(network.state_dict())
+        self.gap_scale.fill_(1)  # this network's gaps have grown already
         if loosen:
             self.hold /= 2

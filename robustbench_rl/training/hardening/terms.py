@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 
 from robustbench_rl.bounds.training import TrainingBounds
 from robustbench_rl.errors import UsageError
-from robustbench_rl.factories import user_code
 from robustbench_rl.networks.network import ScoreNetwork
 from robustbench_rl.threat_model import ThreatModel
 from robustbench_rl.training.defences.base import Defence, Minibatch
@@ -21,6 +21,7 @@ from robustbench_rl.training.defences.registry import make_defence, worst_case_f
 from robustbench_rl.training.hardening.anchor import Anchor, policy_distance, q_distance
 from robustbench_rl.training.hardening.pacing import Pacer, regret
 from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.user_code import user_code
 
 
 class CleanPass(NamedTuple):
@@ -53,7 +54,7 @@ class Hardening(nn.Module):
         self._network = lambda: network  # not a child, whose weights a checkpoint would hold twice
         self._threat, self._settings, self._generator = threat, settings, generator
         self._defence, self._is_own = own_defence or make_defence(settings.robust, settings), own_defence is not None
-        self.anchor = Anchor(network) if settings.anchor else None
+        self.anchor = Anchor(network, settings.gap_scale) if settings.anchor else None
         self.pacer = Pacer(settings) if settings.pace else None
         if worst_case_from(settings.robust) == "bounds":
             _ = self._bounds  # a layer that has none is refused now, not at the first update
@@ -82,8 +83,8 @@ class Hardening(nn.Module):
         ) if self._stored_obs else None
 
     def _attack(self, obs: Tensor, radius: Tensor | float, values: Tensor, action: Tensor) -> Tensor:
-        layers = self._network().decision_layers()
-        return adversarial_examples(layers, self._threat, obs, radius, values, action, self._settings, self._generator)
+        scores = self._network().decision_scores
+        return adversarial_examples(scores, self._threat, obs, radius, values, action, self._settings, self._generator)
 
     def q_terms(
         self, clean: CleanPass, radius: Tensor | float, td_target: Tensor, target_network: nn.Module
@@ -92,7 +93,7 @@ class Hardening(nn.Module):
             return target_network(batch.obs), batch.scores.argmax(1)
 
         batch = self._minibatch(clean, radius, goal)
-        batch.td_target = td_target[: len(batch.obs)]
+        batch.td_target = self._lent(td_target[: len(batch.obs)])
         return self._terms(clean, batch, self._defence.q_loss, q_distance, worth=lambda q: q)
 
     def policy_terms(self, clean: CleanPass, radius: float, surrogate: Callable[[Tensor], Tensor]) -> RobustTerms:
@@ -106,7 +107,9 @@ class Hardening(nn.Module):
     ) -> Minibatch:
         """`goal` gives the values and the action that the inner attack goes against, where there is no anchor."""
         rows = math.ceil(len(clean.obs) * self._settings.robust_share)
-        obs, first_layer, scores, action, parent, attacked = (None if each is None else each[:rows] for each in clean)
+        obs, first_layer, scores, action, parent, attacked = (
+            None if each is None else self._lent(each[:rows]) for each in clean
+        )
         assert obs is not None
         assert scores is not None
         assert action is not None
@@ -121,6 +124,13 @@ class Hardening(nn.Module):
 
         return Minibatch(self._network(), obs, action, radius, self._generator, lambda: scores, bound, attack, parent)
 
+    def _lent(self, values: Tensor) -> Tensor:
+        """A user's defence gets copies, so that it cannot change ours."""
+        return values.clone() if self._is_own else values
+
+    def _blamed(self) -> AbstractContextManager[None]:
+        return user_code(f"The defence {type(self._defence).__name__}") if self._is_own else nullcontext()
+
     @cached_property
     def _bounds(self) -> TrainingBounds:
         return TrainingBounds(self._network(), self._threat, self._settings.bounds == "margin", self._settings.clip_box)
@@ -134,13 +144,13 @@ class Hardening(nn.Module):
         worth: Callable[[Tensor], Tensor],
     ) -> RobustTerms:
         name = type(self._defence).__name__
-        with user_code(f"The defence {name}", self._is_own):
+        with self._blamed():
             loss = robust_loss(batch)
         if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
             raise UsageError(f"The defence {name} must return one number, as a tensor that has gradients.")
         at_stake = loss.new_zeros(())
         if self.pacer:
-            with torch.no_grad(), user_code(f"The defence {name}", self._is_own):
+            with torch.no_grad(), self._blamed():
                 judge = batch.scores if batch.parent_scores is None else batch.parent_scores
                 at_stake = regret(worth(judge), batch.scores.argmax(1), self._defence.reachable(batch))
         if self.anchor is None or clean.parent_scores is None:

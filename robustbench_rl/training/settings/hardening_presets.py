@@ -37,8 +37,8 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "procgen": {"steps": 100_000, "steps_per_eps": 20_000, "envs": 64, "rollout_steps": 32, "epochs": 1}
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
     },
-    # The quantile loss is about four times the size of DQN's, and its drawn quantiles make it noisier.
-    "iqn": {"any": {"anchor": 2.5, "kappa": 0.2, "guard_checks": 10}},
+    # One head gives both a state's value and the small gaps between its actions, which the noise of training drowns.
+    "iqn": {"atari": {"gap_scale": 4.0, "anchor": 1.5, "kappa": 0.7, "lr": 3e-4, "lr_hold": 0.5}},
 }
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
 
@@ -58,6 +58,8 @@ def hardening_defaults(
     values["steps"] += round(values.pop("steps_per_eps") * max(rise, 0))
     if family(env_id) == "atari":
         values["guard_episodes"] = min(max(values["steps"] // _STEPS_FOR_EACH_GUARD_EPISODE, 5), 30)
+    if any(entry.settings.get("gap_scale") for entry in history):  # its gaps have been widened already
+        values.pop("gap_scale", None)
     if chosen.keys() & {"ramp", "ramp_start", "ramp_end", "ramp_foldings"}:
         values["pace"] = False
     return values | _inherited(kind, history)

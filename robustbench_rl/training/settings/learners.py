@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from robustbench_rl.errors import UnsupportedError, unknown
 from robustbench_rl.networks.architecture import MAX_SIMULATIONS, MuZeroShape, WorldModelShape
+from robustbench_rl.schema import UpToABillion, UpToAMillion, UpToAThousand, UpToATrillion, UpToTenThousand
 from robustbench_rl.training.defences.registry import own_learner
 from robustbench_rl.training.settings.shared import NetworkName, Settings, Share
 
@@ -14,20 +15,23 @@ from robustbench_rl.training.settings.shared import NetworkName, Settings, Share
 class ReplaySettings(Settings):
     """What learners that train from stored steps share."""
 
-    buffer_size: Annotated[int, Field(ge=100)] = 100_000
+    buffer_size: Annotated[int, Field(ge=100, le=10**9)] = 100_000
     """Steps that the replay buffer holds."""
-    learning_starts: PositiveInt = 5_000
+    learning_starts: UpToATrillion = 5_000
     """Steps collected before the first update."""
-    train_every: PositiveFloat = 4
+    train_every: Annotated[float, Field(ge=1e-3, le=1e6)] = 4
     """Environment steps for each update."""
     explore_start: Share = 1.0
     """Chance of a random action at the start."""
     explore_end: Share = 0.01
     """Chance of a random action after explore_steps."""
-    explore_steps: PositiveInt = 60_000
+    explore_steps: UpToATrillion = 60_000
     """Steps over which exploration falls."""
-    explore_repeat: Annotated[float, Field(ge=1)] = 1
+    explore_repeat: Annotated[float, Field(ge=1, le=1e6)] = 1
     """Mean number of steps for which a random action is held."""
+
+    def stored_steps(self) -> dict[str, int]:
+        return {"--buffer-size": self.buffer_size}
 
     def first_update(self) -> int:
         return min(self.learning_starts, self.steps // 2)
@@ -37,12 +41,14 @@ class ReplaySettings(Settings):
 
 
 class QSettings(ReplaySettings):
-    n_step: PositiveInt = 3
+    n_step: UpToAThousand = 3
     """Rewards summed before bootstrapping."""
-    target_every: PositiveInt = 2_000
+    target_every: UpToATrillion = 2_000
     """Environment steps between copies to the target network."""
     double: bool = True
     """Whether the online network, not the target, chooses the action to bootstrap from."""
+    rewards: Literal["clip", "raw"] = "clip"
+    """How rewards are scaled for learning: clipped to [-1, 1], left raw, or for PPO normalised."""
     perturb_once: bool = False
     """Adversarial training: attack each step when it is collected and store the result, as BCL's authors do."""
 
@@ -58,7 +64,7 @@ class DQNSettings(QSettings):
 
 
 class IQNSettings(QSettings):
-    train_quantiles: PositiveInt = 64
+    train_quantiles: UpToTenThousand = 64
     """Quantiles drawn for each prediction, and as many for its target."""
     huber: PositiveFloat = 1.0
     """Errors below this are squared. Quantiles are blurred by about as much."""
@@ -81,9 +87,9 @@ class DistillSettings(ReplaySettings):
 
 
 class PPOSettings(Settings):
-    rollout_steps: PositiveInt = 128
+    rollout_steps: UpToAMillion = 128
     """Steps of each game between updates."""
-    epochs: PositiveInt = 3
+    epochs: UpToAThousand = 3
     """Passes over each rollout."""
     gae_lambda: Share = 0.95
     """Lambda of generalised advantage estimation."""
@@ -110,6 +116,9 @@ class PPOSettings(Settings):
     intrinsic_gamma: Share = 0
     """With rms: take the deviation of the sum discounted by this."""
 
+    def stored_steps(self) -> dict[str, int]:
+        return {"--envs and --rollout-steps": min(self.envs * self.rollout_steps, self.steps + self.envs)}
+
     def updates(self) -> float:
         return self.steps * self.epochs / min(self.batch_size, self.envs * self.rollout_steps)
 
@@ -120,7 +129,7 @@ class PPOSettings(Settings):
 class RNDSettings(PPOSettings):
     rnd_encoder: Literal["mnih", "pathak"] = "mnih"
     """Convolutions of the predictor and the target. Vectors get an MLP."""
-    rnd_features: PositiveInt = 128
+    rnd_features: UpToTenThousand = 128
     """Outputs of the predictor and the target."""
     rnd_init: Literal["orthogonal", "default"] = "orthogonal"
     """How their weights start."""
@@ -130,7 +139,7 @@ class RNDSettings(PPOSettings):
     """Share of each rollout that the predictor learns from."""
     rnd_lr: PositiveFloat = 1e-3
     """The predictor's learning rate."""
-    rnd_batch_size: PositiveInt = 256
+    rnd_batch_size: UpToAMillion = 256
     """Samples in one update of the predictor."""
 
 
@@ -138,17 +147,17 @@ class MuZeroSettings(ReplaySettings):
     ROBUST = False
     SHAPE = ("network", "state_size", "width", "support")
 
-    state_size: Annotated[int, Field(ge=2)] = 50
+    state_size: Annotated[int, Field(ge=2, le=10_000)] = 50
     """Numbers in a hidden state."""
-    width: PositiveInt = 64
+    width: UpToTenThousand = 64
     """Hidden units of the dynamics and prediction networks."""
-    support: PositiveInt = 10
+    support: UpToTenThousand = 10
     """Values and rewards reach plus or minus support x (support + 2)."""
     simulations: Annotated[int, Field(ge=1, le=MAX_SIMULATIONS)] = 20
     """Simulations in each tree search."""
-    unroll: PositiveInt = 5
+    unroll: UpToAThousand = 5
     """Steps through the model in each training sample."""
-    n_step: PositiveInt = 10
+    n_step: UpToAThousand = 10
     """Rewards summed before bootstrapping."""
     value_weight: NonNegativeFloat = 0.5
     """Weight of the value loss."""
@@ -167,28 +176,31 @@ class WorldModelSettings(Settings):
     ROBUST = False
     SHAPE = ("network", "latents", "memory_size", "mixtures")
 
-    rollout_frames: PositiveInt = 30_000
+    rollout_frames: UpToABillion = 30_000
     """Steps of random play to learn the VAE and the RNN from. The rest of --steps go to the controller."""
-    explore_repeat: Annotated[float, Field(ge=1)] = 1
+    explore_repeat: Annotated[float, Field(ge=1, le=1e6)] = 1
     """Mean number of steps for which a random action is held."""
-    latents: PositiveInt = 64
+    latents: UpToTenThousand = 64
     """Size of the VAE's code."""
-    vae_updates: NonNegativeInt = 3_000
+    vae_updates: Annotated[int, Field(ge=0, le=10**9)] = 3_000
     """Updates of the VAE."""
     kl_weight: NonNegativeFloat = 1.0
     """Weight of the VAE's KL term."""
-    memory_size: PositiveInt = 32
+    memory_size: UpToTenThousand = 32
     """Size of the RNN's state."""
-    mixtures: PositiveInt = 5
+    mixtures: UpToAThousand = 5
     """Gaussians in the forecast of each latent."""
-    memory_updates: NonNegativeInt = 1_000
+    memory_updates: Annotated[int, Field(ge=0, le=10**9)] = 1_000
     """Updates of the RNN."""
-    sequence_steps: Annotated[int, Field(ge=2)] = 16
+    sequence_steps: Annotated[int, Field(ge=2, le=10_000)] = 16
     """Length of the sequences that the RNN learns from."""
-    population: Annotated[int, Field(ge=4)] = 24
+    population: Annotated[int, Field(ge=4, le=10_000)] = 24
     """Controllers in each generation of CMA-ES."""
-    trials: PositiveInt = 5
+    trials: UpToTenThousand = 5
     """Episodes that each controller plays."""
+
+    def stored_steps(self) -> dict[str, int]:
+        return {"--rollout-frames": self.rollout_frames}
 
     @model_validator(mode="after")
     def _room(self) -> Self:

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import PositiveInt
-
-from robustbench_rl.schema import Record, bundled_files
+from robustbench_rl.schema import Record, UpToAThousand, bundled_files
 
 # Of recipes and of train.json. Format 2 brought the defaults in hardening_presets.py.
 TRAIN_FORMAT = 2
@@ -13,7 +11,7 @@ TRAIN_FORMAT = 2
 class TrainingMachine(Record):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
-    threads: PositiveInt | None = None
+    threads: UpToAThousand | None = None
     """CPU threads (default: every core for nature and impala; else one, and the other cores step Atari games)."""
     tensorboard: bool = False
     """Also write the learning curve for TensorBoard."""

@@ -8,12 +8,11 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
 from robustbench_rl.eps import Eps
-from robustbench_rl.schema import Record
+from robustbench_rl.schema import Record, UpToABillion, UpToAMillion, UpToATrillion, UpToTenThousand
 from robustbench_rl.training.defences.registry import adds_to_standard_loss, known_defence
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -29,21 +28,21 @@ class Settings(Record):
     ROBUST: ClassVar[bool] = True  # whether the learner has robust losses
     SHAPE: ClassVar[tuple[str, ...]] = ("network",)  # settings that a parent's network fixes
 
-    steps: PositiveInt = 500_000
+    steps: UpToATrillion = 500_000
     """Environment steps to train for."""
     seed: NonNegativeInt = 0
     """Seed of the weights, the games and the exploration."""
     network: NetworkName = "small"
     """Size and kind of a new network; a parent brings its own."""
-    envs: PositiveInt = 8
+    envs: UpToTenThousand = 8
     """Games played side by side."""
-    levels: PositiveInt = 200
+    levels: UpToABillion = 200
     """Procgen: how many levels to train on."""
     start_level: Annotated[int, Field(ge=0, lt=2**30)] = 0
     """Procgen: the first of those levels."""
-    max_steps: PositiveInt | None = None
+    max_steps: UpToABillion | None = None
     """Step limit of episodes in training and its evaluations (default: the game's own limit, or 10000)."""
-    batch_size: PositiveInt = 64
+    batch_size: UpToAMillion = 64
     """Samples in one update."""
     lr: PositiveFloat = 4e-4
     """Adam's learning rate at the start."""
@@ -61,11 +60,11 @@ class Settings(Record):
     """Discount."""
     shaping: NonNegativeFloat = 0
     """PushBlock: weight of the potential-based shaping added to the rewards that are learnt from."""
-    eval_every: NonNegativeInt = 0
+    eval_every: Annotated[int, Field(ge=0, le=10**12)] = 0
     """Steps between greedy evaluations that choose the `best` weights; 0 for none."""
-    eval_episodes: PositiveInt = 30
+    eval_episodes: UpToTenThousand = 30
     """Episodes in each of those evaluations."""
-    eval_steps: PositiveInt | None = None
+    eval_steps: UpToABillion | None = None
     """In place of eval_episodes: count the episodes that, one after another, end within this many steps."""
     eval_explore: Share = 0
     """Chance of a random action in those evaluations."""
@@ -94,7 +93,7 @@ class Settings(Record):
     """Share of each batch that the robust loss is taken on."""
     inner_attack: Literal["ri-fgsm", "pgd"] = "ri-fgsm"
     """How adversarial training finds its examples."""
-    inner_steps: PositiveInt = 10
+    inner_steps: UpToTenThousand = 10
     """Steps of the inner PGD; each moves 2 eps / steps."""
     inner_start: Literal["random", "clean"] = "random"
     """Where the inner attack starts."""
@@ -107,6 +106,8 @@ class Settings(Record):
 
     anchor: NonNegativeFloat = 0
     """Weight of the distance to the frozen parent, which also gives the robust loss its action; 0 for no anchor."""
+    gap_scale: Annotated[float, Field(ge=1, le=100)] = 1
+    """Factor on the parent's gaps between scores, for one whose gaps are smaller than the noise of training."""
     pace: bool = False
     """Raise eps only as fast as the network can bear, in place of the ramp."""
     max_regret: Annotated[float, Field(gt=0, lt=1)] = 0.35
@@ -133,6 +134,10 @@ class Settings(Record):
         if not adds_to_standard_loss(self.robust) and (self.anchor or self.pace or self.guard):
             raise ValueError("The anchor, the pacing and the guard need a robust loss other than distill.")
         return self
+
+    def stored_steps(self) -> dict[str, int]:
+        """How many steps the run holds at once, by the flags that set that."""
+        return {}
 
     def first_update(self) -> int:
         """The step at which learning starts."""

@@ -1,0 +1,57 @@
+"""How a game's own values are turned into what a policy, or an attacker, works on. Imports no torch."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+
+from robustbench_rl.schema import Record
+
+Values = NDArray[np.float64]
+
+
+class Encoding(NamedTuple):
+    """clip((raw - shift) / scale, low, high). `shift` and `scale` are one number, or one for each entry of a vector."""
+
+    shift: tuple[float, ...] = (0.0,)
+    scale: tuple[float, ...] = (1.0,)
+    low: float = -np.inf
+    high: float = np.inf
+
+    @classmethod
+    def to_unit(cls, low: tuple[float, ...], high: tuple[float, ...]) -> "Encoding":
+        return cls(low, tuple(np.subtract(high, low).tolist()), 0, 1)
+
+    def unclipped(self) -> "Encoding":
+        return Encoding(self.shift, self.scale)
+
+    def encode(self, raw: NDArray[Any]) -> Values:
+        return np.clip((raw - np.asarray(self.shift)) / np.asarray(self.scale), self.low, self.high)
+
+
+class Normaliser(Record):
+    """Running statistics that an agent was trained behind."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[PositiveFloat, ...]
+    clip: NonNegativeFloat
+
+    @model_validator(mode="after")
+    def _alike(self) -> Self:
+        if len(self.mean) != len(self.deviation):
+            raise ValueError("a normaliser needs as many deviations as means.")
+        return self
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.mean, self.deviation, -self.clip, self.clip)
+
+
+class RawForm(NamedTuple):
+    """What the game itself gives."""
+
+    shape: tuple[int, ...]
+    channels_last: bool = False
+    low: tuple[float, ...] = (0.0,)  # may be infinite
+    high: tuple[float, ...] = (255.0,)

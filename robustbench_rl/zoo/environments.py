@@ -1,0 +1,128 @@
+"""The game that a model plays: from the options, or its own in the variant that they ask for."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from robustbench_rl.envs.base import EnvSpec, Preprocessing
+from robustbench_rl.envs.encoding import Normaliser
+from robustbench_rl.envs.names import canonical, family, game
+from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.errors import UsageError
+from robustbench_rl.zoo.options import LoadOptions
+
+log = logging.getLogger(__name__)
+
+FULL_ACTION_SET = 18
+
+
+def env_id_of(options: LoadOptions) -> str | None:
+    if callable(options.env):
+        from robustbench_rl.envs.gym_sources import name_of
+
+        return name_of(options.env)
+    return canonical(options.env) if options.env else None
+
+
+def with_source(spec: EnvSpec, options: LoadOptions) -> EnvSpec:
+    """A Gymnasium game is looked at anew, since its code may have changed."""
+    if family(spec.id) != "gymnasium":
+        return spec
+    from robustbench_rl.envs.gym_sources import find_source
+
+    live = options.env if callable(options.env) else None
+    if spec.source and not options.env:
+        live = spec.source.make
+    return spec.model_copy(update={"source": find_source(spec.id, live)})
+
+
+def new_env(
+    options: LoadOptions, atari_default: Preprocessing | None, who: str, normaliser: Normaliser | None = None
+) -> EnvSpec:
+    """The game that the options describe, for a model that has no card."""
+    return next(possible_envs(options, atari_default, who, normaliser))
+
+
+def possible_envs(
+    options: LoadOptions, atari_default: Preprocessing | None, who: str, normaliser: Normaliser | None = None
+) -> Iterator[EnvSpec]:
+    """The usual reading of the options first. Then the other layouts of an image, for a policy that fails on it."""
+    if not (env_id := env_id_of(options)):
+        raise UsageError(f"{who} does not say which game it plays. Name one with --env.")
+    if options.eps_unit == "std" and normaliser is None:
+        raise UsageError(f"--eps-unit std needs the agent's normaliser, and {who} has none. Name it with --normaliser.")
+    asked = EnvSpec(
+        id=env_id,
+        preprocessing=options.preprocessing or (atari_default if family(env_id) == "atari" else None),
+        frames=options.frames,
+        low=options.obs_low,
+        high=options.obs_high,
+        channels=options.channels,
+        inputs="raw" if options.inputs == "raw" or normaliser else None,
+        normaliser=normaliser,
+        eps_unit=None if options.eps_unit == "255" else options.eps_unit,
+    )
+    asked = with_source(asked, options)
+    for channels in [options.channels] if options.channels or not asked.source else _layouts(asked):
+        yield describe(asked.model_copy(update={"channels": channels})).spec
+
+
+def _layouts(spec: EnvSpec) -> list[Any]:
+    """Values for `channels`. None stands for bytes from 0 to 255 with the shorter end as channels, or for a vector."""
+    from robustbench_rl.envs.gym_sources import SeededGame
+
+    assert spec.source
+    with closing(SeededGame(spec.id, spec.source)) as played:
+        space: Any = played.env.observation_space
+    shape = list(space.shape or ())
+    if type(space).__name__ != "Box" or len(shape) not in (2, 3):
+        return [None]
+    usual, other = ("last", "first") if len(shape) == 2 or shape[2] <= shape[0] else ("first", "last")
+    others = [other] * (len(shape) == 3)
+    if space.dtype != np.uint8:
+        return [None, usual, *others]
+    square = "last" if shape[0] == shape[1] else "first" if shape[-1] == shape[1] else usual
+    if others and spec.inputs is None and (square != usual or shape[0] == shape[2]):
+        log.warning(
+            f"{spec.id} shows images of shape {space.shape}, whose channel axis is in doubt. Settle it with --channels."
+        )
+    in_bytes = (space.low == 0).all() and (space.high == 255).all()
+    return [None if in_bytes else usual, *others]
+
+
+def with_actions(spec: EnvSpec, actions: int, name: str) -> EnvSpec:
+    """An Atari game with every joystick action, or with all that it uses, if the model has that many."""
+    if family(spec.id) != "atari" or actions == describe(spec).actions:
+        return spec
+    with closing(make_env(spec)) as env:
+        if actions not in (FULL_ACTION_SET, len(env.action_names)):
+            return spec
+    log.warning(
+        f"{name} has {actions} actions, so {spec.id} is played with that many. Check that it is the right game."
+    )
+    return describe(spec.model_copy(update={"actions": actions})).spec
+
+
+def adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
+    """The model's own game, in the variant that the user asks for: with sticky actions, say, or another unit of eps."""
+    env_id = env_id_of(options) or own.id
+    variant = with_source(own.model_copy(update={"id": canonical(env_id) if not options.env else env_id}), options)
+    # A factory may wrap the model's game, and its name does not tell.
+    if game(env_id) != game(own.id) and not (variant.is_factory and family(own.id) == "gymnasium"):
+        raise UsageError(f"{name} was trained on {own.id}, not on {env_id}. Leave out --env, or pass that game.")
+    spec = describe(variant).spec
+    if options.preprocessing or options.frames or options.obs_low or options.obs_high or options.channels:
+        same = options.model_copy(update={"env": options.env or env_id, "inputs": own.inputs, "eps_unit": own.eps_unit})
+        asked = new_env(same, own.preprocessing, name, own.normaliser)
+        if asked.plain() | {"actions": None} != spec.plain() | {"actions": None}:
+            raise UsageError(f"{name} has its own preprocessing. Leave out the options that set it.")
+    if options.inputs not in (None, own.inputs or "unit"):
+        raise UsageError(f"{name} brings its own range of inputs. Leave out --inputs.")
+    if options.eps_unit is None:
+        return spec
+    if options.eps_unit == "std" and spec.normaliser is None:
+        raise UsageError(f"--eps-unit std needs the agent's normaliser, and {name} has none.")
+    return describe(spec.model_copy(update={"eps_unit": None if options.eps_unit == "255" else options.eps_unit})).spec
