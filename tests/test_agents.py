@@ -13,10 +13,12 @@ NEW_KINDS = ["catch-iqn", "catch-rnd-ppo", "catch-muzero", "catch-world-model"]
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_each_catch_agent_wins_clean_and_hides_no_gradients(agent):
-    table = rb.evaluate(f"catch-{agent}", eps=128, episodes=40, workers=1)
-    clean, attacked = table["mean"].iloc[:2]
-    assert clean >= 0.9
-    assert attacked <= 0
+    """A large eps alone would fell it, so at a small one PGD must also flip far more actions than noise does."""
+    table = rb.evaluate(f"catch-{agent}", attack=["pgd:steps=10", "random"], eps=[12, 128], episodes=40, workers=1)
+    table = table.set_index(["attack", "eps"])
+    assert table["mean"]["none", 0] >= 0.9
+    assert table["mean"]["pgd:steps=10", 128] <= 0
+    assert table["flip_rate"]["pgd:steps=10", 12] > 2 * table["flip_rate"]["random", 12] > 0
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,7 @@ def test_rows_depend_on_neither_the_batch_nor_the_cache(name, options):
     for episodes in (1, 12):
         apart = rb.evaluate(name, episodes=episodes, cache=False, out="folder", **settings)
     pd.testing.assert_frame_equal(together, apart)
+    assert together["flips"].sum() > 0
 
 
 def test_bounds_that_do_not_apply_are_marked_and_the_rest_goes_on(cli):
@@ -53,8 +56,10 @@ def test_robust_training_is_refused_where_there_is_none(cli, line):
     "flags", ["catch-iqn --robust radial", "catch-iqn --robust distill", "catch-rnd-ppo --robust at"]
 )
 def test_iqn_and_rnd_ppo_take_the_robust_losses(cli, flags):
-    cli(f"train --from {flags} --eps 1 --steps 64 --out run")
-    assert rb.load_model("run").sha256 != rb.load_model(flags.split()[0]).sha256
+    """Any training changes the weights, so what must show is eps."""
+    for eps in (1, 9):
+        cli(f"train --from {flags} --eps-start {eps} --eps {eps} --steps 64 --no-guard --out {eps}")
+    assert rb.load_model("1").sha256 != rb.load_model("9").sha256
 
 
 SHRUNK = {

@@ -11,7 +11,7 @@ import robustbench_rl as rb
 from robustbench_rl.curriculum.loop import Phase
 from robustbench_rl.curriculum.request import make_plan
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.training import dqn, ppo
+from robustbench_rl.training.algorithms import dqn, ppo
 from robustbench_rl.training.hardening.terms import Hardening
 from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.run import TrainingRun, settings_for

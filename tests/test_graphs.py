@@ -1,5 +1,10 @@
 """CUDA graphs change no result: with stand-ins on the CPU, and with the mark `cuda`, for real."""
 
+from robustbench_rl.networks.network import Network
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from robustbench_rl.accel import packed
+from robustbench_rl.networks import space_to_depth
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
@@ -19,10 +24,39 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SHORT = "pgd:steps=3", "ri-fgsm-multi:restarts=6", "apgd-t:steps=5", "square:steps=12", "lookahead:steps=3:horizon=6"
 
 
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+
 def capture_on_cpu(function, inputs, generator):
-    """As a graph does, this reads and writes only the tensors that it was captured with."""
-    output = torch.zeros_like(function(*inputs))
-    return lambda: output.copy_(function(*inputs)), output
+    """As a graph does, this repeats the same operators on the same memory, and runs none of the Python again."""
+    with Recording() as recording:
+        output = function(*inputs)
+
+    @torch.no_grad()
+    def replay():
+        for operator, args, kwargs, result in recording.calls:
+            if not operator.is_view:
+                again = operator(*args, **kwargs)
+                for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
+                    if isinstance(old, torch.Tensor) and old is not new:
+                        old.data.copy_(new)
+
+    return replay, output
+
+
+@pytest.fixture(autouse=True)
+def _operators_as_on_a_gpu(monkeypatch):
+    """On a CPU, NumPy and oneDNN do some of the work."""
+    monkeypatch.setattr(space_to_depth, "_reorder", lambda blocks, order: blocks.permute(*order, -1).contiguous())
+    monkeypatch.setattr(packed, "available", lambda: False)
 
 
 @pytest.fixture
@@ -102,12 +136,15 @@ def test_nan_met_inside_a_graph_stops_the_run(monkeypatch):
     monkeypatch.setattr(graphs, "capture", capture_on_cpu)
     model = rb.load_model("catch-dqn")
 
-    def break_on_patches(module, inputs, scores):
-        """Square then keeps none of them, so the agent itself never meets the fault."""
-        edges = inputs[0].diff(dim=2).abs().flatten(1)
-        return scores.masked_fill(((edges > 0) & (edges < 0.1)).any(1, keepdim=True), torch.nan)
+    forward = Network.forward
 
-    model.policy.module.register_forward_hook(break_on_patches)
+    def break_on_patches(network, obs):
+        """Square then keeps none of them, so the agent itself never meets the fault."""
+        edges = obs.diff(dim=2).abs().flatten(1)
+        patched = ((edges > 0) & (edges < 0.1)).any(1, keepdim=True) & (edges.median(1, keepdim=True).values == 0)
+        return forward(network, obs).masked_fill(patched, torch.nan)
+
+    monkeypatch.setattr(Network, "forward", break_on_patches)
     with pytest.raises(rb.UsageError, match="attacked scores"):
         rb.evaluate(model, attack="square", episodes=2, device="cpu", workers=1)
 

@@ -38,7 +38,9 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
     },
     # One head gives both a state's value and the small gaps between its actions, which the noise of training drowns.
-    "iqn": {"atari": {"gap_scale": 4.0, "anchor": 1.5, "kappa": 0.7, "lr": 3e-4, "lr_hold": 0.5}},
+    "iqn": {
+        "atari": {"gap_scale": 4.0, "kappa": 0.6, "steps": 100_000, "lr": 4e-4, "lr_hold": 0.3, "guard_checks": 3},
+    },
 }
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
 
