@@ -39,7 +39,8 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     },
     # One head gives both a state's value and the small gaps between its actions, which the noise of training drowns.
     "iqn": {
-        "atari": {"gap_scale": 4.0, "kappa": 0.6, "steps": 100_000, "lr": 4e-4, "lr_hold": 0.3, "guard_checks": 3},
+        "atari": {"gap_scale": 4.0, "anchor": 5.0, "kappa": 0.6, "steps": 70_000, "lr": 4e-4, "lr_hold": 0.4}
+        | {"guard_checks": 3},
     },
 }
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
