@@ -10,9 +10,11 @@ import pandas as pd
 
 from robustbench_rl.agents.options import ActOptions
 from robustbench_rl.attacks.options import AttackOptions
-from robustbench_rl.attacks.registry import AnyAttack, resolve_attacks
+from robustbench_rl.attacks.registry import AnyAttack, NamedAttack, resolve_attacks
 from robustbench_rl.devices import choose_device
+from robustbench_rl.eps import DEFAULT_GRID
 from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.evaluation.adversaries import opened
 from robustbench_rl.evaluation.episodes import EpisodeResult
 from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import EvaluationPlan, plan_attacks, plan_certificates
@@ -61,7 +63,7 @@ def evaluate(
     _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions, ActOptions)
     chosen, grid = _pick(EvalSettings, settings), None if eps is None else _many(eps)
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
-    attacks = resolve_attacks(_many(attack), _pick(AttackOptions, settings))
+    attacks = _attacks(attack, settings)
     models = _models(model, settings)
     return _run(plan_attacks(models, attacks, grid, chosen, device), out, per_episode, progress)
 
@@ -89,22 +91,24 @@ def certify(
 
 
 @each_file_run_once()
-def watch(model: Source, *, attack: str, eps: float | str, out: Path, **settings: Any) -> EpisodeResult:
+def watch(model: Source, *, attack: str, out: Path, eps: float | str | None = None, **settings: Any) -> EpisodeResult:
     """For the command of that name. Not exported."""
     from robustbench_rl.evaluation.watch import write_gif
 
-    chosen, attacks, grid = (
-        _pick(WatchSettings, settings),
-        resolve_attacks([attack]),
-        None if eps is None else _many(eps),
-    )
-    models = _models(model, settings)
+    chosen, attacks, models = _pick(WatchSettings, settings), _attacks(attack, settings), _models(model, settings)
     jobs = []
     if len(attacks) == len(models) == 1:
+        own = models[0].eps or (() if models[0].env.eps_unit else DEFAULT_GRID)
+        grid = own[:1] or None if eps is None else _many(eps)
         jobs = list(plan_attacks(models, attacks, grid, chosen, choose_device(chosen.device)).cells.values())
     if len(jobs) != 2:  # the first is the clean one
         raise UsageError("watch shows one model under one attack, such as pgd or lookahead, at one eps above 0.")
     return write_gif(jobs[1], out)
+
+
+def _attacks(requests: str | AnyAttack | Iterable[str | AnyAttack], settings: Mapping[str, Any]) -> list[NamedAttack]:
+    checkpoints = _pick(LoadOptions, settings).checkpoints
+    return resolve_attacks([opened(each, checkpoints) for each in _many(requests)], _pick(AttackOptions, settings))
 
 
 def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, Any]) -> list[Model]:

@@ -119,7 +119,9 @@ def learner_of(name, kind, **chosen):
 
 def q_sample():
     obs, next_obs = torch.rand(2, 32, 1, 24, 24)
-    return dqn.Sample(obs, torch.randint(3, (32,)), torch.rand(32), torch.full((32,), 0.5), next_obs, torch.zeros(32, 0))
+    return dqn.Sample(
+        obs, torch.randint(3, (32,)), torch.rand(32), torch.full((32,), 0.5), next_obs, torch.zeros(32, 0)
+    )
 
 
 @pytest.mark.parametrize("double", [True, False])
@@ -147,7 +149,9 @@ def test_kappa_weighs_the_standard_loss_and_the_rest_the_robust_one():
 
 
 def test_ppo_lowers_the_value_error_and_raises_the_surrogate_and_the_entropy():
-    learner = learner_of("catch-ppo", ppo.PPO, rollout_steps=8, value_weight=0.7, entropy_weight=0.3, standardise="rollout")
+    learner = learner_of(
+        "catch-ppo", ppo.PPO, rollout_steps=8, value_weight=0.7, entropy_weight=0.3, standardise="rollout"
+    )
     with torch.no_grad():
         rollout = learner._collect()
         logits, value = learner.network.logits_and_value(learner.tensor(rollout.obs[:9]))

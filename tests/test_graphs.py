@@ -1,23 +1,23 @@
 """CUDA graphs change no result: with stand-ins on the CPU, and with the mark `cuda`, for real."""
 
-from robustbench_rl.networks.network import Network
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from robustbench_rl.accel import packed
-from robustbench_rl.networks import space_to_depth
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
 from support import frames_of, perturb, runner_for
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import robustbench_rl as rb
 from robustbench_rl.accel import cuda_graphs as graphs
+from robustbench_rl.accel import packed
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.attacks.square import Square
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.networks import space_to_depth
+from robustbench_rl.networks.network import Network
 from robustbench_rl.threat_model import ThreatModel
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

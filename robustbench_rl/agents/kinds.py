@@ -7,11 +7,13 @@ from robustbench_rl.agents.iqn import iqn_policy
 from robustbench_rl.agents.muzero import muzero_policy
 from robustbench_rl.agents.options import ActOptions
 from robustbench_rl.agents.policy import ModulePolicy, Policy
+from robustbench_rl.agents.recurrent import RecurrentPolicy
 from robustbench_rl.agents.world_model import WorldModelPolicy
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.muzero import MuZeroNetwork
 from robustbench_rl.networks.network import CardNetwork, Network
 from robustbench_rl.networks.own import OwnNetwork
+from robustbench_rl.networks.recurrent import RecurrentNetwork
 from robustbench_rl.networks.world_model import WorldModelNetwork
 
 
@@ -22,10 +24,13 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    **dict.fromkeys(("dueling", "plain", "actor-critic"), Kind(Network, lambda network, _: ModulePolicy(network))),
+    **dict.fromkeys(
+        ("dueling", "plain", "actor-critic", "gaussian"), Kind(Network, lambda network, _: ModulePolicy(network))
+    ),
     "quantile": Kind(Network, iqn_policy, ("quantiles",)),
     "muzero": Kind(MuZeroNetwork, muzero_policy, ("search", "simulations")),
     "world-model": Kind(WorldModelNetwork, lambda network, _: WorldModelPolicy(network)),
+    "gaussian-lstm": Kind(RecurrentNetwork, lambda network, _: RecurrentPolicy(network)),
 }
 
 

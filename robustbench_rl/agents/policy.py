@@ -17,6 +17,8 @@ State = Tensor | None  # [B, ...] for a policy with memory
 class Policy(nn.Module):
     """An agent. Subclasses define `scores`, and `act` too if they do not simply take the best score.
 
+    With box actions the scores are the mean action, which is clipped to the game's bounds and taken.
+
     Observations are float32 in [0, 1], of shape [B, ...]. Rows must not affect each other.
     """
 
@@ -24,11 +26,11 @@ class Policy(nn.Module):
     """If `act` draws at random: whether `scores` are the mean over its draws. If not, results are flagged."""
 
     def scores(self, obs: Tensor, state: State) -> Tensor:
-        """Differentiable [B, A]: Q-values or logits. Attacks work on these."""
+        """Differentiable [B, A]: Q-values, logits or a box action. Attacks work on these."""
         raise NotImplementedError(f"{type(self).__name__} must define scores(obs, state)")
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
-        """The actions [B] really taken, and the next state. All randomness must come from `rng`."""
+        """The actions really taken, [B] or for a box [B, A], and the next state. All randomness must come from `rng`."""
         action = self.scores(obs, state).argmax(1)
         return action, self.next_state(obs, state, action)
 

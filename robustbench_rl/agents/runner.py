@@ -63,7 +63,7 @@ class Runner:
             scores = self.calls.scores(obs, state)
             if state is None:
                 return scores
-            _, after = self.calls.act(obs, state, Draws.keyed([(0,)] * len(obs), self.device))
+            _, after = self.act_unchecked(obs, state, Draws.keyed([(0,)] * len(obs), self.device), scores)
             assert after is not None
             return torch.cat([scores, after.reshape(len(obs), -1)], 1)
 
@@ -119,7 +119,8 @@ class Runner:
         for span, size in self._act_sizes.cover(len(obs)):
             batch, rows = padded(obs, span, size), range(span.start, span.stop)
             assert batch is not None
-            action, after = self.calls.act(batch, padded(state, span, size), rng.rows(rows)._padded(size))
+            draws = rng.rows(rows)._padded(size)
+            action, after = self.act_unchecked(batch, padded(state, span, size), draws, padded(scores, span, size))
             actions.append(self.action_space.checked(action, size, self.name)[: len(rows)])
             if after is not None:
                 states.append(after[: len(rows)])
@@ -127,6 +128,14 @@ class Runner:
         if state is not None:
             self.refuse_nan(state.isnan().any(), "state")
         return scores, action, state
+
+    def act_unchecked(self, obs: Tensor, state: State, rng: Draws, scores: Tensor | None) -> tuple[Tensor, State]:
+        """On the batch as it is, whose `scores` are known."""
+        if not acts_greedily(self.policy):
+            return self.calls.act(obs, state, rng)
+        assert scores is not None
+        action = self.action_space.greedy(scores)
+        return action, self.calls.next_state(obs, state, action)
 
     def refuse_nan(self, found: Tensor, where: str) -> None:
         if found:

@@ -23,6 +23,10 @@ class UserCalls:
             action, after = self._policy.act(obs.clone(), _copy(state), rng)
         return _with_batch_axis(_copy(action), len(obs), axes=1), _copy(after)
 
+    def next_state(self, obs: Tensor, state: State, action: Tensor) -> State:
+        with user_code(self._what):
+            return _copy(self._policy.next_state(obs.clone(), _copy(state), action.clone()))
+
 
 def _copy(value: Any) -> Any:
     """The policy may also keep what it returns, and change it later."""

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks import losses
 from robustbench_rl.attacks.base import per_row
+from robustbench_rl.attacks.limits import unless_discrete
 from robustbench_rl.attacks.losses import Loss
 from robustbench_rl.attacks.restarts import RestartedAttack
 from robustbench_rl.attacks.victim import Victim, flips
+from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.threat_model import Ball
 
 ALPHA = 0.75  # share of each move that follows the gradient; the rest repeats the move before
@@ -131,6 +134,9 @@ class APGD(RestartedAttack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.cost *= MAX_TARGETS**0.5 if self.goal is to_target else 1
+
+    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
+        return unless_discrete(env, "needs a score for each action", "mad or critic")
 
     def start_count(self, victim: Victim) -> int:
         return self.restarts * (_target_count(victim) if self.goal is to_target else 1)

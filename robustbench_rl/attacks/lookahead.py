@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
+from robustbench_rl.attacks.limits import Limited, unless_discrete
 from robustbench_rl.attacks.steering import Steer
+from robustbench_rl.envs.registry import EnvInfo
 
 # Where going back means replaying the game, a stretch lasts at least this share of it, so that the cost stays linear.
 _LEAST_SHARE = 1 / 16
 
 
 @dataclass
-class Lookahead(EpisodeAttack):
+class Lookahead(EpisodeAttack, Limited):
     steps: int = 8
     horizon: int = 16
     deterministic = True
@@ -20,6 +23,9 @@ class Lookahead(EpisodeAttack):
 
     def __post_init__(self) -> None:
         self.cost = 5.0 * self.steps + 30  # several strategies, each stepping the game
+
+    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
+        return unless_discrete(env, "needs a list of actions to try", "director")
 
     def strategies(self, effects: Sequence[int]) -> list[Attack | None]:
         """In order of preference, for when their consequences are alike. None leaves the agent alone."""

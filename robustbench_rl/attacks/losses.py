@@ -1,4 +1,4 @@
-"""What attacks raise. Each takes scores [B, A] to [B], and ignores a constant added to a row."""
+"""What attacks raise. Each gives [B]. Those for discrete actions ignore a constant added to a row of scores."""
 
 from collections.abc import Callable
 
@@ -68,3 +68,12 @@ def expected_regret(scores: Tensor, clean: Tensor) -> Tensor:
 def _scale(gap: Tensor) -> Tensor:
     """1 where the gap is nothing, or infinite because actions are ruled out."""
     return gap.where(gap.isfinite() & (gap > _TINY), 1)
+
+
+def squared_distance(action: Tensor, reference: Tensor) -> Tensor:
+    return (action - reference).square().sum(1)
+
+
+def divergence(scores: Tensor, clean: Tensor) -> Tensor:
+    """KL(softmax(clean) || softmax(scores)), less a constant."""
+    return -(clean.softmax(1) * scores.log_softmax(1).nan_to_num(neginf=0)).sum(1)

@@ -6,20 +6,22 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.schema import Record, UpToAMillion, bundled_files, read_toml
+from robustbench_rl.schema import Record, UpToABillion, UpToAMillion, bundled_files, read_toml
 
-SUITE_FORMAT = 1
+SUITE_FORMAT = 2  # 2 has box_attacks
 
 
 class AttackOptions(Record):
     steps: UpToAMillion | None = None
     """Gradient steps from each start; for square, queries."""
     step_size: PositiveFloat | None = None
-    """A share of eps for fgsm and pgd; on the [0, 1] scale for the ri-fgsm attacks."""
+    """A share of eps for fgsm, pgd, mad and critic; on the [0, 1] scale for the ri-fgsm attacks."""
     restarts: UpToAMillion | None = None
     """Starts to try for each observation."""
     horizon: UpToAMillion | None = None
     """Game steps for which lookahead holds to one way of steering."""
+    train_steps: UpToABillion | None = None
+    """Game steps in which director learns, for each agent and eps."""
 
 
 class Entry(AttackOptions):
@@ -37,10 +39,15 @@ def split_options(text: Any) -> Any:
     return {key.strip().lower().replace("-", "_"): value for key, value in settings} | {"name": name}
 
 
+Entries = Annotated[list[Annotated[Entry, BeforeValidator(split_options)]], Field(min_length=1)]
+
+
 class Suite(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     description: str = ""
-    attacks: Annotated[list[Annotated[Entry, BeforeValidator(split_options)]], Field(min_length=1)]
+    attacks: Entries
+    box_attacks: Entries | None = None
+    """These take their place against agents with box actions."""
 
 
 def read_suite(path: Path) -> Suite:

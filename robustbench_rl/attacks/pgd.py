@@ -7,9 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robustbench_rl.attacks.losses import log_odds_against
 from robustbench_rl.attacks.restarts import RestartedAttack
-from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.attacks.victim import Victim, away_from_clean_action
 from robustbench_rl.threat_model import Ball
 
 RI_FGSM_STEP = 0.375  # on the scale of observations
@@ -27,7 +26,7 @@ def pgd(
 
 @dataclass(kw_only=True)
 class PGD(RestartedAttack):
-    """Raises the cross-entropy of the clean action."""
+    """Raises the cross-entropy of the clean action, or the distance from it in a box."""
 
     step_size: float
     relative: bool = True  # whether step_size is a share of eps, or on the scale of observations
@@ -37,6 +36,6 @@ class PGD(RestartedAttack):
         return ball.sample_in_place(uniform)
 
     def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
-        loss = partial(log_odds_against, action=victim.action)
+        loss = away_from_clean_action(victim)
         step_size = self.step_size * ball.radius if self.relative else torch.full_like(ball.radius, self.step_size)
         return pgd(partial(victim.gradient, loss=loss), ball, start, step_size, self.steps)

@@ -10,14 +10,18 @@ from robustbench_rl import factories
 from robustbench_rl.attacks import apgd
 from robustbench_rl.attacks.apgd import APGD
 from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.critic import CriticAttack
+from robustbench_rl.attacks.director import Director
 from robustbench_rl.attacks.episode import EpisodeAttack
 from robustbench_rl.attacks.lookahead import Lookahead
+from robustbench_rl.attacks.mad import MAD
 from robustbench_rl.attacks.noise import UniformNoise
 from robustbench_rl.attacks.options import AttackOptions, Entry, bundled_suites, read_suite, split_options
 from robustbench_rl.attacks.pgd import PGD, RI_FGSM_STEP
 from robustbench_rl.attacks.restarts import lowest_scored_action
 from robustbench_rl.attacks.square import Square
 from robustbench_rl.attacks.steering import Steer
+from robustbench_rl.envs.action_space import ActionSpace, Box, Discrete
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.fingerprints import Fingerprint, fingerprint
 from robustbench_rl.user_code import is_reference
@@ -41,6 +45,9 @@ ATTACKS: dict[str, Any] = {
     "square": Square(),
     "effect": Steer(),
     "lookahead": Lookahead(),
+    "mad": MAD(),
+    "critic": CriticAttack(),
+    "director": Director(),
 }
 
 
@@ -49,20 +56,29 @@ class NamedAttack(NamedTuple):
     attack: AnyAttack
     definition: dict[str, Any]  # changes whenever the same label would mean another attack
     fingerprint: Fingerprint | None = None  # of a user's attack
+    only_for: type[ActionSpace] | None = None  # where a suite has another list for other actions
+
+    def is_for(self, actions: ActionSpace) -> bool:
+        return self.only_for is None or isinstance(actions, self.only_for)
 
 
-def resolve_attacks(requests: Iterable[str | AnyAttack], options: AttackOptions | None = None) -> list[NamedAttack]:
+def resolve_attacks(
+    requests: Iterable[str | AnyAttack | NamedAttack], options: AttackOptions | None = None
+) -> list[NamedAttack]:
     """Expand names, suites, suite files and factories. `options` go to each attack that has them."""
     overrides = options.plain() if options else {}
     found: list[NamedAttack] = []
     unused = set(overrides)
     for request in requests:
-        for item in _expand(request):
+        for item, only_for in _expand(request):
             named = item if isinstance(item, NamedAttack) else _built_in(item, overrides)
             if isinstance(item, Entry):
                 unused -= named.definition.keys()
-            if not any(_alike(named, other) for other in found):
-                found.append(named)
+            twin = next((at for at, other in enumerate(found) if _alike(named, other)), None)
+            if twin is None:
+                found.append(named._replace(only_for=only_for))
+            elif found[twin].only_for is not only_for:
+                found[twin] = found[twin]._replace(only_for=None)
     if unused:
         raise UsageError(f"None of these attacks has the setting {min(unused)}. Leave it out.")
     return [_told_apart(named, [other for other in found if other.label == named.label]) for named in found]
@@ -100,22 +116,24 @@ def step_attack(request: str) -> Attack:
     return attack
 
 
-def _expand(request: str | AnyAttack) -> Iterator[Entry | NamedAttack]:
-    if isinstance(request, AnyAttack):
-        yield _own(request, type(request).__name__, {})
-    elif request.lower().endswith(".toml"):
-        yield from read_suite(Path(request)).attacks
-    elif suite := bundled_suites().get(request.lower()):
-        yield from read_suite(suite).attacks
+def _expand(request: str | AnyAttack | NamedAttack) -> Iterator[tuple[Entry | NamedAttack, type[ActionSpace] | None]]:
+    if isinstance(request, NamedAttack):
+        yield request, None
+    elif isinstance(request, AnyAttack):
+        yield _own(request, type(request).__name__, {}), None
+    elif path := Path(request) if request.lower().endswith(".toml") else bundled_suites().get(request.lower()):
+        suite = read_suite(path)
+        yield from ((entry, Discrete if suite.box_attacks else None) for entry in suite.attacks)
+        yield from ((entry, Box) for entry in suite.box_attacks or ())
     elif is_reference(request) and _normal(request.split(":")[0]) not in ATTACKS:
         made = factories.call_factory(request)
         if not isinstance(made.value, AnyAttack):
             raise UsageError(
                 f"{request} gave a {type(made.value).__name__}. It must be a robustbench_rl.Attack or EpisodeAttack."
             )
-        yield _own(made.value, made.name, {"source": made.source_hash})
+        yield _own(made.value, made.name, {"source": made.source_hash}), None
     elif request.lower() != "none":
-        yield Entry.parse(split_options(request), f"Attack {request}")
+        yield Entry.parse(split_options(request), f"Attack {request}"), None
 
 
 def _normal(name: str) -> str:

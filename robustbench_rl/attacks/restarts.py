@@ -9,8 +9,11 @@ from torch import Tensor
 
 from robustbench_rl.accel.early_exit import take_rows
 from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.base import BuiltInAttack
-from robustbench_rl.attacks.victim import Victim, run_search
+from robustbench_rl.attacks.limits import Limited, unless_discrete
+from robustbench_rl.attacks.victim import Victim, away_from_clean_action, has_box_actions, run_search
+from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.threat_model import Ball
 
 _CANDIDATES_AT_ONCE = {"cpu": 32, "cuda": 1024}
@@ -28,8 +31,8 @@ def lowest_scored_action(victim: Victim) -> Tensor:
 
 
 @dataclass(kw_only=True)
-class RestartedAttack(BuiltInAttack):
-    """Of all its starts, the earliest counts that leads to the action of highest merit."""
+class RestartedAttack(BuiltInAttack, Limited):
+    """Of all its starts, the earliest counts that leads to the action of highest merit: in a box, the farthest."""
 
     steps: int
     restarts: int = 1
@@ -50,11 +53,14 @@ class RestartedAttack(BuiltInAttack):
     def start_count(self, victim: Victim) -> int:
         return self.restarts
 
+    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
+        ranks = self.merit is not any_other_action
+        return unless_discrete(env, "needs a score for each action", "critic or mad") if ranks else None
+
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         if (count := self.start_count(victim)) == 1:
             return self._search_from(range(1), victim, ball, rng)
-        merit, budget = self.merit(victim), _CANDIDATES_AT_ONCE[ball.centre.device.type]
-        ceiling = merit.masked_fill(~victim.possible, -torch.inf).amax(1)
+        ceiling, budget = self._highest_merit(victim), _CANDIDATES_AT_ONCE[ball.centre.device.type]
         best, best_merit = ball.centre.clone(), torch.full_like(ceiling, -torch.inf)
         for starts in _chunks(count, min(budget, _STARTS_AT_ONCE)):
             unfinished = (best_merit < ceiling).nonzero().squeeze(1)
@@ -64,12 +70,21 @@ class RestartedAttack(BuiltInAttack):
                 repeated = rows.repeat_interleave(len(starts))
                 victims = victim.rows(repeated)
                 tried = self._search_from(starts, victims, take_rows(ball, repeated), rng.rows(rows.tolist()))
-                actions = victims.scores(tried).argmax(1).view(len(rows), -1)
-                reached, winner = merit[rows].gather(1, actions).max(1)
+                reached, winner = self._merit_of(victims, victims.scores(tried)).view(len(rows), -1).max(1)
                 better = reached > best_merit[rows]
                 best[rows[better]] = tried.unflatten(0, (len(rows), -1))[better, winner[better]]
                 best_merit[rows[better]] = reached[better]
         return best
+
+    def _merit_of(self, victim: Victim, scores: Tensor) -> Tensor:
+        if has_box_actions(victim):
+            return away_from_clean_action(victim)(scores)
+        return self.merit(victim).gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
+
+    def _highest_merit(self, victim: Victim) -> Tensor:
+        if has_box_actions(victim):
+            return torch.full_like(victim.clean_scores[:, 0], torch.inf)
+        return self.merit(victim).masked_fill(~victim.possible, -torch.inf).amax(1)
 
     def _search_from(self, starts: range, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         """`victim` and `ball` repeat each of `rng`'s rows, once for each start."""

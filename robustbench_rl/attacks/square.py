@@ -14,7 +14,7 @@ from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import BuiltInAttack, per_row
 from robustbench_rl.attacks.losses import margin
-from robustbench_rl.attacks.victim import Victim, run_search_with_exits
+from robustbench_rl.attacks.victim import Victim, away_from_clean_action, has_box_actions, run_search_with_exits
 from robustbench_rl.threat_model import Ball
 
 Patch = tuple[EllipsisType, slice, slice]
@@ -34,7 +34,10 @@ class _Walk(NamedTuple):
 
 @dataclass
 class Square(BuiltInAttack):
-    """Starts from stripes, and keeps each patch that does not lower the margin. A vector is one row of pixels."""
+    """Starts from stripes, and keeps each patch that does not lower the margin. A vector is one row of pixels.
+
+    With box actions the margin is the distance from the clean action, and no margin is enough.
+    """
 
     steps: int = 100
     deterministic = True
@@ -47,17 +50,19 @@ class Square(BuiltInAttack):
         obs = ball.centre
         image_shape = tuple(obs.shape[1:]) if obs.ndim == 4 else (1, 1, obs[0].numel())
         stripes, patches = _draw(image_shape, self.steps, obs.device)
-        obs_shape = obs.shape[1:]
+        obs_shape, is_box = obs.shape[1:], has_box_actions(victim)
+        enough = math.inf if is_box else 0
 
         def margin_at(victim: Victim, image: Tensor, wanted: Tensor) -> Tensor:
-            return margin(victim.scores(image.view(-1, *obs_shape)), wanted)
+            scores = victim.scores(image.view(-1, *obs_shape))
+            return away_from_clean_action(victim)(scores) if is_box else margin(scores, wanted)
 
         def search(victim: Victim, ball: Ball, wanted: Tensor) -> Tensor:
             low, high = ball.low.reshape(-1, *image_shape), ball.high.reshape(-1, *image_shape)
             exits, start = EarlyExit(victim, low), high.where(stripes, low)
             walk = _Walk(start, margin_at(victim, start, wanted), low, high, wanted)
             for patch, bright in patches:
-                walk = exits.stop(walk.margin > 0, walk.point, walk)
+                walk = exits.stop(walk.margin > enough, walk.point, walk)
                 if exits.all_stopped:
                     break
                 tried = walk.point.clone()
@@ -69,7 +74,7 @@ class Square(BuiltInAttack):
             return exits.finish(walk.point)
 
         effects = victim.effects
-        wanted = effects != effects[victim.action][:, None]
+        wanted = victim.possible if is_box else effects != effects[victim.action][:, None]
         return run_search_with_exits("square", self.steps, search, victim, ball, wanted).view_as(obs)
 
 

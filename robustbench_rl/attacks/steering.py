@@ -12,11 +12,13 @@ from robustbench_rl.accel.cuda_graphs import in_a_graph
 from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
-from robustbench_rl.agents.policy import acts_greedily
+from robustbench_rl.agents.policy import Policy, acts_greedily
 from robustbench_rl.attacks.base import BuiltInAttack, per_row
 from robustbench_rl.attacks.bpda import BPDA
+from robustbench_rl.attacks.limits import Limited, unless_discrete
 from robustbench_rl.attacks.losses import margin
 from robustbench_rl.attacks.victim import Victim, policy_behind, run_search_with_exits
+from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.threat_model import Ball
 
 _FIRST_STEP, _LAST_STEP = 1.5, 0.2  # in eps
@@ -45,7 +47,7 @@ class _Ascent(NamedTuple):
 
 
 @dataclass
-class Steer(BuiltInAttack):
+class Steer(BuiltInAttack, Limited):
     """Sign steps with momentum (Dong et al., 2018) and a shrinking size.
 
     They lead towards the actions with the effect `target`, or without one, away from the clean action's effect.
@@ -57,6 +59,9 @@ class Steer(BuiltInAttack):
 
     def __post_init__(self) -> None:
         self.cost = self.steps
+
+    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
+        return unless_discrete(env, "needs a list of the actions' effects", "mad")
 
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         # Where the best score is the action, reaching the target is all that matters.

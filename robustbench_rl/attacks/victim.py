@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,10 +12,13 @@ from robustbench_rl.accel.cuda_graphs import in_a_graph
 from robustbench_rl.accel.early_exit import LONGEST_GRAPH
 from robustbench_rl.agents.policy import Policy, State
 from robustbench_rl.agents.runner import Runner, nan_if_broken
-from robustbench_rl.attacks.losses import Loss, input_gradient
+from robustbench_rl.attacks.losses import Loss, input_gradient, log_odds_against, squared_distance
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.effects import effects_of
 from robustbench_rl.threat_model import Ball, ThreatModel
+
+_NUDGE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Victim:
 
     @property
     def action(self) -> Tensor:
-        """[B], the best-scored action on the true observations."""
+        """The best-scored action on the true observations: [B], or for box actions [B, A]."""
         return self._runner.action_space.greedy(self.clean_scores)
 
     @property
@@ -90,6 +94,25 @@ def ball_around(victim: Victim, obs: Tensor, radius: Tensor) -> Ball:
 
 def policy_behind(victim: Victim) -> Policy:
     return victim._runner.policy
+
+
+def has_box_actions(victim: Victim) -> bool:
+    return isinstance(victim._runner.action_space, Box)
+
+
+def box_action(victim: Victim, scores: Tensor) -> Tensor:
+    """What these scores lead to. Gradients pass the clipping, so that a search can leave a bound."""
+    return victim._runner.action_space.greedy(scores.detach()) + (scores - scores.detach())
+
+
+def away_from_clean_action(victim: Victim) -> Loss:
+    """Its cross-entropy, or the squared distance from it."""
+    action = victim.action
+    if not has_box_actions(victim):
+        return partial(log_odds_against, action=action)
+    # From just beside it, or the clean observation would have no gradient. A search then starts towards 0.
+    beside = action + _NUDGE * torch.ones_like(action).copysign(action)
+    return lambda scores: squared_distance(box_action(victim, scores), beside)
 
 
 def flips(victim: Victim, scores: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from robustbench_rl.agents.runner import Runner
 from robustbench_rl.bounds.backends import interval_bounds, own_bounds
 from robustbench_rl.bounds.interval import Bounds, Interval
 from robustbench_rl.bounds.lirpa import LirpaBounds
+from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.threat_model import Ball
 
@@ -20,16 +21,24 @@ LIRPA_METHODS = {"lirpa-ibp": "IBP", "crown-ibp": "CROWN-IBP", "crown": "CROWN"}
 ROUNDING_MARGIN = 1e-4
 
 
+def bounds_on(runner: Runner, backend: str | None) -> Bounds:
+    """Without a `backend`, only our own rules are tried."""
+    module = decision_module(runner.policy)
+    if backend in LIRPA_METHODS:
+        return LirpaBounds(module, runner.sample, LIRPA_METHODS[backend])
+    return (interval_bounds if backend else own_bounds)(module, runner.sample)
+
+
 class Certifier:
     """Raises UnsupportedError if the backend cannot bound the runner's policy."""
 
     def __init__(self, runner: Runner, backend: str | None = None) -> None:
-        """Without a `backend`, only our own rules are tried."""
-        module = decision_module(runner.policy)
-        if backend in LIRPA_METHODS:
-            self.bounds: Bounds = LirpaBounds(module, runner.sample, LIRPA_METHODS[backend])
-        else:
-            self.bounds = (interval_bounds if backend else own_bounds)(module, runner.sample)
+        if not isinstance(runner.action_space, Discrete):
+            raise UnsupportedError(
+                "It tries each possible action, and a box has no list of them. certification-rate bounds how far "
+                "the action can move."
+            )
+        self.bounds = bounds_on(runner, backend)
         if not own_network(runner.policy):
             self._check_against(runner)
         self._leads: Callable[..., Tensor] = partial(_least_leads, self.bounds.gaps)

@@ -22,7 +22,7 @@ def add_shared_flags(parser: Parser) -> None:
     parser.add_argument(
         "--model", nargs="+", action="extend", metavar="M",
         help="Zoo names or globs, checkpoints, training folders or file.py:factory; NAME=M renames one. "
-        "Default: every bundled model.",
+        "Default: every bundled model that needs no extra.",
     )  # fmt: skip
     parser.add_argument(
         "--eps", nargs="+", action="extend", metavar="X",
@@ -37,8 +37,8 @@ def configure(parser: Parser) -> None:
     parser.add_argument(
         "--attack", nargs="+", action="extend", metavar="A",
         help="The suites standard and bcl; fgsm, pgd, ri-fgsm, ri-fgsm-multi, ri-fgsm-multi-t, apgd-ce, apgd-margin, "
-        "apgd-t, minbest, minq, effect, lookahead, square, random or none; a suite file; or file.py:factory. "
-        "Default: pgd.",
+        "apgd-t, minbest, minq, mad, critic, effect, lookahead, director, square, random or none; a suite file; "
+        "file.py:factory; or a learned adversary, as hopper-ppo-adversary or FILE.model. Default: pgd.",
     )  # fmt: skip
     add_shared_flags(parser)
     parser.add_record("playing", EvalSettings)

@@ -11,7 +11,7 @@ from robustbench_rl.zoo.options import LoadOptions
 def configure(parser: Parser) -> None:
     parser.add_argument("--model", required=True, metavar="M", help="One model, as for evaluate.")
     parser.add_argument("--attack", default="pgd", metavar="A", help="One attack. Default: pgd.")
-    parser.add_argument("--eps", default="10", metavar="X", help="In units of 1/255. Default: 10.")
+    parser.add_argument("--eps", metavar="X", help="See --eps-unit. Default: the card's own, or 10.")
     parser.add_argument("--out", type=Path, default=Path("watch.gif"), metavar="FILE", help="Default: watch.gif.")
     parser.add_record("loading models", LoadOptions)
     parser.add_record("ways to act", ActOptions)

@@ -5,16 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from robustbench_rl.errors import UsageError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Action = Any  # hashable, and as the game's `step` takes it
+Action = Any  # hashable: a whole number, or a tuple of floats
+
+FLIP_SHARE = 0.05  # of its range, by which an entry of a box action must move to count as a flip
 
 
 class ActionSpace(ABC):
@@ -84,3 +88,54 @@ class Discrete(ActionSpace):
 
     def to_bytes(self, actions: Sequence[Action]) -> bytes:
         return np.array(actions, "<i4").tobytes()
+
+
+@dataclass(frozen=True)
+class Box(ActionSpace):
+    """A policy's scores are the action itself: the mean, if it was trained with noise."""
+
+    low: tuple[float, ...]  # may be infinite
+    high: tuple[float, ...]
+    clips: bool = True  # whether actions are clipped to those bounds on their way to the game
+
+    @property
+    def usual_range(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The bounds. An entry that lacks one is taken to be 2 wide."""
+        low, high = np.array(self.low), np.array(self.high)
+        low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
+        return low, np.where(np.isfinite(high), high, low + 2)
+
+    @cached_property
+    def widths(self) -> tuple[float, ...]:
+        low, high = self.usual_range
+        return tuple((high - low).tolist())
+
+    def greedy(self, scores: Tensor) -> Tensor:
+        return scores.clamp(scores.new_tensor(self.low), scores.new_tensor(self.high)) if self.clips else scores
+
+    def checked(self, action: Tensor, rows: int, policy_name: str) -> Tensor:
+        shape = rows, len(self.low)
+        if action.squeeze().shape != tuple(size for size in shape if size > 1) or not action.is_floating_point():
+            raise UsageError(f"{policy_name}: act() must return {shape[1]} floats for each row.")
+        if not action.isfinite().all():
+            raise UsageError(f"{policy_name}: act() gave NaN or infinity, so no episode in play was scored.")
+        return self.greedy(action.reshape(shape).float())
+
+    def differ(self, first: Tensor, second: Tensor) -> Tensor:
+        return ((first - second).abs() > FLIP_SHARE * first.new_tensor(self.widths)).any(1)
+
+    def regret(self, clean_scores: Tensor, clean_action: Tensor, action: Tensor) -> Tensor:
+        """The output tells only how far the action has moved."""
+        return (action - clean_action).abs().amax(1)
+
+    def for_game(self, action: Tensor) -> list[Action]:
+        return list(map(tuple, action.tolist()))
+
+    def random(self, rng: np.random.Generator) -> Action:
+        return tuple(rng.uniform(*self.usual_range).tolist())
+
+    def constants(self) -> list[Action]:
+        return [tuple(np.clip(0.0, self.low, self.high).tolist())]
+
+    def to_bytes(self, actions: Sequence[Action]) -> bytes:
+        return np.array(actions, "<f4").tobytes()

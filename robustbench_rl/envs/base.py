@@ -65,6 +65,8 @@ class EnvSpec(Record):
     """What then stands between the two."""
     eps_unit: Literal["raw", "std"] | None = None
     """If not 1/255 of the range: the game's own units, or the normaliser's standard deviations."""
+    unclipped_actions: Literal[True] | None = None
+    """Box actions reach the game even beyond its bounds, where its control cost sees them."""
     source: Annotated[InstanceOf[GameSource] | None, Field(exclude=True, repr=False)] = None
 
     @property
@@ -82,7 +84,7 @@ class Step(NamedTuple):
 class Env(ABC):
     """One game. An episode depends on its seed and its actions, and on nothing played before."""
 
-    actions: int
+    actions: int  # how many there are, or how many entries a box action has
     obs_shape: tuple[int, ...]
     max_steps: int = 10_000
     extra_inputs: int = 0  # the last channels of an image that each hold just one number
@@ -125,6 +127,10 @@ class Env(ABC):
     def upright(self, obs: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """The part of an image observation to show to people: three colour channels, or the newest grey one."""
         return obs[:3] if len(obs) - self.extra_inputs == 3 else obs[-1:]
+
+    def outline(self) -> list[tuple[float, float, float, float, float]]:
+        """To draw a game that shows vectors: strokes (x, y, x, y, half the width), with the ground at y = 0."""
+        return []
 
     def potential(self) -> float:
         """How promising the state is. Training may add its changes to the reward; evaluation never does."""

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 from robustbench_rl import seeds
+from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.registry import make_env
 
@@ -21,6 +22,8 @@ def effects_of(spec: EnvSpec) -> tuple[int, ...]:
     if spec.effects:
         return _numbered(spec.effects)
     with closing(make_env(spec)) as env:
+        if not isinstance(env.action_space, Discrete):
+            return tuple(range(env.actions))
         effects = (0,) * env.actions
         # Most actions part within a few steps. Only those that still look alike play on to the end.
         for whole_episode, seed in product((False, True), seeds.SELECTION[:_TRIALS]):

@@ -27,7 +27,7 @@ class Encoding(NamedTuple):
         return Encoding(self.shift, self.scale)
 
     def encode(self, raw: NDArray[Any]) -> Values:
-        return np.clip((raw - np.asarray(self.shift)) / np.asarray(self.scale), self.low, self.high)
+        return ((raw - np.asarray(self.shift)) / np.asarray(self.scale)).clip(self.low, self.high)
 
 
 class Normaliser(Record):

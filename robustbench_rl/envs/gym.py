@@ -1,11 +1,14 @@
-"""Any Gymnasium environment with discrete actions."""
+"""Any Gymnasium environment with discrete or box actions."""
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from robustbench_rl import seeds
+from robustbench_rl.envs import robots
+from robustbench_rl.envs.action_space import Action, ActionSpace, Box, Discrete
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
 from robustbench_rl.envs.encoding import Encoding, RawForm
 from robustbench_rl.envs.gym_sources import SeededGame, find_source
@@ -24,9 +27,8 @@ class Gym(Env):
         self._game = SeededGame(spec.id, source)
         env = self._game.env
         self.space = env.observation_space
-        if not isinstance(env.action_space, spaces.Discrete):
-            raise UsageError(f"{spec.id} has the actions {env.action_space}. Only discrete actions are supported.")
-        self.actions, self._first_action = int(env.action_space.n), int(env.action_space.start)
+        self._their_actions = env.action_space
+        self._action_space, self.actions = _action_space(spec, env.action_space)
         if env.spec and env.spec.max_episode_steps:
             self.max_steps = self.typical_steps = env.spec.max_episode_steps
         could_be_image = isinstance(self.space, spaces.Box) and len(self.space.shape) in (2, 3)
@@ -41,6 +43,10 @@ class Gym(Env):
         self.raw, self.encoding = self._as_image() if self._is_image else self._as_vector()
         self._in_bytes = self._is_image and self.space.dtype == np.uint8 and self.encoding == Env.encoding
         self.obs_shape = self._convert(self.space.sample()).shape
+
+    @property
+    def action_space(self) -> ActionSpace:
+        return self._action_space
 
     def _as_image(self) -> tuple[RawForm, Encoding]:
         shape, spec = self.space.shape or (), self.spec
@@ -69,9 +75,7 @@ class Gym(Env):
         return raw, Encoding.to_unit(low, high).unclipped() if spec.inputs == "raw" else Encoding.to_unit(low, high)
 
     def _bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        flat: Any = spaces.flatten_space(self.space)
-        low, high = (np.where(np.abs(end) < _UNBOUNDED, end, np.copysign(np.inf, end)) for end in (flat.low, flat.high))
-        return tuple(low.tolist()), tuple(high.tolist())
+        return _flat_bounds(self.space)
 
     def unit_encoding(self) -> Encoding:
         return self.encoding if self._is_image else Encoding.to_unit(*self._unit_range(*self._bounds()))
@@ -110,9 +114,35 @@ class Gym(Env):
     def reset(self, seed: int) -> Observation:
         return self._convert(self._game.reset(seeds.in_31_bits(seed)))
 
-    def step(self, action: int) -> Step:
-        obs, reward, terminated, truncated = self._game.step(self._first_action + action)
+    def step(self, action: Action) -> Step:
+        obs, reward, terminated, truncated = self._game.step(self._in_their_form(action))
         return Step(self._convert(obs), reward, terminated, truncated)
+
+    def _in_their_form(self, action: Action) -> Any:
+        space: Any = self._their_actions
+        if isinstance(space, spaces.Discrete):
+            return int(space.start) + action
+        if not all(map(math.isfinite, action)):
+            raise UsageError(f"{self.spec.id} got an action of NaN or infinity, so no episode in play was scored.")
+        return np.array(action, space.dtype).reshape(space.shape)
+
+    def outline(self) -> list[tuple[float, float, float, float, float]]:
+        return robots.outline(self._game.env.unwrapped)
 
     def close(self) -> None:
         self._game.close()
+
+
+def _action_space(spec: EnvSpec, theirs: spaces.Space[Any]) -> tuple[ActionSpace, int]:
+    """With the number of scores that a policy gives."""
+    if isinstance(theirs, spaces.Discrete):
+        return Discrete(int(theirs.n)), int(theirs.n)
+    if isinstance(theirs, spaces.Box) and theirs.dtype is not None and theirs.dtype.kind == "f":
+        return Box(*_flat_bounds(theirs), clips=not spec.unclipped_actions), spaces.flatdim(theirs)
+    raise UsageError(f"{spec.id} has the actions {theirs}. Only Discrete ones and a Box of floats are supported.")
+
+
+def _flat_bounds(space: spaces.Space[Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    flat: Any = spaces.flatten_space(space)
+    low, high = (np.where(np.abs(end) < _UNBOUNDED, end, np.copysign(np.inf, end)) for end in (flat.low, flat.high))
+    return tuple(low.tolist()), tuple(high.tolist())

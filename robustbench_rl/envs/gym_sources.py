@@ -14,7 +14,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
+from robustbench_rl.envs import robots
 from robustbench_rl.envs.base import GameSource, Repeats
+from robustbench_rl.envs.names import OLD_ROBOTS
 from robustbench_rl.errors import RunError, UsageError
 from robustbench_rl.fingerprints import fingerprint, with_probe
 from robustbench_rl.global_generators import GlobalGenerators
@@ -67,6 +69,9 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
 
 def _registered(env_id: str) -> Callable[[], object]:
     """It carries the registration along, which a worker may lack."""
+    if env_id in OLD_ROBOTS:
+        entry_point = f"{__package__}.old_physics:{env_id.partition('-')[0]}"
+        return partial(_make, gymnasium.envs.registration.EnvSpec(env_id, entry_point, max_episode_steps=1000))
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -82,6 +87,9 @@ def _registered(env_id: str) -> Callable[[], object]:
 
 
 def _make(spec: gymnasium.envs.registration.EnvSpec) -> GymEnv:
+    if spec.id in OLD_ROBOTS or "mujoco" in str(spec.entry_point):
+        robots.require_mujoco(spec.id)
+        robots.keep_out_of_the_working_folder()
     try:
         return gymnasium.make(spec, disable_env_checker=True)
     except (gymnasium.error.Error, ImportError) as error:
@@ -92,6 +100,10 @@ def _make(spec: gymnasium.envs.registration.EnvSpec) -> GymEnv:
         raise UsageError(f"{spec.id} has the old Gym API. Subclass gymnasium.Env. {_NEW_API}") from None
 
 
+def _is_gymnasiums_own(make: Callable[[], object]) -> bool:
+    return isinstance(make, partial) and make.func is _make and str(make.args[0].entry_point).startswith("gymnasium.")
+
+
 class SeededGame:
     """A Gymnasium game whose episodes depend on their seed alone, as far as that can be brought about."""
 
@@ -100,6 +112,8 @@ class SeededGame:
         self.env = self._new_env()
 
     def _new_env(self) -> GymEnv:
+        if not _is_gymnasiums_own(self._source.make):
+            robots.keep_out_of_the_working_folder()
         with user_code(f"The game {self._name}", loading=True), self.generators.in_use():
             env = self._source.make()
         if not isinstance(env, gymnasium.Env):
@@ -113,6 +127,7 @@ class SeededGame:
         if not flat:
             kind = type(env.observation_space).__name__
             raise UsageError(f"{self._name} observes a {kind} that is not a fixed number of values. {_WRAP}")
+        self._instabilities = robots.instability_counters(env.unwrapped)
         return env
 
     def reset(self, seed: int) -> Any:
@@ -130,6 +145,8 @@ class SeededGame:
         answer = self._call(lambda: self.env.step(action))
         if len(answer) != 5:
             raise UsageError(f"{self._name} has the old Gym API: its step gives {len(answer)} values. {_NEW_API}")
+        if any(self._instabilities):
+            raise RunError(f"The simulation of {self._name} became unstable, so no episode in play was scored.")
         obs, reward, terminated, truncated, _ = answer
         with user_code(f"Reading the reward of {self._name}"):
             reward = float(np.asarray(reward).item())
@@ -169,6 +186,11 @@ def _probe(game: SeededGame, seed: int) -> list[float]:
             obs, reward, ended = game.reset(seed + 2 * step), 0.0, False
         elif isinstance(actions, spaces.Discrete):
             obs, reward, *ends = game.step(int(actions.start + rng.integers(actions.n)))
+            ended = any(ends)
+        elif isinstance(actions, spaces.Box):
+            obs, reward, *ends = game.step(
+                rng.uniform(-1, 1, actions.shape).clip(actions.low, actions.high).astype(actions.dtype)
+            )
             ended = any(ends)
         else:
             break

@@ -11,6 +11,8 @@ PROCGEN_GAMES = (
     "bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot",
     "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",
 )  # fmt: skip
+# Gymnasium no longer makes these. We do, on today's MuJoCo.
+OLD_ROBOTS = tuple(f"{robot}-v{n}" for robot in ("Hopper", "Walker2d", "HalfCheetah", "Ant") for n in (2, 3))
 _ATARI_ID = re.compile(r"(\w+)NoFrameskip-v4|ALE/(\w+)-v5")
 
 
@@ -53,7 +55,7 @@ def _spellings() -> dict[str, str]:
     """Our ids, by each lower-case way to write them."""
     import gymnasium
 
-    spellings = {name.lower(): name for name in OWN_GAMES}
+    spellings = {name.lower(): name for name in (*OWN_GAMES, *OLD_ROBOTS)}
     for name in PROCGEN_GAMES:
         easy = f"procgen:{name}"
         spellings |= {name: easy, easy: easy, f"{easy}:easy": easy, f"{easy}:hard": f"{easy}:hard"}

@@ -44,7 +44,7 @@ def model_fingerprint(model: Model) -> Fingerprint:
         state, seen = runner.initial_state(len(obs)), list[Any]()
         seen.append(runner.calls.scores(obs, state))
         if not ours and state is not None:
-            _, state = runner.calls.act(obs, state, Draws.keyed([(row,) for row in range(len(obs))]))
+            _, state = runner.act_unchecked(obs, state, Draws.keyed([(row,) for row in range(len(obs))]), seen[0])
             seen.append(runner.calls.scores(obs.flip(0), state))
     return with_probe(found, torch.cat(seen).numpy())
 

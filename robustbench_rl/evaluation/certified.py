@@ -5,6 +5,7 @@ from torch import Tensor
 
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
+from robustbench_rl.bounds.action_range import ActionRange
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.evaluation.episodes import Decision, TimeStep
 from robustbench_rl.threat_model import ThreatModel
@@ -32,3 +33,20 @@ class BoundedActor:
 
     def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
         return [choices[0 if self._worst else -1] for choices in self.options(obs)], None
+
+
+class BoundedBoxActor:
+    """Plays clean. A step is certified if no flip is possible, and its regret is the most that its action can move."""
+
+    repeatable = True
+
+    def __init__(self, runner: Runner, reach: ActionRange, threat: ThreatModel, eps: float) -> None:
+        self.runner, self._reach, self._threat, self._radius = runner, reach, threat, threat.radius(eps)
+
+    def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
+        space, scores = self.runner.action_space, self.runner.scores(obs, None)
+        action = space.greedy(scores)
+        farthest = self._reach.farthest(self._threat.ball(obs, self._radius), action)
+        certified, shift = ~space.differ(action, farthest), space.regret(scores, action, farthest)
+        rows = zip(space.for_game(action), certified.tolist(), shift.tolist(), strict=True)
+        return [Decision(taken, False, safe, True, moved) for taken, safe, moved in rows], None

@@ -61,6 +61,7 @@ class EpisodeResult:
     flags: str = ""
     eps: float = 0.0
     random_total: float | None = None  # what a random player scores on this seed
+    regret: float = 0.0  # summed over the steps
 
 
 class InPlay(NamedTuple):
@@ -141,10 +142,8 @@ class Episode:
     def results(self) -> list[EpisodeResult]:
         counts = len(self.actions), self.truncated, self.flips, self.certified
         trace, recording = trace_of(self.actions, self.env.action_space), tuple(self.recording)
-        return [
-            EpisodeResult(seed, self.total, *counts, trace, game_of(self.history), recording=recording, eps=self.eps)
-            for seed in self.seeds
-        ]
+        result = EpisodeResult(0, self.total, *counts, trace, game_of(self.history), eps=self.eps, regret=self.regret)
+        return [replace(result, seed=seed, recording=recording) for seed in self.seeds]
 
 
 def in_play(episodes: Sequence[Episode]) -> InPlay:

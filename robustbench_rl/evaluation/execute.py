@@ -93,6 +93,8 @@ def _missing_baselines(plan: EvaluationPlan, store: Store) -> dict[_BlindPlay, l
     for cell, job in plan.cells.items():
         if cell.attack == CLEAN and (count := store.episodes_without_baseline(cell, len(job.seeds))):
             env = job.model.env.model_copy(update={"frames": None})
+            if env.normaliser:
+                env = env.model_copy(update={"normaliser": None, "eps_unit": "raw", "unclipped_actions": None})
             wanted[_BlindPlay(env, range(job.seeds[0], job.seeds[0] + count), job.max_steps)].append(cell)
     return wanted
 

@@ -1,7 +1,7 @@
 """A plan: every cell that a command asks for, checked before anything runs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from robustbench_rl.agents.policy import SampledPolicy
 from robustbench_rl.attacks.registry import NamedAttack
 from robustbench_rl.devices import repeatable
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.eps import DEFAULT_GRID, parse_grid
@@ -18,7 +19,7 @@ from robustbench_rl.evaluation.behaviour import attack_fingerprint, model_finger
 from robustbench_rl.evaluation.jobs import Job, Method
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
 from robustbench_rl.evaluation.under_attack import Unattacked, under_attack
-from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderSearch
+from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderBoxBounds, UnderSearch
 from robustbench_rl.fingerprints import Fingerprint, change_between
 from robustbench_rl.leaderboard import columns
 from robustbench_rl.leaderboard.columns import Cell, Inapplicable, Subject, model_key
@@ -28,6 +29,7 @@ from robustbench_rl.zoo.model import Model
 log = logging.getLogger(__name__)
 
 _RANDOM_PLAYER_STEPS = 8000  # roughly, for each model
+_PART_OF_THE_MODEL = ("effects", "actions", "channels", "inputs", "unclipped_actions")
 
 TypedGrid = Sequence[float | str] | None  # as the user gave it; None is each model's default
 
@@ -52,8 +54,8 @@ def plan_attacks(
     for attack in attacks:
         if attack.label.split(":")[0] in (columns.CLEAN, columns.WORST, *columns.CERTIFICATES):
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
-    if settings.actions == "sampled":
-        models = [_sampling(model) for model in models]
+    asked = settings.actions if "actions" in settings.model_fields_set else None
+    models = [_acting(model, asked) for model in models]
     options = settings.model_dump(include={"precision", "skip_certified", "whole_pixels"})
     methods = [under_attack(each.label, each.attack, definition=each.definition, **options) for each in attacks]
     rules: dict[str, Any] = {"actions": settings.actions}
@@ -63,7 +65,12 @@ def plan_attacks(
             raise UsageError(
                 f"{fractional[0]} does not see whole pixel values even when clean. Leave out --whole-pixels."
             )
-    plan = _plan(models, methods, grid, settings, device, rules)
+    by_label = {each.label: each for each in attacks}
+
+    def methods_for(model: Model) -> list[Method]:
+        return [each for each in methods if by_label[each.label].is_for(describe(model.env).action_space)]
+
+    plan = _plan(models, methods_for, grid, settings, device, rules)
     own = {each.label: each.fingerprint for each in attacks if each.fingerprint}
     plan.fingerprints |= {Subject(attack=label): found for label, found in own.items()}
     for cell, job in plan.cells.items():
@@ -73,7 +80,14 @@ def plan_attacks(
     return plan
 
 
-def _sampling(model: Model) -> Model:
+def _acting(model: Model, actions: str | None) -> Model:
+    """How a model acts by default is part of the model, so that it can be ranked with the others."""
+    if actions == "greedy":
+        return replace(model, name=f"{model.name}:actions=greedy") if model.samples else model
+    if actions is None and not model.samples:
+        return model
+    if isinstance(describe(model.env).action_space, Box):
+        raise UsageError(f"{model.name} has box actions, which are played at their mean. Leave out --actions sampled.")
     if model.agent in ("dqn", "iqn"):
         log.warning(f"Q-values are not logits: sampling from those of {model.name} is close to random play.")
     policy = SampledPolicy(model.policy)
@@ -100,26 +114,35 @@ def plan_certificates(
             methods.append(UnderSearch(figure + suffix, settings.bounds, budget=budget, definition={"budget": budget}))
         else:
             methods.append(UnderBounds(figure + suffix, settings.bounds, worst=figure == columns.GREEDY_WORST_CASE))
-    return _plan(models, methods, grid, settings, device, {"actions": "greedy"})
+
+    def methods_for(model: Model) -> list[Method]:
+        if not isinstance(describe(model.env).action_space, Box):
+            return methods
+        rate = UnderBoxBounds(columns.CERTIFICATION_RATE + suffix, settings.bounds)
+        asked = [rate if method.label == rate.label else method for method in methods]
+        return [rate] if tuple(figures) == columns.CERTIFICATES else asked  # the default asks only for what applies
+
+    greedy = [_acting(model, "greedy") for model in models]
+    return _plan(greedy, methods_for, grid, settings, device, {"actions": "greedy"})
 
 
 def _plan(
     models: Sequence[Model],
-    methods: Sequence[Method],
+    methods_for: Callable[[Model], Sequence[Method]],
     grid: TypedGrid,
     settings: PlaySettings,
     device: torch.device,
     rules: dict[str, Any],
 ) -> EvaluationPlan:
     plan = EvaluationPlan(settings, device)
-    plan.identity["attacks"] = {method.label: method.definition for method in methods}
     if "seed" in settings.model_fields_set and any(family(model.env.id) == "procgen" for model in models):
         log.warning("--seed changes nothing on Procgen, where an episode is a level. Use --start-level.")
     grids = {unit: parse_grid(grid, unit) for unit in {model.env.eps_unit for model in models} if grid is not None}
     refusals, checked_on = plan.inapplicable, torch.device("cpu") if settings.cluster else device
     for model in models:
         clean = _add_model(plan, model, rules)
-        for method in methods:
+        for method in methods_for(model):
+            plan.identity["attacks"][method.label] = method.definition
             try:
                 with repeatable():
                     method.check(replace(clean, method=method, device=checked_on))
@@ -130,7 +153,7 @@ def _plan(
                 if eps > 0:  # at 0 it is the clean row
                     cell = Cell(model.env.id, model.name, method.label, eps)
                     plan.cells[cell] = replace(clean, method=method, grid=(eps,))
-    if refusals and len(refusals) == len(models) * len(methods):
+    if refusals and len(refusals) == sum(len(methods_for(model)) for model in models):
         raise UnsupportedError(refusals[0].message)
     for refusal in refusals:
         log.warning(refusal.message)
@@ -155,7 +178,7 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
             f"{model.name} scales {env.id} differently from the other models ({changes[0]}). Evaluate it apart."
         )
     weights: dict[str, Any] = {"weights": model.sha256, "preprocessing": env.preprocessing, "frames": env.frames}
-    weights |= {key: value for key, value in env.plain().items() if key in ("effects", "actions", "channels", "inputs")}
+    weights |= {key: value for key, value in env.plain().items() if key in _PART_OF_THE_MODEL}
     found, subject = model_fingerprint(model), Subject(env.id, model.name)
     same_weights = plan.identity["models"].setdefault(model_key(model.name, env.id), weights) == weights
     if not same_weights or change_between(plan.fingerprints.setdefault(subject, found), found):

@@ -62,7 +62,7 @@ class PlaySettings(Hardware):
 
 class EvalSettings(PlaySettings):
     actions: Literal["greedy", "sampled"] = "greedy"
-    """Take the best-scored action, or sample from the softmax of the scores."""
+    """Take the best-scored action, or sample from the softmax of the scores. A card may choose the second."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Precision of the attack's search. The agent always acts in float32."""
     skip_certified: bool = True

@@ -10,6 +10,7 @@ import torch
 from robustbench_rl.agents.policy import own_network
 from robustbench_rl.attacks.base import Attack, BuiltInAttack
 from robustbench_rl.attacks.episode import EpisodeAttack, has_training
+from robustbench_rl.attacks.limits import Limited
 from robustbench_rl.attacks.registry import AnyAttack
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.devices import has_fast_bfloat16
@@ -23,6 +24,7 @@ from robustbench_rl.evaluation.probes import gradient_flags
 from robustbench_rl.evaluation.rollout import roll_out
 from robustbench_rl.evaluation.simulator import JobSimulator
 from robustbench_rl.leaderboard.columns import CLEAN, NO_GRADIENTS
+from robustbench_rl.networks.architecture import BOX_HEADS
 from robustbench_rl.threat_model import ThreatModel
 from robustbench_rl.user_code import user_code
 
@@ -54,6 +56,8 @@ class UnderAttack(Method):
         return isinstance(self.attack, Attack) and self.attack.deterministic
 
     def check(self, job: Job) -> None:
+        if isinstance(self.attack, Limited) and (why := self.attack.refusal(job.model.policy, describe(job.model.env))):
+            raise UnsupportedError(why)
         if self.attack and self.attack.needs_gradients:
             runner = job.runner()
             obs = runner.sample.clone().requires_grad_()
@@ -69,7 +73,8 @@ class UnderAttack(Method):
     def precision_used(self, job: Job, fast_bfloat16: bool) -> str | None:
         if self.attack is None:
             return None
-        if not (self.attack.needs_gradients and own_network(job.model.policy)):
+        network = own_network(job.model.policy)
+        if not (self.attack.needs_gradients and network) or network.architecture.head in BOX_HEADS:
             return "fp32"
         worthwhile = fast_bfloat16 and _suits_bfloat16(job)
         return self.precision if self.precision != "auto" else "bf16" if worthwhile else "fp32"

@@ -5,10 +5,11 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from robustbench_rl.bounds.action_range import ActionRange
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.evaluation.certified import BoundedActor
-from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
+from robustbench_rl.evaluation.certified import BoundedActor, BoundedBoxActor
+from robustbench_rl.evaluation.episodes import Actor, EpisodeResult, InPlay
 from robustbench_rl.evaluation.jobs import Job, Method
 from robustbench_rl.evaluation.rollout import roll_out
 from robustbench_rl.evaluation.worst_case import WorstCaseSearch
@@ -21,11 +22,9 @@ class UnderBounds(Method):
     backend: str
     worst: bool = False
 
-    def actor(self, job: Job) -> BoundedActor:
-        runner = job.runner()
-        return BoundedActor(
-            runner, Certifier(runner, self.backend), describe(job.model.env).threat, job.eps, self.worst
-        )
+    def actor(self, job: Job) -> Actor:
+        runner, threat = job.runner(), describe(job.model.env).threat
+        return BoundedActor(runner, Certifier(runner, self.backend), threat, job.eps, self.worst)
 
     def check(self, job: Job) -> None:
         self.actor(job)
@@ -35,6 +34,17 @@ class UnderBounds(Method):
 
     def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
         return {"certified": result.certified}
+
+
+class UnderBoxBounds(UnderBounds):
+    """The certification rate for box actions, with the bound on how far they can move."""
+
+    def actor(self, job: Job) -> Actor:
+        runner = job.runner()
+        return BoundedBoxActor(runner, ActionRange(runner, self.backend), describe(job.model.env).threat, job.eps)
+
+    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
+        return super().extra_columns(result) | {"action_shift": result.regret / result.length}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +64,8 @@ class UnderSearch(UnderBounds):
             env.snapshot()
 
     def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
-        events = WorstCaseSearch(self.actor(job), job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
+        assert isinstance(actor := self.actor(job), BoundedActor)
+        events = WorstCaseSearch(actor, job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
         return (replace(event, eps=job.eps) if isinstance(event, EpisodeResult) else event for event in events)
 
     def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:

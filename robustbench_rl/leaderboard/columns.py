@@ -39,9 +39,11 @@ EPISODE_COLUMNS = {
     "eps_unit": "str",
     "game": "str",
     "blind_return": "Float64",  # clean episodes only
+    "action_shift": "Float64",  # certificates of box actions only
 }
 # What a file without the column is taken to hold.
-EPISODE_DEFAULTS = dict.fromkeys(("certified", "complete", "random_return", "blind_return", "flags"), "") | {
+EPISODE_DEFAULTS = {
+    **dict.fromkeys(("certified", "complete", "random_return", "blind_return", "action_shift", "flags"), ""),
     "trace": UNKNOWN,
     "protocol": UNKNOWN,
     "game": UNKNOWN,
@@ -50,7 +52,7 @@ EPISODE_DEFAULTS = dict.fromkeys(("certified", "complete", "random_return", "bli
 LEADERBOARD_COLUMNS = (
     "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
-    "rank_high", "flags", "eps_unit", "blind",
+    "rank_high", "flags", "eps_unit", "blind", "action_shift",
 )  # fmt: skip
 
 

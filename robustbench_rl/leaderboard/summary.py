@@ -24,7 +24,7 @@ _KINDS = {
 @cache
 def suites() -> dict[str, list[str]]:
     """The attacks of each bundled suite, as result files name them."""
-    return {name: read_toml(path, 1)["attacks"] for name, path in bundled_files("attacks").items()}
+    return {name: read_toml(path, 2)["attacks"] for name, path in bundled_files("attacks").items()}
 
 
 def numbered(episodes: pd.DataFrame) -> pd.DataFrame:
@@ -59,6 +59,7 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
     rows = episodes.assign(game=games.where(games != UNKNOWN)).groupby("row")
     table = rows[[*ROW, "eps_unit"]].first().join(describe_groups(episodes["return"], episodes["row"]))
     sums, counts = rows[["length", "flips", "truncated", "certified", "complete"]].sum(), rows["certified"].count()
+    steps_shift = episodes["action_shift"] * episodes["length"]
     family = table["attack"].str.split(":").str[0].astype("str")
     proved = (family == columns.ABSOLUTE_WORST_CASE) & (sums["complete"] == table["episodes"]).astype(bool)
     return table.assign(
@@ -74,6 +75,9 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         .astype("float64")
         .round(12)
         .where(rows["blind_return"].count() == rows.size()),
+        action_shift=(steps_shift.groupby(episodes["row"]).sum(min_count=1) / sums["length"])
+        .astype("float64")
+        .round(12),
         strongest="",
     )
 

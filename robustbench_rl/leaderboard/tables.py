@@ -102,7 +102,8 @@ def rank_text(row: Row) -> str:
 def _figure(row: Row) -> str:
     if row["kind"] == "rate":
         share = row["certified_rate"]
-        return f"{100 * share if share == 1 else min(100 * share, 99.99):.2f}%"  # 100% only if it is
+        text = f"{100 * share if share == 1 else min(100 * share, 99.99):.2f}%"  # 100% only if it is
+        return text if pd.isna(row["action_shift"]) else f"{text} (shift {row['action_shift']:.3g})"
     text = f"{row['mean']:.2f}" + (f" ± {row['sem']:.2f}" if pd.notna(row["sem"]) else "")
     return f"{text} ({row['kind']})" if row["kind"] in _KIND_NOTES else text
 
@@ -124,6 +125,8 @@ def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
     attacks, kinds = set(leaderboard["attack"]), set(leaderboard["kind"])
     yield from (f"{name}: the lowest mean of {', '.join(own)}." for name, own in suites().items() if name in attacks)
     yield from (note for kind, note in _KIND_NOTES.items() if kind in kinds)
+    if leaderboard["action_shift"].notna().any():
+        yield "(shift): the mean over those steps of the most that an attack can move any entry of a box action."
     if any(env.startswith("PushBlock") for env in set(leaderboard["env"])):
         yield "On PushBlock the mean return is the share of episodes solved. It is never shaped."
     yield from (f"n/a: {cell.message}" for cell in _inapplicable(leaderboard))

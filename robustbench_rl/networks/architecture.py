@@ -7,7 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from robustbench_rl.schema import Record
 
 Conv = tuple[PositiveInt, PositiveInt, PositiveInt]  # channels, kernel, stride
-Head = Literal["dueling", "plain", "actor-critic", "quantile", "muzero", "world-model"]
+Head = Literal["dueling", "plain", "actor-critic", "quantile", "muzero", "world-model", "gaussian", "gaussian-lstm"]
+BOX_HEADS = ("gaussian", "gaussian-lstm")
 
 NATURE_CONVS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 MAX_SIMULATIONS = 1000
@@ -51,7 +52,10 @@ class Architecture(Record):
     impala: tuple[PositiveInt, ...] = ()
     """Channels of each IMPALA stage."""
     hidden: tuple[PositiveInt, ...] = ()
-    """Fully connected layers. The last one comes once for each dueling stream or each quantile."""
+    """Fully connected layers. The last one comes once for each dueling stream or each quantile.
+
+    A Gaussian policy has them all twice, with tanh: for its mean and for its value. With an LSTM, this is its size.
+    """
     inputs: Literal["raw", "centred", "gated"] = "raw"
     """What first happens to an observation: nothing, the layer Centre or the layer Gate."""
     planner: MuZeroShape | None = None

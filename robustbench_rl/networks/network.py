@@ -21,7 +21,7 @@ class CardNetwork(nn.Module):
 
 
 class ScoreNetwork(CardNetwork, ABC):
-    """Maps observations [B, ...] in [0, 1] to scores [B, A]: Q-values or logits. DQN and PPO train any of these."""
+    """Maps observations [B, ...] to scores [B, A]: Q-values, logits or mean actions. DQN and PPO train these."""
 
     @abstractmethod
     def encode(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -53,16 +53,19 @@ class Network(ScoreNetwork):
         super().__init__(architecture)
         layers, width = _image_layers(architecture)
         hidden = architecture.hidden
-        shared = len(hidden) - (architecture.head in ("dueling", "quantile") and bool(hidden))
+        gaussian = architecture.head == "gaussian"
+        shared = 0 if gaussian else len(hidden) - (architecture.head in ("dueling", "quantile") and bool(hidden))
         layers += dense(width, hidden[:shared])
         width, own = (width, *hidden)[shared], hidden[shared:]
 
         def stream(outputs: int) -> nn.Sequential:
-            return nn.Sequential(*dense(width, own), nn.Linear((width, *own)[-1], outputs))
+            body = dense(width, own, nn.Tanh if gaussian else nn.ReLU)
+            return nn.Sequential(*body, nn.Linear((width, *own)[-1], outputs))
 
         self.trunk = nn.Sequential(*layers)
         self.head = stream(architecture.actions)
-        self.value = stream(1) if architecture.head in ("dueling", "actor-critic") else None
+        self.value = stream(1) if architecture.head in ("dueling", "actor-critic", "gaussian") else None
+        self.log_std = nn.Parameter(torch.zeros(architecture.actions)) if gaussian else None
         if architecture.head == "quantile":  # the last layer is linear, so the mean may come before it
             self.head.insert(0, Quantiles(width)).insert(-1, MeanOverQuantiles())
         linear = [at for at, layer in enumerate(layers) if isinstance(layer, nn.Conv2d | nn.Linear)]
@@ -118,10 +121,10 @@ class Network(ScoreNetwork):
         return nn.Sequential(*self.trunk, *self.head)
 
 
-def dense(width: int, sizes: tuple[int, ...]) -> list[nn.Module]:
+def dense(width: int, sizes: tuple[int, ...], activation: type[nn.Module] = nn.ReLU) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for inputs, outputs in zip((width, *sizes), sizes, strict=False):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        layers += [nn.Linear(inputs, outputs), activation()]
     return layers
 
 

@@ -8,11 +8,13 @@ from pydantic import Field, PositiveFloat, StringConstraints
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
-from robustbench_rl.networks.architecture import Architecture
+from robustbench_rl.networks.architecture import BOX_HEADS, Architecture
 from robustbench_rl.schema import Record, bundled_files, read_toml
 
 CARD_FORMAT = 2  # only cards that need one of its keys are written with it
-_FORMAT_2_ENV_KEYS = {"actions", "channels", "inputs", "normaliser", "eps_unit"}
+_FORMAT_2_ENV_KEYS = {"actions", "channels", "inputs", "normaliser", "eps_unit", "unclipped_actions"}
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Download(Record):
@@ -24,6 +26,23 @@ class Download(Record):
     credit: str
     file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     """Its name in the cache, or in a local folder of checkpoints."""
+
+
+class Adversary(Download):
+    """One that the agent's authors trained against it."""
+
+    sha256: Sha256
+    published: float | None = None
+    """The agent's return under it, by its authors."""
+
+
+class Published(Record):
+    """What the agent's authors report for this very file."""
+
+    source: str
+    clean: float | None = None
+    attacked: float | None = None
+    """Under the strongest attack that they tried, at the card's eps."""
 
 
 class Training(Record):
@@ -43,18 +62,25 @@ class Card(Record):
     format: Literal[1, 2] = 1
     agent: Annotated[str, StringConstraints(to_lower=True)]
     description: str = ""
-    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    caveat: str | None = None
+    """What a reader of its figures must know."""
+    sha256: Sha256
+    actions: Literal["sampled"] | None = None
+    """How it plays by default, if not greedily."""
     eps: tuple[PositiveFloat, ...] | None = None
     """What it was published at, in the unit of `env`. Evaluation takes these by default."""
     env: EnvSpec
     architecture: Architecture
     download: Download | None = None
+    published: Published | None = None
+    adversary: Adversary | None = None
     history: tuple[Training, ...] = ()
     """Oldest first."""
 
 
 def least_format(env: EnvSpec, architecture: Architecture) -> Literal[1, 2]:
-    return 2 if architecture.own or env.is_factory or env.plain().keys() & _FORMAT_2_ENV_KEYS else 1
+    new_network = architecture.own or architecture.head in BOX_HEADS
+    return 2 if new_network or env.is_factory or env.plain().keys() & _FORMAT_2_ENV_KEYS else 1
 
 
 def read_card(path: Path) -> Card:

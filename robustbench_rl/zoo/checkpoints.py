@@ -29,8 +29,9 @@ class Contents(NamedTuple):
     root: Any = None
 
 
-def file_hash(path: Path) -> str:
-    return hashlib.sha256(read_file(path)).hexdigest()
+def check_hash(path: Path, sha256: str) -> None:
+    if hashlib.sha256(read_file(path)).hexdigest() != sha256:
+        raise UsageError(f"{path} is cut off or changed: its SHA-256 is not the one on its card. Copy it again.")
 
 
 def read_file(path: Path) -> bytes:

@@ -1,14 +1,14 @@
 """Published checkpoints: from a local folder if the user names one, or else downloaded once and cached."""
 
+import hashlib
 import logging
 import os
+from itertools import chain
 from pathlib import Path
-
-import pooch
-import requests
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.cards import Download
+from robustbench_rl.zoo.checkpoints import check_hash
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +16,30 @@ CACHE_VARIABLE = "ROBUSTBENCH_RL_CACHE"
 FOLDER_VARIABLE = "ROBUSTBENCH_RL_CHECKPOINTS"
 
 
-def fetch(download: Download, sha256: str, folder: Path | None) -> Path:
-    if local := folder or os.environ.get(FOLDER_VARIABLE):
-        in_a_clone = download.url.partition(f"/{download.commit}/")[2]
-        for path in (Path(local, download.file), Path(local, in_a_clone)):
-            if path.is_file():
-                return path
-        raise UsageError(f"The checkpoint folder {local} has no {download.file}. Save it there from {download.url}")
+def downloaded(download: Download, sha256: str, folder: Path | None) -> Path:
+    local = folder or os.environ.get(FOLDER_VARIABLE)
+    path = _in_folder(download, sha256, Path(local)) if local else _from_cache(download, sha256)
+    check_hash(path, sha256)
+    return path
+
+
+def _in_folder(download: Download, sha256: str, folder: Path) -> Path:
+    """By the name on its card or by its own, at any depth. Several files may share a name, so the hash decides."""
+    in_a_clone = download.url.partition(f"/{download.commit}/")[2]
+    expected = [path for path in (folder / download.file, folder / in_a_clone) if path.is_file()]
+    below = (path for name in (download.file, download.url.rpartition("/")[2]) for path in folder.rglob(name))
+    for path in chain(expected, below):
+        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
+            return path
+    if expected:
+        return expected[0]
+    raise UsageError(f"The checkpoint folder {folder} has no {download.file}. Save it there from {download.url}")
+
+
+def _from_cache(download: Download, sha256: str) -> Path:
+    import pooch  # slow to import
+    import requests
+
     cache = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("robustbench-rl"))
     if not (cache / download.file).exists():
         log.info(f"Downloading {download.url}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from robustbench_rl.envs.base import EnvSpec, Preprocessing
 from robustbench_rl.envs.encoding import Normaliser
-from robustbench_rl.envs.names import canonical, family, game
+from robustbench_rl.envs.names import OLD_ROBOTS, canonical, family, game
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.options import LoadOptions
@@ -106,6 +106,14 @@ def with_actions(spec: EnvSpec, actions: int, name: str) -> EnvSpec:
     return describe(spec.model_copy(update={"actions": actions})).spec
 
 
+def warn_of_other_physics(name: str, trained_on: str, played_on: str) -> None:
+    if game(trained_on) == game(played_on) and (trained_on in OLD_ROBOTS) != (played_on in OLD_ROBOTS):
+        log.warning(
+            f"{name} was trained on {trained_on}, and {played_on} has other masses. Its returns there can be far "
+            "from those on its own physics, clean and attacked."
+        )
+
+
 def adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
     """The model's own game, in the variant that the user asks for: with sticky actions, say, or another unit of eps."""
     env_id = env_id_of(options) or own.id
@@ -113,11 +121,13 @@ def adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
     # A factory may wrap the model's game, and its name does not tell.
     if game(env_id) != game(own.id) and not (variant.is_factory and family(own.id) == "gymnasium"):
         raise UsageError(f"{name} was trained on {own.id}, not on {env_id}. Leave out --env, or pass that game.")
+    warn_of_other_physics(name, own.id, env_id)
     spec = describe(variant).spec
     if options.preprocessing or options.frames or options.obs_low or options.obs_high or options.channels:
         same = options.model_copy(update={"env": options.env or env_id, "inputs": own.inputs, "eps_unit": own.eps_unit})
         asked = new_env(same, own.preprocessing, name, own.normaliser)
-        if asked.plain() | {"actions": None} != spec.plain() | {"actions": None}:
+        no_options = {"actions": None, "unclipped_actions": None}
+        if asked.plain() | no_options != spec.plain() | no_options:
             raise UsageError(f"{name} has its own preprocessing. Leave out the options that set it.")
     if options.inputs not in (None, own.inputs or "unit"):
         raise UsageError(f"{name} brings its own range of inputs. Leave out --inputs.")

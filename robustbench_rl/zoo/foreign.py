@@ -2,27 +2,32 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from robustbench_rl.agents.critics import PolicyWithCritic
 from robustbench_rl.agents.kinds import policy_of
 from robustbench_rl.agents.policy import ModulePolicy
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.encoding import Normaliser
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
-from robustbench_rl.networks.network import Network
-from robustbench_rl.zoo import stable_baselines
-from robustbench_rl.zoo.cards import read_card, zoo_cards
+from robustbench_rl.networks.network import CardNetwork, Network
+from robustbench_rl.zoo import atla, stable_baselines
+from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import read_contents, read_file, reading
-from robustbench_rl.zoo.environments import adapted, env_id_of, possible_envs, with_actions
+from robustbench_rl.zoo.environments import adapted, env_id_of, possible_envs, warn_of_other_physics, with_actions
 from robustbench_rl.zoo.importers import Imported, import_weights
 from robustbench_rl.zoo.inert.torch_files import Archive, is_zip
 from robustbench_rl.zoo.live_models import from_live
 from robustbench_rl.zoo.model import Model, check_fit, hash_weights
 from robustbench_rl.zoo.normalisers import NO_NORMALISER, read_normaliser
-from robustbench_rl.zoo.options import LoadOptions
-from robustbench_rl.zoo.own_policies import fitted
+from robustbench_rl.zoo.options import LoadOptions, refuse_options
+from robustbench_rl.zoo.own_policies import fitted, on_variant
 from robustbench_rl.zoo.rl_zoo import zoo_run
 
 
@@ -32,6 +37,8 @@ def import_file(content: bytes, source: str) -> Imported:
     if archive and stable_baselines.is_model_zip(archive):
         return stable_baselines.from_model_zip(archive, source)
     contents = read_contents(content, source)
+    if atla.is_atla(contents):
+        return atla.agent_in(contents, source)
     if stable_baselines.is_saved_policy(contents):
         return stable_baselines.from_saved_policy(contents, source)
     if stable_baselines.is_bare_weights(contents.tensors):
@@ -48,12 +55,13 @@ def from_file(path: Path, name: str, options: LoadOptions) -> Model:
     content = read_file(path)
     imported, sha256 = import_file(content, str(path)), hashlib.sha256(content).hexdigest()
     if published := next((card for card in map(read_card, zoo_cards().values()) if card.sha256 == sha256), None):
-        assert isinstance(imported.network, Network)
-        env = adapted(str(path), published.env, options)
-        return Model(name, env, policy_of(imported.network), imported.agent, sha256, eps=published.eps)
+        return published_model(published, imported, name, options)
+    if imported.own_env:
+        return _with_own_env(imported, imported.own_env, name, sha256, options)
     needs_normaliser = imported.needs_normaliser
     if run := zoo_run(path):
         options = options.model_copy(update={"env": options.env or run.env_id})
+        warn_of_other_physics(name, run.env_id, env_id_of(options) or "")
         if imported.raw_inputs:
             options = options.model_copy(update={"normaliser": options.normaliser or run.normaliser})
             needs_normaliser |= run.normalised
@@ -68,6 +76,25 @@ def from_file(path: Path, name: str, options: LoadOptions) -> Model:
             f"If only the rewards were normalised, pass --normaliser {NO_NORMALISER}."
         )
     return _model(imported, name, str(path), sha256, options, normaliser_in(options))
+
+
+def published_model(card: Card, imported: Imported, name: str, options: LoadOptions) -> Model:
+    """A card describes the file, and the file brings any normaliser."""
+    env = imported.own_env.model_copy(update={"id": card.env.id}) if imported.own_env else card.env
+    model = _with_own_env(imported, env, name, card.sha256, options)
+    eps = card.eps if model.env.eps_unit == env.eps_unit else None
+    return replace(model, agent=card.agent, eps=eps, samples=card.actions == "sampled")
+
+
+def _with_own_env(imported: Imported, own: EnvSpec, name: str, sha256: str, options: LoadOptions) -> Model:
+    assert isinstance(network := imported.network, CardNetwork)
+    if not (env_id := own.id or env_id_of(options)):
+        raise UsageError(f"{name} does not say which game it plays. Name one with --env.")
+    refuse_options(name, options, "weights", "normaliser")
+    env = adapted(name, own.model_copy(update={"id": env_id}), options.model_copy(update={"eps_unit": None}))
+    check_fit(name, network.architecture.obs_shape, network.architecture.actions, env, imported.has_box_actions)
+    model = Model(name, env, policy_of(network), imported.agent, sha256)
+    return on_variant(model, adapted(name, env, LoadOptions(eps_unit=options.eps_unit))) if options.eps_unit else model
 
 
 def from_stable_baselines(thing: object, name: str, options: LoadOptions) -> Model:
@@ -97,8 +124,22 @@ def _model(
         options.model_copy(update={"inputs": inputs}), imported.preprocessing, source, normaliser
     )
     if not isinstance(network := imported.network, Network):
-        return fitted(name, ModulePolicy(network), envs, imported.agent, sha256)
+        policy = PolicyWithCritic(network, imported.critic) if imported.critic else ModulePolicy(network)
+        model = fitted(name, policy, envs, imported.agent, sha256)
+        _check_actions(imported, source, model.env)
+        return model
     architecture = network.architecture
     env = with_actions(next(envs), architecture.actions, source)
-    check_fit(source, architecture.obs_shape, architecture.actions, describe(env).spec)
-    return Model(name, env, policy_of(network), imported.agent, sha256)
+    check_fit(source, architecture.obs_shape, architecture.actions, describe(env).spec, box=False)
+    return Model(name, env, policy_of(network), imported.agent, sha256, samples=imported.samples)
+
+
+def _check_actions(imported: Imported, source: str, spec: EnvSpec) -> None:
+    env = describe(spec)
+    check_fit(source, env.obs_shape, env.actions, spec, imported.has_box_actions)
+    if (trained := imported.action_bounds) and isinstance(space := env.action_space, Box):
+        if not np.allclose(trained, (space.low, space.high)):
+            raise UsageError(
+                f"{source} was trained on actions from {trained[0]} to {trained[1]}, and {spec.id} has others. "
+                "Pass --env file.py:function, with the wrappers that it was trained behind."
+            )

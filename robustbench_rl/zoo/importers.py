@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.envs.base import Preprocessing
+from robustbench_rl.agents.critics import Critic
+from robustbench_rl.envs.base import EnvSpec, Preprocessing
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture, Head
 from robustbench_rl.networks.layers import ExpectedValue
@@ -32,6 +33,14 @@ class Imported(NamedTuple):
     preprocessing: Preprocessing | None
     raw_inputs: bool = False  # whether it takes the game's own values
     needs_normaliser: bool = False
+    action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # of a box, if the file records them
+    critic: Critic | None = None  # for box actions, where the network has none of its own
+    own_env: EnvSpec | None = None  # with its normaliser. The id is empty if the file does not tell.
+    samples: bool = False  # whether its authors played it with sampled actions
+
+    @property
+    def has_box_actions(self) -> bool:
+        return bool(self.action_bounds or self.own_env)
 
 
 def dense_layer(tensors: Tensors) -> nn.Linear:
@@ -131,6 +140,20 @@ def _cleanrl_atari_ppo(tensors: Tensors) -> Imported:
     return Imported(nature_network(tensors, "actor-critic", layers), "ppo", "atari", "cleanrl")
 
 
+def _a2c_ppo_acktr(tensors: Tensors) -> Imported:
+    """Kostrikov's package, whose files do not say which of its learners made them."""
+    actions, hidden = tensors["dist.linear.weight"].shape
+    architecture = Architecture(
+        obs_shape=(tensors["base.main.0.weight"].shape[1], 84, 84),
+        actions=actions,
+        head="actor-critic",
+        convs=((32, 8, 4), (64, 4, 2), (32, 3, 1)),
+        hidden=(hidden,),
+    )
+    layers = [*(f"base.main.{i}" for i in (0, 2, 4, 7)), "dist.linear", "base.critic_linear"]
+    return Imported(_fill(architecture, tensors, layers), "ppo", "atari", "sb3", samples=True)
+
+
 def _cleanrl_mlp(tensors: Tensors, name: str, sizes: tuple[int, int], activation: type[nn.Module]) -> nn.Sequential:
     """Its names are too common to tell the activation by, so its sizes must be CleanRL's too."""
     first, second, last = (dense_layer(under(f"{name}.{i}.", tensors)) for i in (0, 2, 4))
@@ -163,6 +186,7 @@ IMPORTERS = {
     "cnn.0.weight": Format("Atari dueling", _atari_dueling),
     "model.9.weight": Format("Atari v1", _atari_v1),
     "model.16.weight": Format("Procgen", _procgen),
+    "base.main.7.weight": Format("a2c_ppo_acktr", _a2c_ppo_acktr),
     "psi.0.weight": Format("PFRL IQN", _pfrl_iqn),
     "0.layers.0.weight": Format("PFRL DQN", _pfrl_dqn),
     "network.9.weight": Format("CleanRL Atari DQN or C51", _cleanrl_atari_dqn),
@@ -192,7 +216,7 @@ def import_weights(contents: Contents, source: str) -> Imported:
                 ) from None
     titles = ", ".join(known.title for known in IMPORTERS.values())
     raise UsageError(
-        f"{source} is in none of the known formats (Stable-Baselines3, {titles}); its first key is "
+        f"{source} is in none of the known formats (Stable-Baselines3, ATLA, {titles}); its first key is "
         f"{next(iter(tensors))}. {FACTORY_ADVICE}"
     )
 

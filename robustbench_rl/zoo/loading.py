@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,21 @@ from robustbench_rl.agents.inputs import behind
 from robustbench_rl.agents.kinds import build_network, policy_of
 from robustbench_rl.agents.policy import ModulePolicy, as_policy, decision_module
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.names import game
+from robustbench_rl.envs.names import OLD_ROBOTS, game
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.networks.architecture import BOX_HEADS
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.user_code import each_file_run_once, is_reference, portable, refuse_strangers_code
 from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
-from robustbench_rl.zoo.checkpoints import file_hash, read_file, read_tensors
+from robustbench_rl.zoo.checkpoints import check_hash, read_file, read_tensors
+from robustbench_rl.zoo.downloads import downloaded
 from robustbench_rl.zoo.environments import adapted, env_id_of, possible_envs
-from robustbench_rl.zoo.foreign import from_file, from_stable_baselines, import_file, normaliser_in
+from robustbench_rl.zoo.foreign import from_file, from_stable_baselines, import_file, normaliser_in, published_model
 from robustbench_rl.zoo.live_models import is_stable_baselines
 from robustbench_rl.zoo.model import Model, check_fit, hash_weights
-from robustbench_rl.zoo.options import LoadOptions
+from robustbench_rl.zoo.options import LoadOptions, refuse_options
 from robustbench_rl.zoo.own_networks import factory_of, run_factory
 from robustbench_rl.zoo.own_policies import fitted, layers_before, on_variant
 from robustbench_rl.zoo.policy_check import checked_policy
@@ -52,7 +54,7 @@ _RUN_WEIGHTS = {"best": "best.toml", "final": "model.toml"}
 
 
 def load_models(sources: Iterable[Source], options: LoadOptions) -> list[Model]:
-    """With no sources: every bundled model, on `options.env` if given."""
+    """With no sources: every bundled model that needs no extra, or those on `options.env` if that is given."""
     expanded = [each for source in sources for each in _expand(source, options)]
     return [load(source, options) for source in expanded or _default_names(options)]
 
@@ -67,7 +69,8 @@ def _default_names(options: LoadOptions) -> list[str]:
     names = _on_game(cards, options)
     if not names:
         raise UsageError(f"The zoo has no model for {options.env}. Name your own with --model.")
-    return [name for name in names if not read_card(cards[name]).download] or names
+    bundled = [name for name in names if not read_card(cards[name]).download]
+    return [name for name in bundled if read_card(cards[name]).env.id not in OLD_ROBOTS] or bundled or names
 
 
 def _expand(source: Source, options: LoadOptions) -> list[Source]:
@@ -146,7 +149,7 @@ def _from_file(path: Path, options: LoadOptions) -> Model:
         raise UsageError(f"Say which function in {path} makes the policy, as in {path}:make_policy.")
     if path.suffix == ".toml" or (path.suffix == ".safetensors" and path.with_suffix(".toml").exists()):
         return load_card(path.with_suffix(".toml"), name, options)
-    _refuse_options(str(path), options, "weights")
+    refuse_options(str(path), options, "weights")
     if zoo_run(path):  # its files are all named for the game
         name = "-".join([*Path(os.path.abspath(path)).parts[-3:-1], *[path.stem] * (path.stem not in folder)])
     return from_file(path, name, options)
@@ -157,30 +160,28 @@ def load_card(
 ) -> Model:
     """`module` and `env` take the place of what the card's factories make."""
     card = read_card(path)
+    if card.download:
+        file = downloaded(card.download, card.sha256, options.checkpoints)
+        return published_model(card, import_file(read_file(file), str(file)), name, options)
     if card.env.is_factory and not (env or options.env) and not card.env.id.startswith("<"):
         refuse_strangers_code(card.env.id, path, "If you trust it, name it yourself with --env.")
         log.warning(f"Running {card.env.id}, which makes the game of {path}.")
     # The network takes its card's observations. Another unit of eps puts layers before it.
     env = env or adapted(name, card.env, options.model_copy(update={"eps_unit": None}))
-    check_fit(name, card.architecture.obs_shape, card.architecture.actions, env)
-    policy = policy_of(_network(path, card, env, options, module))
-    model = Model(name, env, policy, card.agent, card.sha256, card.history, eps=card.eps)
-    _refuse_options(name, options, "weights", "normaliser")
+    check_fit(name, card.architecture.obs_shape, card.architecture.actions, env, card.architecture.head in BOX_HEADS)
+    policy = policy_of(_network(path, card, env, module))
+    model = Model(
+        name, env, policy, card.agent, card.sha256, card.history, eps=card.eps, samples=card.actions == "sampled"
+    )
+    refuse_options(name, options, "weights", "normaliser")
     if options.eps_unit:
         model = _on_asked_variant(model, LoadOptions(eps_unit=options.eps_unit))
     return checked_policy(model) if card.architecture.own else model
 
 
-def _network(path: Path, card: Card, env: EnvSpec, options: LoadOptions, module: nn.Module | None) -> CardNetwork:
+def _network(path: Path, card: Card, env: EnvSpec, module: nn.Module | None) -> CardNetwork:
     weights = path.with_suffix(".safetensors")
-    if card.download:
-        from robustbench_rl.zoo.downloads import fetch
-
-        weights = fetch(card.download, card.sha256, options.checkpoints)
-    if file_hash(weights) != card.sha256:
-        raise UsageError(f"{weights} is cut off or changed: its SHA-256 is not the one in {path.name}. Copy it again.")
-    if card.download:
-        return cast(CardNetwork, import_file(read_file(weights), str(weights)).network)
+    check_hash(weights, card.sha256)
     tensors = read_tensors(weights)
     if own := card.architecture.own:
         if module is None:
@@ -210,7 +211,7 @@ def _own_network(card: Card, module: nn.Module, tensors: dict[str, Tensor], misf
 
 def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -> Model:
     if is_stable_baselines(candidate):
-        _refuse_options(name, options, "weights")
+        refuse_options(name, options, "weights")
         return from_stable_baselines(candidate, name, options)
     policy = as_policy(candidate, name)
     if options.weights:
@@ -220,13 +221,8 @@ def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -
     return fitted(name, policy, envs, "own", hash_weights(policy, source_hash))
 
 
-def _refuse_options(name: str, options: LoadOptions, *keys: str) -> None:
-    if given := [key for key in keys if getattr(options, key)]:
-        raise UsageError(f"--{given[0]} does not apply to {name}, which brings all that it needs. Leave it out.")
-
-
 def _on_asked_variant(model: Model, options: LoadOptions) -> Model:
-    _refuse_options(model.name, options, "weights", "normaliser")
+    refuse_options(model.name, options, "weights", "normaliser")
     spec = adapted(model.name, model.env, options)
     before = describe(model.env)
     check_fit(model.name, before.obs_shape, before.actions, spec)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_rl.agents.policy import Policy
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
@@ -25,6 +26,7 @@ class Model:
     history: tuple[Training, ...] = ()
     factory: str | None = None  # what makes a user's policy again
     eps: tuple[float, ...] | None = None  # what it was published at
+    samples: bool = False  # whether its actions are sampled unless greedy ones are asked for
 
     @property
     def name_in_commands(self) -> str:
@@ -44,11 +46,15 @@ def hash_weights(module: nn.Module, salt: str = "") -> str:
     return digest.hexdigest()
 
 
-def check_fit(name: str, obs_shape: tuple[int, ...], actions: int, spec: EnvSpec) -> None:
+def check_fit(name: str, obs_shape: tuple[int, ...], actions: int, spec: EnvSpec, box: bool | None = None) -> None:
+    """`box` is whether the model has box actions, if that is known."""
     env, remedy = describe(spec), "Was it trained on another game? Pass that one with --env."
     if obs_shape != env.obs_shape:
         raise UsageError(
             f"{name} takes observations of shape {obs_shape} but {spec.id} gives {env.obs_shape}. {remedy}"
         )
+    if box is not None and box != isinstance(env.action_space, Box):
+        kinds = ("box", "discrete") if box else ("discrete", "box")
+        raise UsageError(f"{name} has {kinds[0]} actions but {spec.id} has {kinds[1]} ones. {remedy}")
     if actions != env.actions:
         raise UsageError(f"{name} has {actions} actions but {spec.id} has {env.actions}. {remedy}")

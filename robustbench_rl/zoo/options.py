@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from robustbench_rl.envs.base import FrameCount, Preprocessing
+from robustbench_rl.errors import UsageError
 from robustbench_rl.schema import Record
 
 
@@ -43,3 +44,8 @@ class LoadOptions(Record):
         """For the command on a card, which travels to other machines: names in place of paths."""
         values = self.model_dump(exclude={"checkpoints"}) | {"env": self.env and env_id}
         return {key: value.name if isinstance(value, Path) else value for key, value in values.items()}
+
+
+def refuse_options(name: str, options: LoadOptions, *keys: str) -> None:
+    if given := [key for key in keys if getattr(options, key)]:
+        raise UsageError(f"--{given[0]} does not apply to {name}, which brings all that it needs. Leave it out.")

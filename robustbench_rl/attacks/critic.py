@@ -1,0 +1,53 @@
+"""An attack through the agent's own critic (Pattanaik et al., 2018; Zhang et al., 2020)."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from torch import Tensor
+
+from robustbench_rl.agents.critics import critic_of
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.policy import Policy
+from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.limits import Limited
+from robustbench_rl.attacks.losses import input_gradient
+from robustbench_rl.attacks.pgd import pgd
+from robustbench_rl.attacks.victim import Victim, box_action, policy_behind
+from robustbench_rl.envs.action_space import Box
+from robustbench_rl.envs.registry import EnvInfo
+from robustbench_rl.threat_model import Ball
+
+_critic_of = lru_cache(maxsize=1)(critic_of)
+
+
+@dataclass
+class CriticAttack(BuiltInAttack, Limited):
+    """Lowers Q(true observation, action taken). With a critic that rates only states, it lowers V(observation shown)."""
+
+    steps: int = 10
+    step_size: float = 0.25  # a share of eps
+    deterministic = True
+
+    def __post_init__(self) -> None:
+        self.cost = self.steps
+
+    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
+        if not isinstance(env.action_space, Box):
+            return "It is for box actions. With discrete ones, minq lowers the agent's own scores."
+        return (
+            None if critic_of(policy) else "It needs a critic without memory, and the agent brings none. Use director."
+        )
+
+    def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
+        critic = _critic_of(policy_behind(victim))
+        assert critic
+
+        def lower_q(scores: Tensor) -> Tensor:
+            return -critic.module(ball.centre.double(), box_action(victim, scores).double())
+
+        def gradient(point: Tensor) -> Tensor:
+            if critic.rates_actions:
+                return victim.gradient(point, lower_q)
+            return input_gradient(critic.module, lambda value: -value, point.double()).float()
+
+        return pgd(gradient, ball, ball.centre, self.step_size * ball.radius, self.steps)

@@ -1,0 +1,53 @@
+"""What games on MuJoCo need: its extra, a watch on its warnings, and a picture. Imports it only on demand."""
+
+import sys
+from collections.abc import Iterable
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from robustbench_rl.errors import UsageError
+
+
+def require_mujoco(env_id: str) -> None:
+    if not find_spec("mujoco"):
+        raise UsageError(f"{env_id} needs MuJoCo. Install it with: pip install 'robustbench-rl[mujoco]'")
+
+
+@cache
+def keep_out_of_the_working_folder() -> None:
+    """Without a handler, MuJoCo writes its warnings to MUJOCO_LOG.TXT. We read its counters."""
+    if find_spec("mujoco"):
+        import mujoco
+
+        if mujoco.get_mju_user_warning() is None:
+            mujoco.set_mju_user_warning(lambda message: None)
+
+
+def _simulation_of(game: object) -> Any | None:
+    """Its MjData, if it has one."""
+    data, mujoco = getattr(game, "data", None), sys.modules.get("mujoco")
+    return data if mujoco and isinstance(data, mujoco.MjData) else None
+
+
+def instability_counters(game: object) -> Iterable[int]:
+    """A live view. MuJoCo starts an unstable simulation over and goes on, which would give a false return."""
+    if (data := _simulation_of(game)) is None:
+        return ()
+    kinds = sys.modules["mujoco"].mjtWarning
+    return data.warning.number[int(kinds.mjWARN_BADQPOS) : int(kinds.mjWARN_BADCTRL) + 1]
+
+
+def outline(game: Any) -> list[tuple[float, float, float, float, float]]:
+    """Its capsules and spheres from the side, as `Env.outline` has them. Empty for any other game."""
+    if (data := _simulation_of(game)) is None:
+        return []
+    kinds, strokes = sys.modules["mujoco"].mjtGeom, []
+    for kind, size, centre, axes in zip(
+        game.model.geom_type, game.model.geom_size, data.geom_xpos, data.geom_xmat, strict=True
+    ):
+        if kind in (kinds.mjGEOM_CAPSULE, kinds.mjGEOM_SPHERE):
+            half = axes.reshape(3, 3)[:, 2] * (size[1] if kind == kinds.mjGEOM_CAPSULE else 0)
+            (x, _, z), (other_x, _, other_z) = centre - half, centre + half
+            strokes.append((x, z, other_x, other_z, size[0]))
+    return strokes
