@@ -9,7 +9,7 @@ evaluate: .venv/.installed
 	$(BIN)/evaluate $(ARGS)
 
 results: .venv/.installed
-	$(INSTALL) --editable '.[procgen]'
+	$(INSTALL) --editable '.[mujoco,procgen]'
 	PATH="$(CURDIR)/$(BIN):$$PATH" results/rebuild
 
 benchmark: .venv/.dev-installed
@@ -34,7 +34,7 @@ lint: .venv/.dev-installed
 
 # auto_LiRPA's own requirements pin an old torch.
 .venv/.dev-installed: .venv/.installed
-	$(INSTALL) --editable '.[cluster,procgen,tensorboard,dev]'
+	$(INSTALL) --editable '.[cluster,mujoco,procgen,tensorboard,dev]'
 	$(INSTALL) --no-deps auto_LiRPA
 	sh .ci/system-libraries
 	touch $@

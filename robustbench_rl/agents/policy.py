@@ -30,7 +30,7 @@ class Policy(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define scores(obs, state)")
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
-        """The actions really taken, [B] or for a box [B, A], and the next state. All randomness must come from `rng`."""
+        """The actions really taken, [B] or for a box [B, A], and the next state. Draw only from `rng`."""
         action = self.scores(obs, state).argmax(1)
         return action, self.next_state(obs, state, action)
 

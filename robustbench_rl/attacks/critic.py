@@ -22,7 +22,7 @@ _critic_of = lru_cache(maxsize=1)(critic_of)
 
 @dataclass
 class CriticAttack(BuiltInAttack, Limited):
-    """Lowers Q(true observation, action taken). With a critic that rates only states, it lowers V(observation shown)."""
+    """Lowers Q(true observation, action taken). Or, if the critic rates only states, V(observation shown)."""
 
     steps: int = 10
     step_size: float = 0.25  # a share of eps

@@ -24,8 +24,13 @@ class Trajectory:
     total: float
     """The return so far."""
     ended: bool
+    truncated: bool
+    """Whether it ended only for lack of time."""
     regret: float
-    """Summed over the steps: the clean score of the clean action, less that of the action taken."""
+    """Summed over the steps: the clean score of the clean action, less that of the action taken.
+
+    With box actions: the most that any entry moved.
+    """
     memory: Any
     """The attack's own, at first None. A continuation starts with the same object."""
     _obs: Observation = field(repr=False)

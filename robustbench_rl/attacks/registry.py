@@ -11,7 +11,7 @@ from robustbench_rl.attacks import apgd
 from robustbench_rl.attacks.apgd import APGD
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.critic import CriticAttack
-from robustbench_rl.attacks.director import Director
+from robustbench_rl.attacks.director.attack import Director
 from robustbench_rl.attacks.episode import EpisodeAttack
 from robustbench_rl.attacks.lookahead import Lookahead
 from robustbench_rl.attacks.mad import MAD

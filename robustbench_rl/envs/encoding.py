@@ -1,5 +1,6 @@
 """How a game's own values are turned into what a policy, or an attacker, works on. Imports no torch."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -27,7 +28,12 @@ class Encoding(NamedTuple):
         return Encoding(self.shift, self.scale)
 
     def encode(self, raw: NDArray[Any]) -> Values:
-        return ((raw - np.asarray(self.shift)) / np.asarray(self.scale)).clip(self.low, self.high)
+        return self.encoder()(raw)
+
+    def encoder(self) -> Callable[[NDArray[Any]], Values]:
+        """`encode`, for calling often."""
+        shift, scale = np.array(self.shift), np.array(self.scale)
+        return lambda raw: np.minimum(np.maximum((raw - shift) / scale, self.low), self.high)
 
 
 class Normaliser(Record):

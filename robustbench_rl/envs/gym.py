@@ -41,6 +41,7 @@ class Gym(Env):
             )
         self._is_image = could_be_image and (self.space.dtype == np.uint8 or spec.channels is not None)
         self.raw, self.encoding = self._as_image() if self._is_image else self._as_vector()
+        self._encode = self.encoding.encoder()
         self._in_bytes = self._is_image and self.space.dtype == np.uint8 and self.encoding == Env.encoding
         self.obs_shape = self._convert(self.space.sample()).shape
 
@@ -106,8 +107,11 @@ class Gym(Env):
             if self._in_bytes:
                 return np.array(values, np.uint8, order="C")
         else:
-            values = np.asarray(spaces.flatten(self.space, obs))
-        if np.isnan(encoded := self.encoding.encode(values).astype(np.float32, order="C")).any():
+            is_box = type(self.space) is spaces.Box  # a robot takes millions of steps, and `flatten` is slow
+            values = (
+                np.asarray(obs, self.space.dtype).ravel() if is_box else np.asarray(spaces.flatten(self.space, obs))
+            )
+        if np.isnan(encoded := self._encode(values).astype(np.float32, order="C")).any():
             raise UsageError(f"{self.spec.id} gave an observation with NaN, so no episode in play was scored.")
         return encoded
 

@@ -145,14 +145,15 @@ class SeededGame:
         answer = self._call(lambda: self.env.step(action))
         if len(answer) != 5:
             raise UsageError(f"{self._name} has the old Gym API: its step gives {len(answer)} values. {_NEW_API}")
-        if any(self._instabilities):
+        if self._instabilities is not None and self._instabilities.any():
             raise RunError(f"The simulation of {self._name} became unstable, so no episode in play was scored.")
         obs, reward, terminated, truncated, _ = answer
-        with user_code(f"Reading the reward of {self._name}"):
-            reward = float(np.asarray(reward).item())
+        if not isinstance(reward, float):
+            with user_code(f"Reading the reward of {self._name}"):
+                reward = float(np.asarray(reward).item())
         if not abs(reward) < 1e100:
             raise UsageError(f"{self._name} gave a reward that is not a finite number: {reward}.")
-        return obs, reward, bool(terminated), bool(truncated)
+        return obs, float(reward), bool(terminated), bool(truncated)
 
     def _call(self, call: Callable[[], Any]) -> Any:
         try:

@@ -1,10 +1,12 @@
 """What games on MuJoCo need: its extra, a watch on its warnings, and a picture. Imports it only on demand."""
 
 import sys
-from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from robustbench_rl.errors import UsageError
 
@@ -30,10 +32,10 @@ def _simulation_of(game: object) -> Any | None:
     return data if mujoco and isinstance(data, mujoco.MjData) else None
 
 
-def instability_counters(game: object) -> Iterable[int]:
+def instability_counters(game: object) -> NDArray[np.int32] | None:
     """A live view. MuJoCo starts an unstable simulation over and goes on, which would give a false return."""
     if (data := _simulation_of(game)) is None:
-        return ()
+        return None
     kinds = sys.modules["mujoco"].mjtWarning
     return data.warning.number[int(kinds.mjWARN_BADQPOS) : int(kinds.mjWARN_BADCTRL) + 1]
 

@@ -165,7 +165,8 @@ class JobSimulator(Simulator):
 
 
 def _trajectory(episode: Episode, memory: object) -> Trajectory:
-    return Trajectory(len(episode.actions), episode.total, episode.ended, episode.regret, memory, episode.obs, episode)
+    state = len(episode.actions), episode.total, episode.ended, episode.truncated, episode.regret
+    return Trajectory(*state, memory, episode.obs, episode)
 
 
 def _game_of(episode: Episode) -> object:

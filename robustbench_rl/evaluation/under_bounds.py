@@ -64,7 +64,8 @@ class UnderSearch(UnderBounds):
             env.snapshot()
 
     def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
-        assert isinstance(actor := self.actor(job), BoundedActor)
+        actor = self.actor(job)
+        assert isinstance(actor, BoundedActor)
         events = WorstCaseSearch(actor, job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
         return (replace(event, eps=job.eps) if isinstance(event, EpisodeResult) else event for event in events)
 

@@ -108,7 +108,7 @@ def _plain(policy: Mapping[str, Tensor]) -> tuple[Architecture, dict[str, Tensor
 
 def _stream(tensors: Mapping[str, Tensor], last: str) -> dict[str, Tensor]:
     """Under our names, where a tanh follows each hidden layer."""
-    layers = []
+    layers: list[dict[str, Tensor]] = []
     while layer := under(f"affine_layers.{len(layers)}.", tensors):
         layers.append(layer)
     layers.append(under(f"{last}.", tensors))

@@ -87,7 +87,8 @@ def published_model(card: Card, imported: Imported, name: str, options: LoadOpti
 
 
 def _with_own_env(imported: Imported, own: EnvSpec, name: str, sha256: str, options: LoadOptions) -> Model:
-    assert isinstance(network := imported.network, CardNetwork)
+    network = imported.network
+    assert isinstance(network, CardNetwork)
     if not (env_id := own.id or env_id_of(options)):
         raise UsageError(f"{name} does not say which game it plays. Name one with --env.")
     refuse_options(name, options, "weights", "normaliser")
@@ -137,9 +138,9 @@ def _model(
 def _check_actions(imported: Imported, source: str, spec: EnvSpec) -> None:
     env = describe(spec)
     check_fit(source, env.obs_shape, env.actions, spec, imported.has_box_actions)
-    if (trained := imported.action_bounds) and isinstance(space := env.action_space, Box):
-        if not np.allclose(trained, (space.low, space.high)):
-            raise UsageError(
-                f"{source} was trained on actions from {trained[0]} to {trained[1]}, and {spec.id} has others. "
-                "Pass --env file.py:function, with the wrappers that it was trained behind."
-            )
+    trained, space = imported.action_bounds, env.action_space
+    if trained and isinstance(space, Box) and not np.allclose(trained, (space.low, space.high)):
+        raise UsageError(
+            f"{source} was trained on actions from {trained[0]} to {trained[1]}, and {spec.id} has others. "
+            "Pass --env file.py:function, with the wrappers that it was trained behind."
+        )
