@@ -227,7 +227,7 @@ from pathlib import Path
 import psutil
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.foreign import import_file
-from robustbench_rl.zoo.normalisers import read_normaliser
+from robustbench_rl.zoo.sb3.normalisers import read_normaliser
 
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))

@@ -7,39 +7,38 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from robustbench_rl.envs.action_space import Action
+from robustbench_rl.envs.action_space import Action, Box
 from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.episodes import EpisodeResult
 from robustbench_rl.evaluation.jobs import Job
+from robustbench_rl.evaluation.sketches import PANEL, bars, side_view
 from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.files import write_atomically
 from robustbench_rl.threat_model import to_pixels
 
-_PANEL, _GAP, _TEXT = 168, 6, 20  # pixels
+_GAP, _TEXT = 6, 20  # pixels
 _FRAME_MS, _SHORT_GAME_MS, _LAST_MS = 70, 300, 1500
 
 
 class _View(NamedTuple):
-    true: NDArray[np.uint8]
-    attacked: NDArray[np.uint8]
-    perturbation: NDArray[np.uint8]
+    true: NDArray[Any]
+    attacked: NDArray[Any]
+    perturbation: NDArray[Any]
     clean_action: Action
 
 
 def write_gif(job: Job, path: Path) -> EpisodeResult:
     """The episode is the one that `evaluate` plays with this seed and step limit."""
     info = describe(job.model.env)
-    if len(info.obs_shape) != 3:
-        raise UsageError(f"{job.model.env.id} shows vectors, so there is nothing to watch.")
     if path.suffix.lower() != ".gif" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"Cannot write a GIF to {path}. Give --out a name ending in .gif, in a folder that exists.")
     assert isinstance(job.method, UnderAttack)
@@ -54,6 +53,8 @@ def write_gif(job: Job, path: Path) -> EpisodeResult:
 
 
 def _view(env: Env, radius: float, obs: Tensor, seen: Tensor, clean_action: Action) -> _View:
+    if obs.ndim == 1:
+        return _View(obs.cpu().numpy(), seen.cpu().numpy(), ((seen - obs) / radius).cpu().numpy(), clean_action)
     stretched = 0.5 + (seen - obs) / (2 * radius)
     true, attacked, perturbation = (
         env.upright(to_pixels(each).cpu().numpy()).copy() for each in (obs, seen, stretched)
@@ -62,30 +63,50 @@ def _view(env: Env, radius: float, obs: Tensor, seen: Tensor, clean_action: Acti
 
 
 def _pictures(job: Job, result: EpisodeResult, env: Env) -> Iterator[Image.Image]:
+    size = f"\u00b1{job.eps:g}" + (f" {job.model.env.eps_unit}" if job.model.env.eps_unit else "/255")
+    largest = max(float(np.abs(decision.record.true).max()) for decision, _ in result.recording) or 1
+    env.reset(result.seed)
     for step, (decision, total) in enumerate(result.recording, start=1):
         view: _View = decision.record
-        panels = {
-            f"true: {env.action_name(view.clean_action)}": view.true,
-            f"attacked: {env.action_name(decision.action)}": view.attacked,
-            f"perturbation, \u00b1{job.eps:g}/255": view.perturbation,
-        }
+        if view.true.ndim == 1:
+            panels = _vector_panels(view, decision.action, env, largest) | {
+                f"perturbation, {size}": bars(view.perturbation)
+            }
+            env.step(decision.action)
+        else:
+            panels = {
+                f"true: {env.action_name(view.clean_action)}": _enlarged(view.true),
+                f"attacked: {env.action_name(decision.action)}": _enlarged(view.attacked),
+                f"perturbation, {size}": _enlarged(view.perturbation),
+            }
         footer = f"{job.model.name}, {job.method.label}    step {step}    return {total:g}"
-        yield _draw({title: _enlarged(pixels) for title, pixels in panels.items()}, footer, decision.flipped)
+        yield _draw(panels, footer, decision.flipped)
+
+
+def _vector_panels(view: _View, action: Action, env: Env, largest: float) -> dict[str, Image.Image]:
+    """`env` stands at this step."""
+    state = side_view(strokes) if (strokes := env.outline()) else bars(view.true / largest)
+    if not isinstance(space := env.action_space, Box):
+        attacked = bars(view.attacked / largest)
+        return {f"true: {env.action_name(view.clean_action)}": state, f"attacked: {env.action_name(action)}": attacked}
+    low, high = space.usual_range
+    taken, clean = (2 * (np.array(each) - low) / (high - low) - 1 for each in (action, view.clean_action))
+    return {"true state": state, "action; black is clean": bars(taken, marks=clean)}
 
 
 def _enlarged(channels_first: NDArray[np.uint8]) -> Image.Image:
     pixels = np.moveaxis(channels_first, 0, -1)
     image = Image.fromarray(pixels if pixels.shape[-1] == 3 else pixels[..., 0]).convert("RGB")
-    scale = _PANEL / max(image.size)
+    scale = PANEL / max(image.size)
     return image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.NEAREST)
 
 
 def _draw(panels: dict[str, Image.Image], footer: str, flipped: bool) -> Image.Image:
-    picture = Image.new("RGB", (3 * _PANEL + 4 * _GAP, _PANEL + 2 * _TEXT), "white")
+    picture = Image.new("RGB", (3 * PANEL + 4 * _GAP, PANEL + 2 * _TEXT), "white")
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(13)
     for index, (title, image) in enumerate(panels.items()):
-        left = _GAP + index * (_PANEL + _GAP)
+        left = _GAP + index * (PANEL + _GAP)
         picture.paste(image, (left, _TEXT))
         pen.text((left, 2), title, "red" if flipped and index == 1 else "black", font)
-    pen.text((_GAP, _TEXT + _PANEL + 2), footer, "black", font)
+    pen.text((_GAP, _TEXT + PANEL + 2), footer, "black", font)
     return picture.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)

@@ -17,18 +17,19 @@ from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.network import CardNetwork, Network
-from robustbench_rl.zoo import atla, stable_baselines
+from robustbench_rl.zoo import atla
 from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import read_contents, read_file, reading
 from robustbench_rl.zoo.environments import adapted, env_id_of, possible_envs, warn_of_other_physics, with_actions
 from robustbench_rl.zoo.importers import Imported, import_weights
 from robustbench_rl.zoo.inert.torch_files import Archive, is_zip
-from robustbench_rl.zoo.live_models import from_live
 from robustbench_rl.zoo.model import Model, check_fit, hash_weights
-from robustbench_rl.zoo.normalisers import NO_NORMALISER, read_normaliser
 from robustbench_rl.zoo.options import LoadOptions, refuse_options
 from robustbench_rl.zoo.own_policies import fitted, on_variant
-from robustbench_rl.zoo.rl_zoo import zoo_run
+from robustbench_rl.zoo.sb3 import files as stable_baselines
+from robustbench_rl.zoo.sb3.live import from_live
+from robustbench_rl.zoo.sb3.normalisers import NO_NORMALISER, read_normaliser
+from robustbench_rl.zoo.sb3.rl_zoo import zoo_run
 
 
 def import_file(content: bytes, source: str) -> Imported:

@@ -29,13 +29,13 @@ from robustbench_rl.zoo.checkpoints import check_hash, read_file, read_tensors
 from robustbench_rl.zoo.downloads import downloaded
 from robustbench_rl.zoo.environments import adapted, env_id_of, possible_envs
 from robustbench_rl.zoo.foreign import from_file, from_stable_baselines, import_file, normaliser_in, published_model
-from robustbench_rl.zoo.live_models import is_stable_baselines
 from robustbench_rl.zoo.model import Model, check_fit, hash_weights
 from robustbench_rl.zoo.options import LoadOptions, refuse_options
 from robustbench_rl.zoo.own_networks import factory_of, run_factory
 from robustbench_rl.zoo.own_policies import fitted, layers_before, on_variant
 from robustbench_rl.zoo.policy_check import checked_policy
-from robustbench_rl.zoo.rl_zoo import model_in, zoo_run
+from robustbench_rl.zoo.sb3.live import is_stable_baselines
+from robustbench_rl.zoo.sb3.rl_zoo import model_in, zoo_run
 from robustbench_rl.zoo.weights import load_weights
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,134 @@
+"""Stable-Baselines3's files: model.save() and policy.save(). What they cannot prove of their network is refused."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from robustbench_rl.errors import UsageError
+from robustbench_rl.zoo.checkpoints import Contents, checked, read_contents, reading, under
+from robustbench_rl.zoo.importers import Imported
+from robustbench_rl.zoo.inert.pickles import Malformed, StandIn, unpickle
+from robustbench_rl.zoo.inert.torch_files import Archive
+from robustbench_rl.zoo.inert.values import as_array
+from robustbench_rl.zoo.sb3.layers import ADVICE, Bounds, Described, box_agent, discrete_agent
+
+_POLICIES = re.compile(r"stable_baselines3\.(common|dqn|sac|td3)\.policies|sb3_contrib\.(qrdqn|tqc)\.policies")
+_EXTRACTORS = "stable_baselines3.common.torch_layers."
+_MOST_JSON_BYTES = 64 << 20
+
+
+def is_model_zip(archive: Archive) -> bool:
+    return {"policy.pth", "data"} <= set(archive.names)
+
+
+def from_model_zip(archive: Archive, source: str) -> Imported:
+    """The member `data` is JSON with pickles inside. Only the inert reader sees any of those."""
+    with reading(source):
+        text, weights = archive.read("data"), archive.read("policy.pth")
+        try:
+            described, policy = _described_by_json(json.loads(text[:_MOST_JSON_BYTES]))
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            raise Malformed from error
+    if policy and not _POLICIES.fullmatch(policy):
+        raise UsageError(
+            f"{source} has a policy from {policy[:80]}, whose weights do not say what it computes. {ADVICE}"
+        )
+    return _imported(read_contents(weights, source).tensors, described, source)
+
+
+def _described_by_json(data: dict[str, Any]) -> tuple[Described, str]:
+    settings, space = data.get("policy_kwargs", {}), data.get("action_space", {})
+
+    def class_name(key: str) -> str | None:
+        return str(settings[key]).removeprefix("<class '").removesuffix("'>") if key in settings else None
+
+    described = Described(
+        class_name("activation_fn"),
+        class_name("features_extractor_class"),
+        str(settings.get("normalize_images")) != "False",
+        int(space.get("n", 0)),
+        # Only PPO and A2C leave this unset without one.
+        had_vec_normalize="n_steps" in data and "gae_lambda" in data and data.get("_last_original_obs") is not None,
+        action_bounds=_box_bounds(unpickle(io.BytesIO(base64.b64decode(space[":serialized:"]))))
+        if "low" in space
+        else None,
+        squashes=str(settings.get("squash_output")) == "True",
+        clip_mean=float(settings.get("clip_mean", 2)),
+    )
+    return described, str(data.get("policy_class", {}).get("__module__", ""))
+
+
+def _box_bounds(space: Any) -> Bounds | None:
+    if not (isinstance(space, StandIn) and space.name.endswith(".Box")):
+        return None
+    low, high = (tuple(as_array(space.attributes.get(end)).ravel().tolist()) for end in ("low", "high"))
+    if not (0 < len(low) == len(high) and np.isfinite([low, high]).all()):
+        raise Malformed
+    return low, high
+
+
+def is_saved_policy(contents: Contents) -> bool:
+    root = contents.root
+    return isinstance(root, dict) and isinstance(root.get("data"), dict) and "action_space" in root["data"]
+
+
+def from_saved_policy(contents: Contents, source: str) -> Imported:
+    data = contents.root["data"]
+
+    def class_name(key: str) -> str | None:
+        return None if key not in data else data[key].name if isinstance(data[key], StandIn) else "something unknown"
+
+    with reading(source):
+        count = data["action_space"].attributes.get("n", 0) if isinstance(data["action_space"], StandIn) else 0
+        actions = int(as_array(count).clip(0, 2**31).sum(where=as_array(count) >= 0))
+        bounds, clip_mean = _box_bounds(data["action_space"]), as_array(data.get("clip_mean", 2)).max(initial=0)
+    described = Described(
+        class_name("activation_fn"),
+        class_name("features_extractor_class"),
+        data.get("normalize_images") is not False,
+        actions,
+        action_bounds=bounds,
+        squashes=data.get("squash_output") is True,
+        clip_mean=float(clip_mean),
+    )
+    return _imported(under("state_dict.", contents.tensors), described, source)
+
+
+def is_bare_weights(tensors: Mapping[str, Tensor]) -> bool:
+    marks = {"q_net.q_net.0.weight", "quantile_net.quantile_net.0.weight", "action_net.weight", "critic.qf0.0.weight"}
+    return bool(tensors.keys() & marks)
+
+
+def from_bare_weights(tensors: Mapping[str, Tensor], source: str) -> Imported:
+    """A zip's policy.pth. On Atari it is taken for the default network, as the other libraries' weights are."""
+    if "quantile_net.quantile_net.0.weight" in tensors or not any(
+        "features_extractor.cnn.0." in key for key in tensors
+    ):
+        raise UsageError(
+            f"{source} holds Stable-Baselines3 weights alone, which do not show their activation or the number of "
+            "actions. Pass the whole zip."
+        )
+    return _imported(tensors, Described(), source)
+
+
+def _imported(tensors: Mapping[str, Tensor], described: Described, source: str) -> Imported:
+    if described.actions == 0 and not described.action_bounds:
+        raise UsageError(f"{source} is for actions that are neither Discrete nor a Box, which are not supported.")
+    if described.extractor not in (None, f"{_EXTRACTORS}NatureCNN", f"{_EXTRACTORS}FlattenExtractor"):
+        raise UsageError(
+            f"{source} has the custom features extractor {str(described.extractor)[:80]}, whose weights do not say "
+            f"what it computes. {ADVICE}"
+        )
+    try:
+        return (box_agent if described.action_bounds else discrete_agent)(checked(tensors, source), described, source)
+    except (KeyError, ValueError, IndexError, RuntimeError, TypeError) as error:
+        if isinstance(error, UsageError):
+            raise
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"{source} looks like a Stable-Baselines3 model, but {problem}. {ADVICE}") from None
