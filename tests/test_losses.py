@@ -12,6 +12,7 @@ from robustbench_rl.networks.network import Network
 from robustbench_rl.threat_model import ThreatModel
 from robustbench_rl.training import schedules
 from robustbench_rl.training.algorithms import dqn, ppo
+from robustbench_rl.training.algorithms.distributions import Categorical
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
 from robustbench_rl.training.defences.distill import distillation_loss
 from robustbench_rl.training.defences.inner_attack import adversarial_examples
@@ -82,7 +83,9 @@ def test_robust_ppo_surrogates_on_a_linear_network(robust, bounds, leads, advant
     choices = ppo.Choices(FIRST, tensor([0.8]).log(), tensor([advantage]))
     ratios = [1 / (1 + math.exp(-lead)) / 0.8 for lead in leads]
     expected = min(ratios) if advantage > 0 else -max(ratios)
-    terms = hardening.policy_terms(clean, 0.4, lambda logits: ppo.clipped_surrogate(logits, choices, 0.2))
+    terms = hardening.policy_terms(
+        clean, 0.4, lambda logits: ppo.clipped_surrogate(Categorical().log_prob(logits, choices.action), choices, 0.2)
+    )
     assert -terms.loss.item() == pytest.approx(expected, abs=1e-5)
 
 
@@ -108,7 +111,7 @@ def test_the_policy_hinge_asks_for_half_a_small_gap():
 
 def test_the_surrogate_and_the_value_loss_are_clipped():
     choices = ppo.Choices(tensor([0, 0]), tensor([0.25, 0.25]).log(), tensor([1.0, -1.0]))
-    assert ppo.clipped_surrogate(torch.zeros(2, 2), choices, 0.2).tolist() == pytest.approx([1.2, -2])
+    assert ppo.clipped_surrogate(torch.full((2,), 0.5).log(), choices, 0.2).tolist() == pytest.approx([1.2, -2])
     assert ppo.clipped_value_loss(tensor([1.0]), tensor([0.0]), tensor([1.0]), 0.2) == pytest.approx(0.32)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.bounds.backends import interval_bounds
-from robustbench_rl.bounds.interval import Interval, LayerBounds, gaps_between
+from robustbench_rl.bounds.interval import Bounds, Interval, LayerBounds, gaps_between
 from robustbench_rl.networks.network import Network, ScoreNetwork
 from robustbench_rl.threat_model import ThreatModel
 
@@ -18,6 +18,14 @@ class TrainingBounds:
 
     def gaps(self, obs: Tensor, radius: Tensor | float, first_layer: Tensor | None) -> Tensor:
         """[B, A, A]: the most that score[i] - score[j] can be. `first_layer` is that layer's output on `obs`."""
+        bounds, region = self._start(obs, radius, first_layer)
+        return (bounds.gaps(region) if self._margins else gaps_between(bounds.scores(region))).upper
+
+    def scores(self, obs: Tensor, radius: Tensor | float, first_layer: Tensor | None) -> Interval:
+        bounds, region = self._start(obs, radius, first_layer)
+        return bounds.scores(region)
+
+    def _start(self, obs: Tensor, radius: Tensor | float, first_layer: Tensor | None) -> tuple[Bounds, Interval]:
         network, bounds = self._network, self._bounds
         if self._clip_box:
             region = Interval.enclosing(self._threat.ball(obs, radius))
@@ -27,4 +35,4 @@ class TrainingBounds:
             bounds = LayerBounds(list(network.decision_layers())[network.first_layer_end :])
         else:
             region = Interval.around(obs, radius)
-        return (bounds.gaps(region) if self._margins else gaps_between(bounds.scores(region))).upper
+        return bounds, region

@@ -52,7 +52,7 @@ class Schedule(Record):
     variant: Variant = "bcl-mos"
     """Which curriculum to follow."""
     eps: Eps | None = None
-    """The eps to reach, in 1/255."""
+    """The eps to reach, in 1/255 or in the parent's own unit."""
     start: Eps = 0
     """The eps that the parent is already trained for."""
     increment: Annotated[Eps, Field(ge=0.01)] = 1

@@ -93,7 +93,7 @@ def write_plot(folder: Path, curriculum: Curriculum, scores: Mapping[str, Mappin
         points = sorted((float(eps), value) for eps, value in scores[model].items())
         axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=label, **style)
     axes.axhline(curriculum.needed[1], color="grey", linestyle=":", label="threshold")
-    axes.set(xlabel="eps (1/255)", ylabel="return on the selection seeds")
+    axes.set(xlabel="eps", ylabel="return on the selection seeds")
     figure.legend(loc="outside right upper", fontsize="small", ncols=1 + len(lines) // 22)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110)

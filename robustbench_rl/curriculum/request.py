@@ -4,17 +4,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.command_lines import command_line
 from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.curriculum.recipe import RECIPE_FORMAT, CurriculumMachine, Recipe, bundled_recipes, recipe_values
 from robustbench_rl.curriculum.run import MANIFEST
 from robustbench_rl.curriculum.variants import stages_of
-from robustbench_rl.devices import choose_device
+from robustbench_rl.devices import choose_device, repeatable
 from robustbench_rl.envs.names import game
-from robustbench_rl.eps import parse_typed_eps
+from robustbench_rl.envs.registry import describe
+from robustbench_rl.eps import parse_grid
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.jobs import Method
+from robustbench_rl.evaluation.jobs import Job, Method
 from robustbench_rl.evaluation.under_attack import under_attack
 from robustbench_rl.evaluation.under_bounds import UnderBounds
 from robustbench_rl.files import read_json
@@ -22,10 +25,11 @@ from robustbench_rl.leaderboard.columns import GREEDY_WORST_CASE
 from robustbench_rl.schema import take
 from robustbench_rl.training.curves import require_tensorboard
 from robustbench_rl.training.defences.own import resolve_defence
-from robustbench_rl.training.defences.registry import DEFENCES
+from robustbench_rl.training.defences.registry import DEFENCES, adds_to_standard_loss
 from robustbench_rl.training.parents import agent_for, parent_network
 from robustbench_rl.user_code import each_file_run_once
 from robustbench_rl.zoo.loading import load
+from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions
 
 Values = dict[str, Any]
@@ -36,8 +40,6 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     """`arguments` are the flags of `curriculum`, with underscores. They win over the recipe."""
     flags = dict(arguments)
     out, reference = (str(flags.pop(key)) if key in flags else None for key in ("out", "recipe"))
-    if "eps" in flags:
-        parse_typed_eps(flags["eps"])
     options = LoadOptions.parse(take(flags, LoadOptions), "Settings")
     machine = CurriculumMachine.parse(take(flags, CurriculumMachine), "Settings")
     if machine.tensorboard:
@@ -53,6 +55,8 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
         str(source) if isinstance(source, int | float | list | dict) else source,
         options.model_copy(update={"env": env if callable(env) else env and str(env)}),
     )
+    if "eps" in flags:
+        parse_grid([flags["eps"]], parent.env.eps_unit)
     asked = flags.get("agent") or values.get("agent")
     agent = agent_for(parent, asked and str(asked))
     parent_network(parent, agent)
@@ -78,10 +82,11 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     folder = Path(out or "")
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
     plan = CurriculumPlan(
-        recipe, parent, agent, stages_of(recipe), _methods(recipe), loss.own, folder, command, machine, device
+        recipe, parent, agent, stages_of(recipe), _methods(recipe, parent), loss.own, folder, command, machine, device
     )
     for name in DEFENCES:  # so that a misspelt key is refused now, not hours later
-        plan.typical_settings(name)
+        if getattr(recipe, name, None) or adds_to_standard_loss(name) or any(s.loss == name for s in plan.stages):
+            plan.typical_settings(name)
     return plan
 
 
@@ -103,11 +108,15 @@ def _as_stored(folder: Path, values: Values) -> Values:
     return {key: value for key, value in stored.items() if key not in ("parent", "env", "fingerprints")}
 
 
-def _methods(recipe: Recipe) -> list[Method]:
+def _methods(recipe: Recipe, parent: Model) -> list[Method]:
     names = [name for name in recipe.score.attacks if name != GREEDY_WORST_CASE]
-    methods: list[Method] = [under_attack(named.label, named.attack) for named in resolve_attacks(names)]
+    attacks = [named for named in resolve_attacks(names) if named.is_for(describe(parent.env).action_space)]
+    methods: list[Method] = [under_attack(named.label, named.attack) for named in attacks]
     if GREEDY_WORST_CASE in recipe.score.attacks:
         methods.append(UnderBounds(GREEDY_WORST_CASE, "interval", worst=True))
     if not methods:
         raise UsageError("score.attacks names no attack. Add one, such as pgd.")
+    for method in methods:
+        with repeatable():
+            method.check(Job(parent, method, (recipe.target,), (0,), 1, torch.device("cpu")))
     return methods

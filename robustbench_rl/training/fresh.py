@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from robustbench_rl.agents.kinds import build_network
 from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.networks.architecture import Architecture, Own
@@ -17,18 +18,24 @@ from robustbench_rl.networks.layers import Centre
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.seeds import derive
+from robustbench_rl.training.normalising import RunningNormaliser, wants_normaliser
 from robustbench_rl.training.settings.presets import NETWORKS
 from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.training.vector_env import VectorEnv
 
 _CALIBRATION_STEPS = 250
 _QUANTILE_UNITS = 64
+_GAUSSIAN_MLP = (64, 64)  # as in the papers on robust control
 
 
 def architecture_for(name: str, head: Mapping[str, Any], env: EnvSpec) -> Architecture:
     info, trunk = describe(env), {"inputs": "centred", **NETWORKS[name]}
     if head["head"] == "quantile" and name != "nature":  # a layer of its own, since it runs once for each quantile
         trunk["hidden"] = (*trunk.get("hidden", ()), _QUANTILE_UNITS)
+    if isinstance(info.action_space, Box):
+        head = {"head": "gaussian"}
+        trunk |= {"hidden": _GAUSSIAN_MLP} if name == "mlp" else {}
+        trunk |= {"inputs": "raw"} if wants_normaliser(env) else {}
     return Architecture(obs_shape=info.obs_shape, actions=info.actions, **head, **trunk)
 
 
@@ -37,12 +44,15 @@ def fresh_network(env: EnvSpec, settings: Settings) -> CardNetwork:
     architecture = architecture_for(settings.network, settings.head(describe(env).extra_inputs), env)
     with seeded(settings.seed, "weights"):
         network = build_network(architecture)
-    if architecture.head == "actor-critic":  # start close to the uniform policy
-        last = network.get_submodule("head.0")
+    if architecture.head in ("actor-critic", "gaussian"):  # start close to the uniform policy, or to no action
+        *_, last = network.get_submodule("head").children()
         assert isinstance(last, nn.Linear)
         last.weight.data *= 0.01
         nn.init.zeros_(last.bias)
-    _centre(network, random_play(env, settings))
+    if architecture.head == "gaussian" and wants_normaliser(env):
+        network.normaliser = RunningNormaliser(architecture.obs_shape[0])
+    else:
+        _centre(network, random_play(env, settings))
     return network
 
 
@@ -88,5 +98,8 @@ def seeded(*key: int | str) -> Iterator[None]:
 def random_play(env: EnvSpec, settings: Settings) -> Tensor:
     rng = np.random.default_rng(derive(settings.seed, "calibration"))
     with closing(VectorEnv(env, 4, settings, rng)) as envs:
-        seen = [envs.step(rng.integers(envs.actions, size=4)).next_obs for _ in range(_CALIBRATION_STEPS)]
+        seen = [
+            envs.step(np.array([envs.action_space.random(rng) for _ in range(4)])).next_obs
+            for _ in range(_CALIBRATION_STEPS)
+        ]
     return to_tensor(np.concatenate(seen))

@@ -24,6 +24,7 @@ from robustbench_rl.training import schedules
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.defences.registry import adds_to_standard_loss
 from robustbench_rl.training.hardening.terms import Hardening
+from robustbench_rl.training.normalising import IN_DEVIATIONS, normaliser_of
 from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.training.vector_env import VectorEnv
 
@@ -59,7 +60,8 @@ class Learner(ABC, Generic[S]):
         self.rng = np.random.default_rng(derive(settings.seed, steps, "learner"))
         self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
         self.hardening: Hardening | None = None
-        self.threat = describe(env).threat
+        normaliser = normaliser_of(network)
+        self.threat = IN_DEVIATIONS if normaliser else describe(env).threat
         if adds_to_standard_loss(settings.robust):
             assert isinstance(network, ScoreNetwork)
             self.hardening = self.saved["hardening"] = Hardening(
@@ -67,7 +69,7 @@ class Learner(ABC, Generic[S]):
             )
         self.speed = 1.0  # a factor on the learning rate and the pace of eps, which the guard lowers
         self._updates = 0  # since the optimiser started
-        self.envs = VectorEnv(env, settings.envs, settings, self.rng, emulator_processes)
+        self.envs = VectorEnv(env, settings.envs, settings, self.rng, emulator_processes, normaliser)
         self.losses: list[float] = []
         self._graphs = None
         if has_graphs(device) and isinstance(network, Network) and defence is None:  # a user's code may read values

@@ -9,6 +9,7 @@ from torch import nn
 from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import acts_greedily, decision_module
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
@@ -39,7 +40,13 @@ def agent_for(parent: Model | None, asked: str | None) -> str:
 
 
 def parent_network(parent: Model, agent: str) -> CardNetwork:
-    if (ours := card_network(parent.policy)) and parent.agent != "own":
+    ours = card_network(parent.policy)
+    if isinstance(describe(parent.env).action_space, Box) and not isinstance(ours, Network):
+        raise UnsupportedError(
+            f"{parent.name} cannot be trained on. With box actions a parent must be our own PPO, or a policy "
+            "without memory in ATLA's format, with eps in its own unit."
+        )
+    if ours and parent.agent != "own":
         return copy.deepcopy(ours).requires_grad_()
     if agent not in ("dqn", "ppo", "rnd-ppo"):
         raise UnsupportedError(f"{agent} cannot go on from a module of your own. Use --agent dqn or ppo.")
@@ -67,8 +74,9 @@ def _trainable(network: OwnNetwork) -> OwnNetwork:
 
 def trained_model(folder: Path, env: EnvSpec, ancestor: Model | None, name: str | None = None) -> Model:
     """The model in a run's folder. No file is run again: a user's network is copied from `ancestor`."""
-    module = None
-    if ancestor and read_card(folder / "model.toml").architecture.own:
+    card, module = read_card(folder / "model.toml"), None
+    env = env.model_copy(update={"normaliser": card.env.normaliser, "eps_unit": card.env.eps_unit})
+    if ancestor and card.architecture.own:
         module = copy_of(decision_module(ancestor.policy))
     with torch.random.fork_rng(devices=[]):
         return load_card(folder / "model.toml", name or folder.resolve().name, LoadOptions(), module, env)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -9,9 +10,11 @@ from typing import Any
 
 from robustbench_rl.command_lines import command_line
 from robustbench_rl.devices import choose_device
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
-from robustbench_rl.eps import parse_typed_eps
+from robustbench_rl.eps import parse_grid
 from robustbench_rl.errors import UsageError
 from robustbench_rl.schema import read_recipe, take
 from robustbench_rl.training.curves import require_tensorboard
@@ -19,12 +22,13 @@ from robustbench_rl.training.defences.own import resolve_defence
 from robustbench_rl.training.defences.registry import adds_to_standard_loss
 from robustbench_rl.training.hardening.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
 from robustbench_rl.training.manifest import stored_format
+from robustbench_rl.training.normalising import wants_normaliser
 from robustbench_rl.training.older_frames import with_older_frames
 from robustbench_rl.training.parents import agent_for
 from robustbench_rl.training.run import TrainingRun, settings_for
 from robustbench_rl.training.settings.options import TRAIN_FORMAT, TrainingMachine, training_recipes
 from robustbench_rl.user_code import each_file_run_once
-from robustbench_rl.zoo.environments import new_env
+from robustbench_rl.zoo.environments import env_id_of, new_env
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.options import LoadOptions
@@ -45,8 +49,6 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
         chosen = values | {key: kind(str(values[key])) for key, kind in _NOT_SETTINGS.items() if key in values} | chosen
     if "out" not in chosen and not dry_run:
         raise UsageError("Say where to keep the run with --out DIR.")
-    if "eps" in chosen:
-        parse_typed_eps(chosen["eps"])
     out, source, asked = Path(chosen.pop("out", "")), chosen.pop("from", None), chosen.pop("agent", None)
     run_format = stored_format(out) or recipe_format
     options = LoadOptions.parse(take(chosen, LoadOptions), "Settings")
@@ -59,6 +61,8 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
         parent = with_older_frames(parent, added_frames)
     agent = agent_for(parent, asked)
     env = parent.env if parent else _env_for_new_network(options, stored_format(out) == 1)
+    if "eps" in chosen:
+        parse_grid([chosen["eps"]], env.eps_unit)
     robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
     settings = settings_for(agent, env, parent, chosen | {"robust": robust}, run_format)
 
@@ -83,10 +87,22 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
 def _env_for_new_network(options: LoadOptions, begun_in_format_1: bool) -> EnvSpec:
     if given := [key for key in ("inputs", "weights", "normaliser") if getattr(options, key)]:
         raise UsageError(f"--{given[0]} is for a network of your own. Name one with --from, or leave it out.")
+    if options.eps_unit in (None, "std") and options.obs_low is None and (raw := _box_game_on_vectors(options)):
+        return raw  # a running normaliser goes before the network
     env = new_env(options, "bcl", "The command")
     if begun_in_format_1 and env.channels and not options.channels:  # which took every image for bytes up to 255
         return describe(env.model_copy(update={"channels": None, "low": None, "high": None})).spec
     return env
+
+
+def _box_game_on_vectors(options: LoadOptions) -> EnvSpec | None:
+    if family(env_id_of(options) or "Catch") != "gymnasium":
+        return None
+    with suppress(UsageError):  # which the usual reading of the options will meet too, or not at all
+        env = new_env(options.model_copy(update={"inputs": "raw", "eps_unit": "raw"}), "bcl", "The command")
+        if isinstance(describe(env).action_space, Box) and wants_normaliser(env):
+            return env
+    return None
 
 
 def _with_parent_judged(run: TrainingRun, parent: Model, chosen: Mapping[str, Any]) -> TrainingRun:

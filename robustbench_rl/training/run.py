@@ -38,6 +38,7 @@ from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
 from robustbench_rl.training.manifest import MANIFEST, checked_manifest
 from robustbench_rl.training.memory import require_room
+from robustbench_rl.training.normalising import with_frozen_normaliser
 from robustbench_rl.training.parents import parent_network
 from robustbench_rl.training.periodic import periodic_score
 from robustbench_rl.training.settings.learners import learner_name
@@ -63,8 +64,7 @@ LEARNERS: Mapping[str, type[Learner[Any]]] = {
 def settings_for(
     agent: str, env: EnvSpec, parent: Model | None, chosen: Mapping[str, Any], format: int = TRAIN_FORMAT
 ) -> Settings:
-    images = len(describe(env).obs_shape) == 3
-    return resolve_settings(agent, env.id, chosen, parent.history if parent else None, images=images, format=format)
+    return resolve_settings(agent, describe(env), chosen, parent.history if parent else None, format)
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,8 @@ class TrainingRun:
         return self.baselines.play(model, self.device)
 
     def _as_model(self, network: CardNetwork) -> Model:
-        return Model(self.folder.name, self.env, policy_of(network), self.agent, "")
+        network, env = with_frozen_normaliser(network, self.env)
+        return Model(self.folder.name, env, policy_of(network), self.agent, "")
 
     def _save_best(self, network: CardNetwork, checkpoint: Checkpoint) -> int:
         progress = checkpoint.progress
@@ -205,4 +206,5 @@ class TrainingRun:
             settings=self.settings.model_dump(mode="json", exclude_defaults=True, exclude_none=True),
         )
         history = (*(self.parent.history if self.parent else ()), entry)
-        save_model(self.folder / f"{stem}.toml", network, self.agent, self.env, history)
+        network, env = with_frozen_normaliser(network, self.env)
+        save_model(self.folder / f"{stem}.toml", network, self.agent, env, history)

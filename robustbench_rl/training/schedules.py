@@ -26,7 +26,7 @@ def ramp(shape: str, progress: float, foldings: float) -> float:
 
 
 def eps_at(settings: Settings, step: int) -> float:
-    """In units of 1/255."""
+    """As users give it."""
     elapsed, span = step / settings.steps - settings.ramp_start, settings.ramp_end - settings.ramp_start
     progress = elapsed / span if span else float(elapsed >= 0)
     return linear(settings.eps_start, settings.eps, ramp(settings.ramp, progress, settings.ramp_foldings))

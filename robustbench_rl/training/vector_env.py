@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from robustbench_rl import seeds
 from robustbench_rl.accel.emulator_processes import open_envs
+from robustbench_rl.envs.action_space import Action, Box
 from robustbench_rl.envs.base import EnvSpec, Observation, Step
 from robustbench_rl.envs.names import family
+from robustbench_rl.training.normalising import RunningNormaliser
 from robustbench_rl.training.settings.shared import Settings
 
 
@@ -31,20 +33,29 @@ def draw_seed(spec: EnvSpec, settings: Settings, rng: np.random.Generator) -> in
 
 
 class VectorEnv:
-    """Transitions carry shaped rewards, and `recent_returns` true ones."""
+    """Transitions carry shaped rewards, and `recent_returns` true ones. `step` updates and applies a `normaliser`."""
 
     def __init__(
-        self, spec: EnvSpec, count: int, settings: Settings, rng: np.random.Generator, emulator_processes: int = 0
+        self,
+        spec: EnvSpec,
+        count: int,
+        settings: Settings,
+        rng: np.random.Generator,
+        emulator_processes: int = 0,
+        normaliser: RunningNormaliser | None = None,
     ) -> None:
         self._open = ExitStack()
         self._envs = self._open.enter_context(open_envs(spec, count, emulator_processes, here_too=True))
         self._spec, self._settings, self._rng = spec, settings, rng
         self._max_steps = settings.max_steps or self._envs[0].max_steps
         self._returns, self._lengths, self._potentials = [0.0] * count, [0] * count, [0.0] * count
-        self.actions = self._envs[0].actions
+        self.actions, self.action_space = self._envs[0].actions, self._envs[0].action_space
+        self._normaliser = normaliser
         self.episodes = 0
         self.recent_returns: deque[float] = deque(maxlen=20)
         self.obs = np.stack([self.reset(index) for index in range(count)])
+        if normaliser:
+            self.obs = normaliser(self.obs)
 
     def reset(self, index: int, seed: int | None = None) -> Observation:
         env = self._envs[index]
@@ -53,11 +64,11 @@ class VectorEnv:
         self._potentials[index] = env.potential() if self._settings.shaping else 0.0
         return obs
 
-    def announce(self, index: int, action: int) -> None:
+    def announce(self, index: int, action: Action) -> None:
         """Lets a game that runs elsewhere start on the `step_one` that comes next."""
         self._envs[index].announce(action)
 
-    def step_one(self, index: int, action: int) -> Step:
+    def step_one(self, index: int, action: Action) -> Step:
         """`truncated` includes the step limit. The game does not start over."""
         env, settings = self._envs[index], self._settings
         obs, reward, terminated, truncated = env.step(action)
@@ -72,7 +83,9 @@ class VectorEnv:
             reward += settings.shaping * (settings.gamma * self._potentials[index] - before)
         return Step(obs, reward, terminated, truncated)
 
-    def step(self, actions: NDArray[np.int64]) -> Transitions:
+    def step(self, actions: NDArray[Any]) -> Transitions:
+        if isinstance(box := self.action_space, Box) and box.clips:
+            actions = actions.clip(box.low, box.high)
         moves = list(enumerate(actions.tolist()))
         for move in moves:
             self.announce(*move)
@@ -82,6 +95,9 @@ class VectorEnv:
         self.obs = next_obs.copy()
         for index in np.flatnonzero(ended).tolist():
             self.obs[index] = self.reset(index)
+        if self._normaliser:
+            self._normaliser.update(self.obs)
+            self.obs, next_obs = self._normaliser(self.obs), self._normaliser(next_obs)
         reward = np.array([step.reward for step in steps], np.float32)
         return Transitions(reward, np.array([step.terminated for step in steps]), ended, next_obs)
 

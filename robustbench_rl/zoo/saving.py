@@ -21,10 +21,12 @@ def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = N
 def save_model(path: Path, network: CardNetwork, agent: str, env: EnvSpec, history: Sequence[Training]) -> None:
     """Write the card at `path` and the weights beside it. The card goes last: it marks the model whole."""
     weights = serialise(network.state_dict())
+    trained_for = history[-1].settings.get("eps") if history else None
     card = Card(
         format=least_format(env, network.architecture),
         agent=agent,
         sha256=hashlib.sha256(weights).hexdigest(),
+        eps=(trained_for,) if env.eps_unit and trained_for else None,  # only 1/255 has a default grid
         env=env,
         architecture=network.architecture,
         history=tuple(history),

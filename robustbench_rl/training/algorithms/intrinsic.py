@@ -51,24 +51,24 @@ class Curiosity(nn.Module):
     def rewards(
         self, obs: NDArray[Any], action: Tensor, next_obs: NDArray[Any], steps: int, rng: np.random.Generator
     ) -> Tensor:
-        """Weighted rewards [T, N] for the actions [T, N] of a rollout, which the source then learns from."""
+        """Weighted rewards [T, N] for the actions [T, N, ...] of a rollout, which the source then learns from."""
 
         def batches(rows: NDArray[np.int64]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             for some in np.array_split(rows, -(-len(rows) // self.source.batch_size)):
                 yield (
                     to_tensor(obs[some], self._device),
-                    action.flatten()[some],
+                    action.flatten(0, 1)[some],
                     to_tensor(next_obs[some], self._device),
                 )
 
-        reward = torch.cat([self._computed(*batch) for batch in batches(np.arange(len(obs)))]).view_as(action)
+        reward = torch.cat([self._computed(*batch) for batch in batches(np.arange(len(obs)))]).view(action.shape[:2])
         with torch.enable_grad():
             for batch in batches(rng.permutation(len(obs))):
                 with user_code(f"The intrinsic reward {type(self.source).__name__}"):
                     self.source.update(*batch)
         settings = self._settings
         if settings.intrinsic_scaling == "rms":
-            reward = self.scale(reward, torch.zeros_like(action, dtype=torch.bool))
+            reward = self.scale(reward, torch.zeros_like(reward, dtype=torch.bool))
         elif settings.intrinsic_scaling == "minmax":
             reward = (reward - reward.min()) / (reward.max() - reward.min()).clamp(min=1e-12)
         return settings.intrinsic_weight * (1 - settings.intrinsic_decay) ** steps * reward
@@ -76,6 +76,6 @@ class Curiosity(nn.Module):
     def _computed(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
         with user_code(f"The intrinsic reward {type(self.source).__name__}"):
             reward = self.source.compute(obs, action, next_obs)
-        if not isinstance(reward, Tensor) or reward.shape != action.shape:
+        if not isinstance(reward, Tensor) or reward.shape != (len(action),):
             raise UsageError(f"{type(self.source).__name__}.compute must return a tensor with one reward for each row.")
         return reward.detach().to(obs)

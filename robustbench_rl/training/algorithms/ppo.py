@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.training.algorithms.distributions import Categorical, Gaussian
 from robustbench_rl.training.algorithms.intrinsic import Curiosity, IntrinsicReward, own_reward
 from robustbench_rl.training.algorithms.reward_scale import RewardScale
 from robustbench_rl.training.hardening.terms import CleanPass
@@ -18,7 +19,7 @@ from robustbench_rl.training.vector_env import Transitions
 
 
 class Experience(NamedTuple):
-    """T steps of N games, as they were played. Tensors are [T, N]."""
+    """T steps of N games, as they were played. Tensors are [T, N], and box actions [T, N, A]."""
 
     obs: NDArray[Any]
     last_frames: dict[int, NDArray[Any]]  # of the episodes that ended, by their last step's place in the flat rollout
@@ -31,7 +32,7 @@ class Experience(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """What the policy did when it played. All are [B]."""
+    """What the policy did when it played. All have B rows."""
 
     action: Tensor
     log_prob: Tensor
@@ -45,16 +46,12 @@ class Rollout(NamedTuple):
     choices: Choices
     value: Tensor
     value_target: Tensor
-    parent_logits: Tensor | None
+    parent_scores: Tensor | None
 
 
-def log_prob(logits: Tensor, action: Tensor) -> Tensor:
-    return logits.log_softmax(1).gather(1, action[:, None]).squeeze(1)
-
-
-def clipped_surrogate(logits: Tensor, choices: Choices, clip: float) -> Tensor:
-    """[B]; higher is better."""
-    ratio = (log_prob(logits, choices.action) - choices.log_prob).exp()
+def clipped_surrogate(log_prob: Tensor, choices: Choices, clip: float) -> Tensor:
+    """[B], from the present log-probabilities of the chosen actions. Higher is better."""
+    ratio = (log_prob - choices.log_prob).exp()
     return torch.minimum(ratio * choices.advantage, ratio.clamp(1 - clip, 1 + clip) * choices.advantage)
 
 
@@ -65,11 +62,6 @@ def standardised(advantage: Tensor) -> Tensor:
 def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
     held = old_value + (value - old_value).clamp(-clip, clip)
     return 0.5 * torch.maximum((value - target).square(), (held - target).square()).mean()
-
-
-def entropy(logits: Tensor) -> Tensor:
-    logs = logits.log_softmax(1)
-    return -(logs.exp() * logs).sum(1).mean()
 
 
 def advantages(reward: Tensor, value: Tensor, ended: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -86,6 +78,8 @@ class PPO(Learner[PPOSettings]):
 
     def __init__(self, network: ScoreNetwork, settings: PPOSettings, setup: Setup) -> None:
         super().__init__(network, settings, setup)
+        log_std = getattr(network, "log_std", None)
+        self._policy = Categorical() if log_std is None else Gaussian(log_std)
         reward_gamma = settings.gamma if settings.reward_gamma is None else settings.reward_gamma
         self._reward_scale = self.saved["reward_scale"] = RewardScale(settings.envs, reward_gamma)
         self._curiosity = None
@@ -121,8 +115,8 @@ class PPO(Learner[PPOSettings]):
         value_target = played.value + advantage
         if settings.standardise == "rollout":
             advantage = standardised(advantage)
-        choices = Choices(played.action.flatten(), played.log_prob.flatten(), advantage.flatten())
-        return Rollout(obs, choices, played.value.flatten(), value_target.flatten(), self._parent_logits(obs))
+        choices = Choices(played.action.flatten(0, 1), played.log_prob.flatten(), advantage.flatten())
+        return Rollout(obs, choices, played.value.flatten(), value_target.flatten(), self._parent_scores(obs))
 
     def _play(self) -> Experience:
         settings = self.settings
@@ -131,16 +125,17 @@ class PPO(Learner[PPOSettings]):
         records, last_frames = [], dict[int, NDArray[Any]]()
         for t in range(length):
             obs[t] = self.envs.obs
-            logits, value = self.network.logits_and_value(self.tensor(obs[t]))
-            self.require_finite(logits)
-            action = torch.multinomial(logits.softmax(1), 1, generator=self.generator).squeeze(1)
+            scores, value = self.network.logits_and_value(self.tensor(obs[t]))
+            self.require_finite(scores)
+            action = self._policy.sample(scores, self.generator)
             step = self.envs.step(action.cpu().numpy())
             last_frames |= {t * settings.envs + i: step.next_obs[i].copy() for i in np.flatnonzero(step.ended).tolist()}
             reward, ended = self.tensor(step.reward), self.tensor(step.ended)
-            records.append((action, log_prob(logits, action), value, reward, ended, self._value_if_cut_off(step)))
+            log_prob = self._policy.log_prob(scores, action)
+            records.append((action, log_prob, value, reward, ended, self._value_if_cut_off(step)))
         return Experience(obs, last_frames, *map(torch.stack, zip(*records, strict=True)))
 
-    def _parent_logits(self, obs: NDArray[Any]) -> Tensor | None:
+    def _parent_scores(self, obs: NDArray[Any]) -> Tensor | None:
         if not (self.hardening and (anchor := self.hardening.anchor)):
             return None
         batches = np.array_split(obs, math.ceil(len(obs) / self.settings.batch_size))
@@ -165,17 +160,18 @@ class PPO(Learner[PPOSettings]):
         if settings.standardise == "minibatch":
             choices = choices._replace(advantage=standardised(choices.advantage))
 
-        def surrogate(logits: Tensor) -> Tensor:
-            first_rows = Choices(*(values[: len(logits)] for values in choices))
-            return clipped_surrogate(logits, first_rows, settings.clip)
+        def surrogate(scores: Tensor) -> Tensor:
+            first_rows = Choices(*(values[: len(scores)] for values in choices))
+            return clipped_surrogate(self._policy.log_prob(scores, first_rows.action), first_rows, settings.clip)
 
         features, first_layer = self.network.encode(obs)
-        logits, value = self.network.scores(features), self.network.state_value(features)
-        policy_loss, regret = -surrogate(logits).mean(), logits.new_zeros(())
+        scores, value = self.network.scores(features), self.network.state_value(features)
+        policy_loss, regret = -surrogate(scores).mean(), scores.new_zeros(())
         if self.hardening:
-            parent_logits = None if rollout.parent_logits is None else rollout.parent_logits[rows]
-            clean = CleanPass(obs, first_layer, logits, choices.action, parent_logits)
-            robust, anchor, regret = self.hardening.policy_terms(clean, self.radius, surrogate)
+            parent_scores = None if rollout.parent_scores is None else rollout.parent_scores[rows]
+            clean = CleanPass(obs, first_layer, scores, choices.action, parent_scores)
+            robust, anchor, regret = self.hardening.policy_terms(clean, self.radius, surrogate, self._policy.std)
             policy_loss = self.kappa * policy_loss + (1 - self.kappa) * robust + anchor
         value_loss = clipped_value_loss(value, rollout.value[rows], rollout.value_target[rows], settings.clip)
-        return policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy(logits), regret
+        entropy = self._policy.entropy(scores)
+        return policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy, regret

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.training.defences.base import Defence, Minibatch
-from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
+from robustbench_rl.training.defences.margins import gaussian_divergence, policy_hinge, q_hinge
 from robustbench_rl.training.penalty import penalty
 
 
@@ -20,11 +20,21 @@ class Adversarial(Defence):
         return penalty(batch.attacked_scores - targets).sum(1).mean()
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
+        if batch.std is not None:
+            return self._gaussian_loss(batch, batch.std)
         if batch.parent_scores is not None:
             return policy_hinge(batch.parent_scores, *_overlap(batch.attacked_scores, batch.parent_scores))
         assert batch.surrogate is not None
         first, second = mix(batch.attacked_scores, batch.scores, batch.action)
         return -torch.minimum(batch.surrogate(first), batch.surrogate(second)).mean()
+
+    def _gaussian_loss(self, batch: Minibatch, std: Tensor) -> Tensor:
+        if batch.parent_scores is not None:
+            return gaussian_divergence(batch.attacked_scores, batch.parent_scores, std)
+        assert batch.surrogate is not None
+        # The attack makes the action less likely. Its mirror image stands for one that makes it more so.
+        away, towards = batch.attacked_scores, 2 * batch.scores - batch.attacked_scores
+        return -torch.minimum(batch.surrogate(away), batch.surrogate(towards)).mean()
 
 
 def _overlap(attacked: Tensor, parent_scores: Tensor) -> tuple[Tensor, Tensor]:

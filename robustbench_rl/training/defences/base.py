@@ -16,9 +16,9 @@ class Minibatch:
     network: Callable[[Tensor], Tensor]
     """The network in training: observations to scores [B, A]."""
     obs: Tensor
-    """[B, ...] in [0, 1]."""
+    """[B, ...]; in [0, 1] unless eps has another unit."""
     action: Tensor
-    """[B], the action that was taken."""
+    """[B], the action that was taken. [B, A] if `std` is given."""
     eps: Tensor | float
     """Where the ramp stands, on the scale of `obs`."""
     generator: torch.Generator
@@ -31,7 +31,10 @@ class Minibatch:
     td_target: Tensor | None = None
     """[B], in Q-learning: the target for the Q-value of `action`."""
     surrogate: Callable[[Tensor], Tensor] | None = None
-    """In PPO: the clipped surrogate [B] that some logits [B, A] would earn. Higher is better."""
+    """In PPO: the clipped surrogate [B] that some scores [B, A] would earn. Higher is better."""
+    std: Tensor | None = None
+    """With box actions: [A], the deviation of the Gaussian policy. Scores are then its mean."""
+    _bound_scores: Callable[["Minibatch"], tuple[Tensor, Tensor]] | None = None
 
     @cached_property
     def scores(self) -> Tensor:
@@ -49,6 +52,12 @@ class Minibatch:
         """[B, A, A], with gradients: the most that score[i] - score[j] can be within `eps` of `obs`."""
         return self._bound(self)
 
+    @cached_property
+    def score_bounds(self) -> tuple[Tensor, Tensor]:
+        """With box actions: the least and the most [B, A] that the mean can be within `eps`, with gradients."""
+        assert self._bound_scores
+        return self._bound_scores(self)
+
 
 class Defence:
     """A robust loss. Training lowers kappa x the standard loss + (1 - kappa) x this one.
@@ -65,6 +74,10 @@ class Defence:
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
         return self.loss(batch)
+
+    def farthest(self, batch: Minibatch) -> Tensor:
+        """With box actions: [B, A], the mean that an attacker can cause. eps rises only while that is near."""
+        return batch.attacked_scores
 
     def reachable(self, batch: Minibatch) -> Tensor:
         """[B, A], True for the actions that an attacker can cause. eps rises only while those cost little."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from robustbench_rl.attacks.losses import input_gradient, log_odds_against
+from robustbench_rl.attacks.losses import input_gradient, log_odds_against, squared_distance
 from robustbench_rl.attacks.pgd import RI_FGSM_STEP, pgd
 from robustbench_rl.threat_model import ThreatModel
 from robustbench_rl.training.settings.shared import Settings
@@ -24,10 +24,12 @@ def adversarial_examples(
     """Observations within `radius` of `obs` that lower what `settings.inner_loss` names.
 
     `action`: the probability of `action` [B]. `value`: the expectation of `values` [B, A] under the softmax of the
-    attacked scores. `own-value`: that of the attacked scores themselves.
+    attacked scores. `own-value`: that of the attacked scores themselves. A box `action` [B, A] has only the first.
     """
 
     def loss(attacked: Tensor) -> Tensor:
+        if action.is_floating_point():
+            return squared_distance(attacked, action)
         if settings.inner_loss == "action":
             return log_odds_against(attacked, action)
         return -(attacked.softmax(1) * (values if settings.inner_loss == "value" else attacked)).sum(1)

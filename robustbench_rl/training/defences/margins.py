@@ -27,3 +27,8 @@ def policy_hinge(logits: Tensor, overlap: Tensor, action: Tensor) -> Tensor:
     """Each action counts by its gap in probability, since the logit of one that is never taken can be anything."""
     margin = (q_gaps(logits, action) / 2).clamp(max=_MOST_LOGIT_MARGIN)
     return (q_gaps(logits.softmax(1), action) * (overlap + margin).clamp(min=0)).sum(1).mean()
+
+
+def gaussian_divergence(mean: Tensor, other: Tensor, std: Tensor) -> Tensor:
+    """KL between Gaussians of one deviation. It takes the hinge's place with box actions, which have no gaps."""
+    return ((mean - other) / std).square().sum(1).mean() / 2

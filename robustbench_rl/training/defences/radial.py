@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.training.defences.base import Defence, Minibatch
-from robustbench_rl.training.defences.margins import gaps_to, policy_hinge, q_hinge
+from robustbench_rl.training.defences.margins import gaps_to, gaussian_divergence, policy_hinge, q_hinge
 
 
 class Radial(Defence):
@@ -20,6 +20,8 @@ class Radial(Defence):
         return q_hinge(q, gaps_to(batch.gap_bounds, action), action)
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
+        if batch.std is not None:
+            return self._gaussian_loss(batch, batch.std)
         if batch.parent_scores is not None:
             action = batch.parent_scores.argmax(1)
             return policy_hinge(batch.parent_scores, gaps_to(batch.gap_bounds, action), action)
@@ -29,5 +31,20 @@ class Radial(Defence):
         lowest = -gaps_to(batch.gap_bounds.transpose(1, 2), batch.action)
         return -torch.minimum(batch.surrogate(lowest), batch.surrogate(highest)).mean()
 
+    def _gaussian_loss(self, batch: Minibatch, std: Tensor) -> Tensor:
+        if batch.parent_scores is not None:
+            return gaussian_divergence(_far_end(batch, batch.parent_scores), batch.parent_scores, std)
+        assert batch.surrogate is not None
+        least_likely, most_likely = _far_end(batch, batch.action), batch.action.clamp(*batch.score_bounds)
+        return -torch.minimum(batch.surrogate(least_likely), batch.surrogate(most_likely)).mean()
+
+    def farthest(self, batch: Minibatch) -> Tensor:
+        return _far_end(batch, batch.scores)
+
     def reachable(self, batch: Minibatch) -> Tensor:
         return (batch.gap_bounds >= 0).all(2)
+
+
+def _far_end(batch: Minibatch, point: Tensor) -> Tensor:
+    lower, upper = batch.score_bounds
+    return lower.where(point - lower > upper - point, upper)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
+from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.errors import DivergedError
 from robustbench_rl.evaluation.blind import beats
 from robustbench_rl.networks.network import ScoreNetwork
@@ -91,6 +92,8 @@ class Guard:
         So before any eps is given up, a few random actions get the chance to break such a loop.
         """
         if self._learner.steps >= self._learner.settings.steps or self.record.good_eps >= self.record.eps:
+            return False
+        if not isinstance(self._learner.envs.action_space, Discrete):
             return False
         return not self._lost_its_skill(self._play(network, _EXPLORATION))
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from robustbench_rl.training.settings.shared import Settings
 
-_LEAST_EPS = 1e-7  # in 1/255; a deep undefended network's bounds are already wide just above this
+_LEAST_EPS = 1e-7  # a deep undefended network's bounds are already wide just above this
 _FIRST_SHARE = 1e-3  # of the target, where eps starts from 0
 _CURVED_SHARE = 0.25  # of an unhindered ramp, in which eps grows by a constant factor
 _MEMORY = 0.95  # of the running regret, at each update
@@ -40,7 +40,7 @@ class Pacer(nn.Module):
 
     @property
     def eps(self) -> float:
-        """In 1/255."""
+        """As users give it."""
         return float(self.state[0])
 
     @property

@@ -17,6 +17,7 @@ from robustbench_rl.networks.network import ScoreNetwork
 from robustbench_rl.threat_model import ThreatModel
 from robustbench_rl.training.defences.base import Defence, Minibatch
 from robustbench_rl.training.defences.inner_attack import adversarial_examples
+from robustbench_rl.training.defences.margins import gaussian_divergence
 from robustbench_rl.training.defences.registry import make_defence, worst_case_from
 from robustbench_rl.training.hardening.anchor import Anchor, policy_distance, q_distance
 from robustbench_rl.training.hardening.pacing import Pacer, regret
@@ -94,13 +95,26 @@ class Hardening(nn.Module):
 
         batch = self._minibatch(clean, radius, goal)
         batch.td_target = self._lent(td_target[: len(batch.obs)])
-        return self._terms(clean, batch, self._defence.q_loss, q_distance, worth=lambda q: q)
+        return self._terms(clean, batch, self._defence.q_loss, q_distance, partial(self._regret, worth=lambda q: q))
 
-    def policy_terms(self, clean: CleanPass, radius: float, surrogate: Callable[[Tensor], Tensor]) -> RobustTerms:
-        """`surrogate` takes the logits of the batch's first rows."""
+    def policy_terms(
+        self, clean: CleanPass, radius: float, surrogate: Callable[[Tensor], Tensor], std: Tensor | None = None
+    ) -> RobustTerms:
+        """`surrogate` takes the scores of the batch's first rows. `std` is a Gaussian policy's."""
         batch = self._minibatch(clean, radius, lambda batch: (batch.scores.detach(), batch.action))
-        batch.surrogate = surrogate
-        return self._terms(clean, batch, self._defence.policy_loss, policy_distance, partial(torch.softmax, dim=1))
+        batch.surrogate, batch.std = surrogate, None if std is None else self._lent(std)
+        if std is None:
+            at_stake = partial(self._regret, worth=partial(torch.softmax, dim=1))
+            return self._terms(clean, batch, self._defence.policy_loss, policy_distance, at_stake)
+        return self._terms(clean, batch, self._defence.policy_loss, partial(gaussian_divergence, std=std), self._shift)
+
+    def _regret(self, batch: Minibatch, worth: Callable[[Tensor], Tensor]) -> Tensor:
+        judge = batch.scores if batch.parent_scores is None else batch.parent_scores
+        return regret(worth(judge), batch.scores.argmax(1), self._defence.reachable(batch))
+
+    def _shift(self, batch: Minibatch) -> Tensor:
+        """What stands for regret in a box: how far an attacker can move the action, up to 1."""
+        return (self._defence.farthest(batch) - batch.scores).abs().amax(1).clamp(max=1).mean()
 
     def _minibatch(
         self, clean: CleanPass, radius: Tensor | float, goal: Callable[[Minibatch], tuple[Tensor, Tensor]]
@@ -117,12 +131,16 @@ class Hardening(nn.Module):
         def attack(batch: Minibatch) -> Tensor:
             if attacked is not None:
                 return attacked
-            return self._attack(batch.obs, radius, *(goal(batch) if parent is None else (parent, parent.argmax(1))))
+            if parent is None:
+                return self._attack(batch.obs, radius, *goal(batch))
+            return self._attack(batch.obs, radius, parent, parent.argmax(1) if batch.std is None else parent)
 
         def bound(batch: Minibatch) -> Tensor:
             return self._bounds.gaps(batch.obs, radius, first_layer)
 
-        return Minibatch(self._network(), obs, action, radius, self._generator, lambda: scores, bound, attack, parent)
+        batch = Minibatch(self._network(), obs, action, radius, self._generator, lambda: scores, bound, attack, parent)
+        batch._bound_scores = lambda batch: self._bounds.scores(batch.obs, radius, first_layer)
+        return batch
 
     def _lent(self, values: Tensor) -> Tensor:
         """A user's defence gets copies, so that it cannot change ours."""
@@ -141,7 +159,7 @@ class Hardening(nn.Module):
         batch: Minibatch,
         robust_loss: Callable[[Minibatch], Tensor],
         distance: Callable[[Tensor, Tensor], Tensor],
-        worth: Callable[[Tensor], Tensor],
+        regret_of: Callable[[Minibatch], Tensor],
     ) -> RobustTerms:
         name = type(self._defence).__name__
         with self._blamed():
@@ -151,8 +169,7 @@ class Hardening(nn.Module):
         at_stake = loss.new_zeros(())
         if self.pacer:
             with torch.no_grad(), self._blamed():
-                judge = batch.scores if batch.parent_scores is None else batch.parent_scores
-                at_stake = regret(worth(judge), batch.scores.argmax(1), self._defence.reachable(batch))
+                at_stake = regret_of(batch)
         if self.anchor is None or clean.parent_scores is None:
             return RobustTerms(loss, 0.0, at_stake)
         weight = self._settings.anchor * self.anchor.hold

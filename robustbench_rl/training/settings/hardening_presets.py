@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from robustbench_rl.envs.names import family
 from robustbench_rl.eps import parse_eps
 from robustbench_rl.training.defences.registry import own_learner
 from robustbench_rl.training.settings.shared import Settings
@@ -18,8 +17,8 @@ _SHARED = {
 }  # fmt: skip
 _QUICK_GAME = {"guard_checks": 10}
 
-# Keyed by learner, then "any" or a family. Later matches win. A phase takes `steps`, and `steps_per_eps` for each unit
-# that eps has to rise. An attacker leads the agent to states that good play never meets, so Catch keeps exploring.
+# Keyed by learner, then "any", a family or "box". Later matches win. A phase takes `steps`, and `steps_per_eps` for
+# each unit that eps has to rise. An attacker leads the agent to states that good play never meets, so Catch explores.
 _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     "dqn": {
         "any": {"steps": 50_000, "steps_per_eps": 10_000, "learning_starts": 16_000, "train_every": 8}
@@ -34,6 +33,9 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "catch": {**_QUICK_GAME, "steps": 6_000, "steps_per_eps": 600, "envs": 32, "rollout_steps": 11, "epochs": 3}
         | {"lr": 2e-3, "entropy_weight": 0.1, "robust_share": 1},
         "gymnasium": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000},
+        "box": {"steps": 200_000, "steps_per_eps": 4_000_000, "rollout_steps": 128, "batch_size": 128, "epochs": 10}
+        | {"clip": 0.2, "lr": 3e-4, "lr_hold": 0.5, "robust_share": 1, "anchor": 0, "pace": False}
+        | {"ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.5, "guard_episodes": 10},
         "procgen": {"steps": 100_000, "steps_per_eps": 20_000, "envs": 64, "rollout_steps": 32, "epochs": 1}
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
     },
@@ -49,16 +51,16 @@ _INHERITED = ("gamma", "gae_lambda", "rewards", "reward_gamma", "shaping")
 
 
 def hardening_defaults(
-    learners: Sequence[str], kind: type[Settings], env_id: str, history: Sequence[Training], chosen: Values
+    learners: Sequence[str], kind: type[Settings], family: str, history: Sequence[Training], chosen: Values
 ) -> dict[str, Any]:
     """`learners` are the one to be trained, after any whose presets it adds to."""
     values: dict[str, Any] = dict(_SHARED)
     for learner in learners:
-        for key in ("any", family(env_id)):
+        for key in ("any", family):
             values |= _BY_GAME.get(learner, {}).get(key, {})
     rise = parse_eps(chosen.get("eps", 0)) - parse_eps(chosen.get("eps_start", 0))
     values["steps"] += round(values.pop("steps_per_eps") * max(rise, 0))
-    if family(env_id) == "atari":
+    if family == "atari":
         values["guard_episodes"] = min(max(values["steps"] // _STEPS_FOR_EACH_GUARD_EPISODE, 5), 30)
     if any(entry.settings.get("gap_scale") for entry in history):  # its gaps have been widened already
         values.pop("gap_scale", None)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.names import family, game
-from robustbench_rl.errors import UsageError
+from robustbench_rl.envs.registry import EnvInfo
+from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.training.defences.registry import adds_to_standard_loss, known_defence, own_learner
 from robustbench_rl.training.settings.hardening_presets import hardening_defaults
@@ -27,7 +29,7 @@ NETWORKS: Mapping[str, Values] = {
 
 _QUICK_REPLAY = {"buffer_size": 20_000, "learning_starts": 1_000, "explore_steps": 10_000, "lr": 1e-3}
 
-# Keyed by learner, then "any", a family or a game. Later matches win.
+# Keyed by learner, then "any", a family or "box" for box actions, or a game. Later matches win.
 _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     "dqn": {
         "catch": {**_QUICK_REPLAY, "network": "tiny", "steps": 25_000, "target_every": 400, "gamma": 0.9},
@@ -42,6 +44,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "catch": {"network": "tiny", "steps": 150_000, "envs": 32, "rollout_steps": 22, "batch_size": 176}
         | {"lr": 2e-3, "gamma": 0.9},
         "gymnasium": {"steps": 150_000, "lr": 1e-3},
+        "box": {"steps": 1_000_000, "envs": 16, "batch_size": 128, "epochs": 10, "entropy_weight": 0, "lr_end": 0.02},
         "pushblock": {
             "network": "narrow",
             "steps": 200_000,
@@ -89,6 +92,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     },
 }
 
+_FOR_BOX_ACTIONS = ("ppo", "rnd-ppo")
 _STARTS_FROM = {"iqn": "dqn", "rnd-ppo": "ppo"}  # learners whose presets add to another's
 
 # A trained parent should go on playing well, not start again from random actions.
@@ -99,13 +103,19 @@ _FROM_PARENT: Mapping[str, Values] = {
 
 
 def resolve_settings(
-    agent: str, env_id: str, chosen: Values, history: Sequence[Training] | None, *, images: bool, format: int
+    agent: str, env: EnvInfo, chosen: Values, history: Sequence[Training] | None, format: int
 ) -> Settings:
     """The user's `chosen` values on top of the presets of a recipe format. `history` is the parent's, if any."""
     has_parent = history is not None
     chosen = {**chosen, "robust": known_defence(str(chosen.get("robust", "none")))}
     learner = learner_name(agent, chosen)
     kind = LEARNER_SETTINGS[learner]
+    in_a_box = isinstance(env.action_space, Box)
+    if in_a_box and learner not in _FOR_BOX_ACTIONS:
+        raise UnsupportedError(f"{env.spec.id} has box actions, and {learner} needs discrete ones. Use ppo.")
+    if in_a_box and chosen.get("eval_explore"):
+        raise UnsupportedError("--eval-explore needs discrete actions. Leave it out.")
+    kinds_of_game = ("any", "box" if in_a_box else family(env.spec.id), game(env.spec.id))
     for key in chosen.keys() - kind.model_fields.keys():
         if owners := [name for name, other in LEARNER_SETTINGS.items() if key in other.model_fields]:
             raise UsageError(f"{key} is a setting of {' and '.join(owners)}, not of {learner}. Leave it out.")
@@ -116,14 +126,14 @@ def resolve_settings(
     values: dict[str, Any] = {}
     base = _STARTS_FROM.get(learner, learner)
     for table in (_BY_GAME[base], _BY_GAME[learner]):
-        for key in ("any", family(env_id), game(env_id)):
+        for key in kinds_of_game:
             values |= table.get(key, {})
-    if not images:
+    if len(env.obs_shape) != 3:
         values["network"] = "mlp"
     if has_parent:
         values |= _FROM_PARENT.get(base, {})
     if history is not None and format > 1 and adds_to_standard_loss(chosen["robust"]):
-        values |= hardening_defaults((base, learner), kind, env_id, history, chosen)
+        values |= hardening_defaults((base, learner), kind, kinds_of_game[1], history, chosen)
     settings = kind.parse(values | dict(chosen), "Training settings")
     if not has_parent and (settings.anchor or settings.guard):
         raise UsageError("The anchor and the guard need a parent. Name one with --from.")

@@ -72,9 +72,9 @@ class Settings(Record):
     robust: Robust = "none"
     """Robust loss: adversarial examples, interval bounds, distilling the parent, or file.py:Defence."""
     eps: Eps = 0
-    """The eps that the ramp ends at, in 1/255."""
+    """The eps that the ramp ends at, in 1/255 or in the parent's own unit."""
     eps_start: Eps = 0
-    """The eps that the ramp starts from, in 1/255."""
+    """The eps that the ramp starts from."""
     ramp: Literal["linear", "quartic", "exponential"] = "quartic"
     """Shape of the ramp's first quarter; the rest is linear."""
     ramp_foldings: Annotated[float, Field(gt=0, le=100)] = 5.0
