@@ -91,28 +91,11 @@ def frames_of(model, count, every=1):
 
 def episodes(*cells):
     """Made-up episode rows, from (model, attack, eps, returns)."""
+    alike = {"env": "Catch", "length": 10, "truncated": False, "flags": "", "protocol": "p1", "eps_unit": "255"}
     rows = [
-        (
-            model,
-            "Catch",
-            attack,
-            eps,
-            i,
-            i,
-            value,
-            10,
-            False,
-            2 * bool(eps),
-            None,
-            None,
-            None,
-            "",
-            f"t{value}",
-            "p1",
-            "255",
-            f"g{value}",
-            None,
-        )
+        alike
+        | {"model": model, "attack": attack, "eps": eps, "episode": i, "seed": i, "return": value}
+        | {"flips": 2 * bool(eps), "trace": f"t{value}", "game": f"g{value}"}
         for model, attack, eps, returns in cells
         for i, value in enumerate(returns)
     ]
