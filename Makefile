@@ -37,4 +37,5 @@ lint: .venv/.dev-installed
 	$(INSTALL) --editable '.[cluster,mujoco,procgen,tensorboard,dev]'
 	$(INSTALL) --no-deps auto_LiRPA
 	sh .ci/system-libraries
+	npm install --silent --no-save --no-audit --no-fund --no-update-notifier --prefix .venv axe-core@4.14.1
 	touch $@

@@ -8,28 +8,40 @@ import pandas as pd
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.leaderboard import comparison
+from robustbench_rl.leaderboard.groups import Globs, describe_methods, members, with_returns
 from robustbench_rl.leaderboard.merging import merge
+from robustbench_rl.leaderboard.method_tables import GROUPS, SCORES
 from robustbench_rl.leaderboard.report import write_merged
+from robustbench_rl.leaderboard.scores import across_games
 from robustbench_rl.leaderboard.sources import read_results
 from robustbench_rl.leaderboard.tables import REMARKS
 
 Location = str | os.PathLike[str]
 
 
-def merge_results(sources: Location | Iterable[Location], *, out: Location | None = None) -> pd.DataFrame:
-    """One leaderboard from result folders and episode CSVs. With `out`, its files are written to that folder."""
+def merge_results(
+    sources: Location | Iterable[Location], *, out: Location | None = None, group: Globs = ()
+) -> pd.DataFrame:
+    """One leaderboard from result folders and episode CSVs. With `out`, its files are written to that folder.
+
+    `group` maps a method's name to a glob that matches its training seeds. The rows of groups.csv and scores.csv
+    are then in `attrs["groups"]` and `attrs["scores"]`.
+    """
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths:
         raise UsageError("Name at least one result folder or episodes.csv.")
     results = merge([read_results(Path(path)) for path in paths])
     leaderboard = results.leaderboard()
+    group_of, rows = members(group, leaderboard["model"].unique()), with_returns(leaderboard, results.episodes)
+    leaderboard.attrs[GROUPS] = describe_methods(rows, group_of).to_dict("records")
+    leaderboard.attrs[SCORES] = across_games(rows, results.episodes, group_of).to_dict("records")
     if out is not None:
         write_merged(Path(out), results, leaderboard)
     return leaderboard
 
 
-def compare(a: Location, b: Location) -> pd.DataFrame:
+def compare(a: Location, b: Location, *, group: Globs = ()) -> pd.DataFrame:
     """The rows of two result folders or CSVs side by side. `attrs["remarks"]` names what differs in their making."""
-    rows, notes = comparison.compare(Path(a), Path(b))
+    rows, notes = comparison.compare(Path(a), Path(b), group)
     rows.attrs[REMARKS] = notes
     return rows

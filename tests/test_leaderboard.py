@@ -13,7 +13,8 @@ from support import episodes, episodes_in
 
 import robustbench_rl as rb
 from robustbench_rl.leaderboard.csv_files import read_episodes, write_table
-from robustbench_rl.leaderboard.summary import suites, summarise
+from robustbench_rl.leaderboard.suites import suites
+from robustbench_rl.leaderboard.summary import summarise
 
 
 def test_a_worked_example():

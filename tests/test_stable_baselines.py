@@ -8,8 +8,8 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import QRDQN
-from stable_baselines3 import A2C, DQN, PPO
+from sb3_contrib import QRDQN, TQC
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
@@ -17,6 +17,7 @@ from support import episodes_in
 from torch import nn
 
 import robustbench_rl as rb
+from robustbench_rl.envs import old_physics
 from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.evaluation.episodes import trace_of
 
@@ -153,9 +154,7 @@ def test_the_rl_zoos_agents_from_one_command(cli, reference, algorithm, folder, 
 
     # The zips hold pickles of the old Gym, so only their weights go into a new model.
     network = {"ppo": {}, "dqn": {"net_arch": [256, 256]}, "qrdqn": {"net_arch": [256, 256], "n_quantiles": 25}}
-    agent = algorithm("MlpPolicy", game, policy_kwargs=network[path.parent.name])
-    with zipfile.ZipFile(path / f"{game}.zip") as archive, archive.open("policy.pth") as weights:
-        agent.policy.load_state_dict(torch.load(weights, map_location="cpu"))
+    agent = with_weights(algorithm("MlpPolicy", game, policy_kwargs=network[path.parent.name]), path / f"{game}.zip")
     statistics = path / game / "vecnormalize.pkl"
     normalise = VecNormalize.load(statistics, make_vec_env(game)).normalize_obs if statistics.exists() else np.asarray
     assert found["trace"][:5].tolist() == their_traces(agent, game, 5, 200, normalise)
@@ -169,3 +168,60 @@ def test_a_zoo_folder_whose_settings_change_the_game_is_refused(reference):
         (folder / "config.yml").write_text(f"!!python/object/apply:collections.OrderedDict\n- - - {setting}\n")
         with pytest.raises(rb.UsageError, match=cause):
             rb.load_model("qrdqn/Acrobot-v1_1")
+
+
+def their_return(agent, game, steps, normalise=np.asarray):
+    (obs, _), total = game.reset(seed=0), 0
+    for _ in range(steps):
+        obs, reward, *_ = game.step(agent.predict(normalise(obs), deterministic=True)[0])
+        total += reward
+    return total
+
+
+def our_return(model, steps, attack="none", **settings):
+    table = rb.evaluate(model, attack=attack, episodes=1, max_steps=steps, workers=1, **settings)
+    return table["mean"].iloc[-1]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (PPO, {}),
+        (PPO, {"use_sde": True, "policy_kwargs": {"net_arch": [8], "squash_output": True}}),
+        (A2C, {"use_sde": True}),
+        (SAC, {"policy_kwargs": {"net_arch": [8, 8]}}),
+        (SAC, {"use_sde": True, "policy_kwargs": {"net_arch": [8]}}),
+        (TQC, {"policy_kwargs": {"net_arch": [8]}}),
+        (TD3, {"policy_kwargs": {"net_arch": [8]}}),
+        (DDPG, {"policy_kwargs": {"net_arch": [8], "activation_fn": nn.ELU}}),
+    ],
+)
+def test_box_actions_from_a_zip_a_saved_policy_and_a_live_model(algorithm, settings):
+    agent = restless(algorithm("MlpPolicy", "Pendulum-v1", seed=3, **settings))
+    agent.save("model.zip")
+    agent.policy.save("policy.pkl")
+    expected = pytest.approx(their_return(agent, gymnasium.make("Pendulum-v1"), 20), abs=1e-3)
+    for source in ("model.zip", "policy.pkl", agent):
+        assert our_return(source, 20, env="Pendulum-v1") == expected
+
+
+def with_weights(agent, path):
+    with zipfile.ZipFile(path) as archive, archive.open("policy.pth") as weights:
+        agent.policy.load_state_dict(torch.load(weights, map_location="cpu"))
+    return agent
+
+
+def test_the_rl_zoos_sac_agent_and_its_critic(reference):
+    folder = reference / "checkpoints/sb3/sac/Pendulum-v1_1"
+    agent = with_weights(SAC("MlpPolicy", "Pendulum-v1", buffer_size=1), folder / "Pendulum-v1.zip")
+    clean = our_return(folder, 200)
+    assert clean == pytest.approx(their_return(agent, gymnasium.make("Pendulum-v1"), 200), abs=1e-2)
+    assert our_return(folder, 200, "critic", eps=30) < min(clean, our_return(folder, 200, "random", eps=30)) - 50
+
+
+def test_the_rl_zoos_hopper_agent(reference):
+    folder = reference / "checkpoints/sb3/ppo/Hopper-v3_1"
+    network = {"net_arch": [256, 256], "activation_fn": nn.ReLU}
+    agent = with_weights(PPO("MlpPolicy", "Hopper-v4", policy_kwargs=network), folder / "Hopper-v3.zip")
+    normalise = VecNormalize.load(folder / "Hopper-v3/vecnormalize.pkl", make_vec_env("Hopper-v4")).normalize_obs
+    assert our_return(folder, 60) == pytest.approx(their_return(agent, old_physics.Hopper(), 60, normalise), abs=1e-2)

@@ -24,7 +24,7 @@ from robustbench_rl.envs.branching import Branching
 from robustbench_rl.envs.catch import Catch
 from robustbench_rl.envs.effects import effects_of
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.leaderboard.summary import suites
+from robustbench_rl.leaderboard.suites import suites
 
 WHITE_BOX = ["apgd-ce", "apgd-margin", "apgd-t", "minbest", "minq", "effect"]
 

@@ -66,7 +66,7 @@ class _RemoteEnv(Env):
     def __init__(self, spec: EnvSpec, process: _EmulatorProcess) -> None:
         super().__init__(spec)
         info = describe(spec)
-        self.actions, self.obs_shape, self.max_steps = info.actions, info.obs_shape, info.max_steps
+        self.actions, self.obs_shape, self.own_limit = info.actions, info.obs_shape, info.own_limit
         self._process, self._number = process, process.ask(None, "make", spec)
         self._announced: int | None = None
 

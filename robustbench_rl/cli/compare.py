@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from robustbench_rl.cli.flags import Arguments, Parser
+from robustbench_rl.cli.leaderboard import add_group_flag
 from robustbench_rl.errors import RunError
 
 
@@ -13,13 +14,14 @@ def configure(parser: Parser) -> None:
         "--fail-on-regression", action="store_true",
         help="Exit 1 if a row of A is lower in B beyond noise, is missing there, or has another protocol.",
     )  # fmt: skip
+    add_group_flag(parser)
 
 
 def run(arguments: Arguments) -> None:
     from robustbench_rl.leaderboard.comparison import REGRESSIONS, compare
     from robustbench_rl.leaderboard.text_formats import as_text
 
-    comparison = compare(arguments["a"], arguments["b"])
+    comparison = compare(arguments["a"], arguments["b"], arguments.get("group", ()))
     print(as_text(comparison.tables(), comparison.notes), flush=True)
     counts = comparison.rows["verdict"].value_counts()
     found = [f"{counts[verdict]} {verdict}" for verdict in REGRESSIONS if verdict in counts]

@@ -73,8 +73,11 @@ def report(measure: "Callable[..., pd.DataFrame]", arguments: Arguments) -> None
 
 
 def show(leaderboard: "pd.DataFrame", out: Path) -> None:
-    from robustbench_rl.leaderboard.tables import game_tables, notes
+    from robustbench_rl.leaderboard.method_tables import method_notes, method_tables
+    from robustbench_rl.leaderboard.tables import attack_table, by_game, notes, ranking_notes
     from robustbench_rl.leaderboard.text_formats import as_text
 
-    print(as_text(game_tables(leaderboard), notes(leaderboard)))
+    games = by_game(leaderboard)
+    explained = [*notes(leaderboard), *method_notes(leaderboard), *(n for game in games for n in ranking_notes(game))]
+    print(as_text([*map(attack_table, games), *method_tables(leaderboard)], explained))
     print(f"Wrote episodes.csv, leaderboard.csv, leaderboard.md, leaderboard.tex and index.html to {out}")

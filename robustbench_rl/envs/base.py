@@ -86,7 +86,7 @@ class Env(ABC):
 
     actions: int  # how many there are, or how many entries a box action has
     obs_shape: tuple[int, ...]
-    max_steps: int = 10_000
+    own_limit: int | None = None  # the steps after which the game itself ends an episode
     extra_inputs: int = 0  # the last channels of an image that each hold just one number
     typical_steps: int = 500  # only for estimating the time left
     new_frames: float = 1.0  # likewise: the share of frames that a job has not met before
@@ -99,6 +99,11 @@ class Env(ABC):
     @cached_property
     def raw(self) -> RawForm:
         return RawForm(self.obs_shape)
+
+    @property
+    def max_steps(self) -> int:
+        """Unless the user chooses."""
+        return self.own_limit or 10_000
 
     def unit_encoding(self) -> Encoding:
         """To [0, 1]."""

@@ -30,7 +30,7 @@ class Gym(Env):
         self._their_actions = env.action_space
         self._action_space, self.actions = _action_space(spec, env.action_space)
         if env.spec and env.spec.max_episode_steps:
-            self.max_steps = self.typical_steps = env.spec.max_episode_steps
+            self.own_limit = self.typical_steps = env.spec.max_episode_steps
         could_be_image = isinstance(self.space, spaces.Box) and len(self.space.shape) in (2, 3)
         if spec.channels and not could_be_image:
             raise UsageError(f"--channels is for images, and {spec.id} observes {self.space}. Leave it out.")

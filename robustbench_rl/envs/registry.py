@@ -33,6 +33,7 @@ class EnvInfo(NamedTuple):
     raw: RawForm
     obs_shape: tuple[int, ...]
     max_steps: int
+    own_limit: int | None
     typical_steps: int
     new_frames: float
     extra_inputs: int
@@ -70,6 +71,7 @@ def describe(spec: EnvSpec) -> EnvInfo:
             raw=env.raw,
             obs_shape=env.obs_shape,
             max_steps=env.max_steps,
+            own_limit=env.own_limit,
             typical_steps=env.typical_steps,
             new_frames=env.new_frames,
             extra_inputs=env.extra_inputs,

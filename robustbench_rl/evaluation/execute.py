@@ -12,6 +12,7 @@ import pandas as pd
 
 from robustbench_rl.devices import count_cores, describe_machine, has_fast_bfloat16
 from robustbench_rl.envs.base import EnvSpec, Repeats
+from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation.attack_training import with_trained_attacks
 from robustbench_rl.evaluation.blind import blind_returns
 from robustbench_rl.evaluation.episodes import EpisodeResult
@@ -21,7 +22,7 @@ from robustbench_rl.evaluation.progress import ProgressBar
 from robustbench_rl.evaluation.sharing import share_out
 from robustbench_rl.evaluation.store import Store
 from robustbench_rl.files import claim_folder
-from robustbench_rl.leaderboard.columns import CLEAN, DEFAULT_UNIT, IGNORES_SEED, NO_BETTER_THAN_BLIND, Cell
+from robustbench_rl.leaderboard.columns import CLEAN, DEFAULT_UNIT, IGNORES_SEED, NO_BETTER_THAN_BLIND, OWN_LIMIT, Cell
 from robustbench_rl.leaderboard.manifest import RUN_MANIFEST, UNRECORDED, protocol_of
 from robustbench_rl.workers.choice import open_pool
 from robustbench_rl.workers.pool import Pool
@@ -126,6 +127,8 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
 def _row(job: Job, result: EpisodeResult) -> dict[str, Any]:
     env = job.model.env
     flags = [*result.flags.split(), *[IGNORES_SEED] * bool(env.source and env.source.repeats == Repeats.NEVER)]
+    if result.truncated and (result.length < job.max_steps or result.length == describe(env).own_limit):
+        flags.append(OWN_LIMIT)
     return {
         "eps_unit": env.eps_unit or DEFAULT_UNIT,
         "seed": result.seed,

@@ -23,6 +23,7 @@ from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderBoxBounds, 
 from robustbench_rl.fingerprints import Fingerprint, change_between
 from robustbench_rl.leaderboard import columns
 from robustbench_rl.leaderboard.columns import Cell, Inapplicable, Subject, model_key
+from robustbench_rl.leaderboard.suites import StoredSuite, suites
 from robustbench_rl.schema import differences
 from robustbench_rl.zoo.model import Model
 
@@ -42,6 +43,8 @@ class EvaluationPlan:
     identity: dict[str, dict[str, Any]] = field(default_factory=lambda: {"envs": {}, "models": {}, "attacks": {}})
     fingerprints: dict[Subject, Fingerprint] = field(default_factory=dict)
     inapplicable: list[Inapplicable] = field(default_factory=list)
+    suites: set[StoredSuite] = field(default_factory=set)
+    about: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def plan_attacks(
@@ -187,6 +190,9 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
         game = env.source.fingerprint
         if change_between(plan.fingerprints.setdefault(Subject(env.id), game), game):
             raise UsageError(f"Two different games are called {env.id}. Evaluate them apart.")
+    in_a_box = isinstance(describe(env).action_space, Box)
+    plan.suites |= {StoredSuite(env.id, name, attacks) for name, attacks in suites(in_a_box).items()}
+    plan.about[model_key(model.name, env.id)] = {key: value for key, value in model.about.items() if value}
     random_games = max(_RANDOM_PLAYER_STEPS // describe(env).typical_steps, 4)
     clean = Unattacked(compared=range(first, first + random_games))
     job = Job(model, clean, (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache)

@@ -53,6 +53,8 @@ class Store:
             manifest.identity[section] = {
                 name: each for name, each in manifest.identity[section].items() if name in used
             }
+        manifest.about = {name: each for name, each in manifest.about.items() if name in used}
+        manifest.suites = [suite for suite in manifest.suites if suite.env in used]
 
     def precision(self, cell: Cell) -> str | None:
         """That of the search in the episodes already played."""
@@ -89,6 +91,8 @@ class Store:
         manifest.precisions |= precisions
         manifest.fingerprints = plan.fingerprints | manifest.fingerprints
         manifest.inapplicable = sorted({*manifest.inapplicable, *plan.inapplicable})
+        manifest.suites = sorted({*manifest.suites, *plan.suites})
+        manifest.about |= plan.about
         if machine not in manifest.machines:
             manifest.machines.append(machine)
         write_json(self._folder / RUN_MANIFEST, manifest.plain())

@@ -28,7 +28,7 @@ FLAGS = {
     NO_BETTER_THAN_BLIND: "it does not beat, beyond noise, the best player that ignores the game. If the clean row has "
     "this, check that the agent gets what it was trained on; see --inputs.",
     "few-games": f"fewer than {FEWEST_GAMES} different games were played, so the error bars mean little.",
-    "cut-off": f"more than {MOST_CUT_OFF:.0%} of the episodes ended at the step limit.",
+    "cut-off": f"more than {MOST_CUT_OFF:.0%} of the episodes were stopped at --max-steps, before the game ended them.",
 }
 # These are about the model at that eps, so a row that sums up several attacks has them if any attack does.
 CONTAGIOUS = [ZERO_GRADIENTS, "black-box-wins", "below-bound", UNAVERAGED]
@@ -46,10 +46,16 @@ def run_checks(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
         NO_BETTER_THAN_BLIND: _no_better_than_blind(table, episodes),
         "rises-with-eps": _rising(table, episodes),
         "below-bound": _below_bound(table, episodes),
-        "few-games": table.index[table["distinct"].fillna(table["episodes"]) < FEWEST_GAMES],
-        "cut-off": table.index[table["truncated"] > MOST_CUT_OFF * table["episodes"]],
+        "few-games": table.index[_games_played(table) < FEWEST_GAMES],
+        "cut-off": table.index[table["cut_off"] > MOST_CUT_OFF * table["episodes"]],
     }
     return pd.DataFrame({flag: table.index.isin(raised[flag]) for flag in FLAGS}, table.index)
+
+
+def _games_played(table: pd.DataFrame) -> pd.Series:
+    """Older files count sequences of actions, and an agent may play many games alike. Their rivals show how many."""
+    most = table.groupby(["env", "protocol"])["distinct"].transform("max").clip(upper=table["episodes"])
+    return table["distinct"].where(table["knows_games"], most).fillna(table["episodes"])
 
 
 def _clearly_higher(pairs: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:

@@ -11,6 +11,7 @@ ABSOLUTE_WORST_CASE = "absolute-worst-case"
 CERTIFICATES = (CERTIFICATION_RATE, GREEDY_WORST_CASE, ABSOLUTE_WORST_CASE)
 ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED = "zero-gradients", "unaveraged", "ignores-seed"  # flags that episodes carry
 NO_GRADIENTS = "no-gradients"  # not a doubt: it marks the episodes of a user's attack that reads only scores
+OWN_LIMIT = "own-limit"  # nor this: the game's own time limit ended the episode
 NO_BETTER_THAN_BLIND = "no-better-than-blind"
 DEFAULT_UNIT = "255"
 UNITS = {
@@ -52,7 +53,7 @@ EPISODE_DEFAULTS = {
 LEADERBOARD_COLUMNS = (
     "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
-    "rank_high", "flags", "eps_unit", "blind", "action_shift",
+    "rank_high", "flags", "eps_unit", "blind", "action_shift", "cut_off", "strongest_eps", "attacks", "cohort",
 )  # fmt: skip
 
 

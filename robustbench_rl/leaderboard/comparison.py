@@ -11,16 +11,19 @@ from robustbench_rl.eps import format_eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.leaderboard.columns import CELL, CERTIFICATION_RATE, ROW, UNKNOWN
 from robustbench_rl.leaderboard.csv_files import holds_episodes, read_figures
+from robustbench_rl.leaderboard.figures import Table, interval, number
+from robustbench_rl.leaderboard.groups import Globs, describe_methods, members, played_rows, with_returns
 from robustbench_rl.leaderboard.sources import Provenance, read_results
+from robustbench_rl.leaderboard.standings import Row
 from robustbench_rl.leaderboard.statistics import NORMAL_95, paired_differences
 from robustbench_rl.leaderboard.summary import numbered
-from robustbench_rl.leaderboard.tables import Row, Table
 from robustbench_rl.schema import differences
 
 LOWER, HIGHER, SAME, UNCLEAR = "lower", "higher", "same", "within noise"
 ONLY_A, ONLY_B, INCOMPARABLE = "only in A", "only in B", "other protocol"
 REGRESSIONS = (LOWER, ONLY_A, INCOMPARABLE)
 
+_COMPARED = [*ROW, "mean", "sem", "row", "cohort"]
 _LEGEND = (
     "difference is B minus A, with its 95% interval. It is paired over the seeds that both sides played, "
     "where both have their episodes. Ranks are among the models that both sides have."
@@ -45,12 +48,18 @@ class Comparison(NamedTuple):
         ]
 
 
-def compare(first: Path, second: Path) -> Comparison:
+def compare(first: Path, second: Path, globs: Globs = ()) -> Comparison:
     a, b = _read(first), _read(second)
+    if globs:
+        group_of = members(globs, [*a.figures["model"], *b.figures["model"]])
+        a, b = _grouped(a, group_of, first), _grouped(b, group_of, second)
     # Rows meet on their protocol too wherever a side has several for one game.
     several = pd.concat([side.figures.groupby("env")["protocol"].nunique() for side in (a, b)]).loc[lambda n: n > 1]
     keyed = (
-        s.figures.assign(among=s.figures["protocol"].where(s.figures["env"].isin(several.index), "")) for s in (a, b)
+        side.figures[_COMPARED].assign(
+            among=side.figures["protocol"].where(side.figures["env"].isin(several.index), "")
+        )
+        for side in (a, b)
     )
     rows = pd.merge(*keyed, how="outer", on=[*CELL, "among"], suffixes=("_a", "_b"))
     rows = rows.sort_values(["env", "model", "eps", "attack"], ignore_index=True)
@@ -59,9 +68,8 @@ def compare(first: Path, second: Path) -> Comparison:
     mismatched = both & known & (rows["protocol_a"] != rows["protocol_b"])
     rows = _with_differences(rows, a, b, both & ~mismatched)
     for side in "ab":
-        peers = (
-            rows[f"mean_{side}"].where(both).round(9).groupby([rows[key] for key in ("env", "attack", "eps", "among")])
-        )
+        alike = [rows[key] for key in ("env", "attack", "eps", "among", f"cohort_{side}")]
+        peers = rows[f"mean_{side}"].where(both).round(9).groupby(alike)
         rows[f"rank_{side}"] = peers.rank(method="min", ascending=False).astype("Int64")
     same = (rows["difference"] == 0) & ~(rows["ci_high"] > 0)
     cases = [rows["mean_b"].isna(), rows["mean_a"].isna(), mismatched, rows["ci_high"] < 0, rows["ci_low"] > 0, same]
@@ -69,6 +77,11 @@ def compare(first: Path, second: Path) -> Comparison:
     notes = [f"A is {first}, B is {second}.", _LEGEND, *_mismatches(rows[mismatched], a.provenance, b.provenance)]
     if (both & ~known).any():
         notes.append("Some rows do not state their protocol. They are taken to be comparable.")
+    cohorts = rows.loc[both, ["cohort_a", "cohort_b"]]
+    if other := int(((cohorts != "").all(axis=1) & (cohorts["cohort_a"] != cohorts["cohort_b"])).sum()):
+        notes.append(f"{other} rows of worst or of a suite count other attacks in B than in A.")
+    if globs:
+        notes.append("A group stands in the place of its models. Its interval covers the runs of both sides, unpaired.")
     shown = ["mean_a", "mean_b", "difference", "ci_low", "ci_high", "paired", "rank_a", "rank_b", "verdict"]
     return Comparison(rows[[*CELL, *shown, "protocol_a", "protocol_b"]], notes)
 
@@ -77,9 +90,7 @@ def _read(path: Path) -> _Side:
     if path.is_dir() or holds_episodes(path):
         results = read_results(path)
         episodes, figures, provenance = numbered(results.episodes), results.leaderboard(), results.provenance
-        # A row that sums up several attacks has the episodes of the strongest.
-        played = figures[ROW].assign(attack=figures["strongest"].where(figures["strongest"] != "", figures["attack"]))
-        figures["row"] = played.merge(episodes.drop_duplicates("row"), how="left", on=ROW)["row"]
+        figures["row"] = played_rows(figures).merge(episodes.drop_duplicates("row"), how="left", on=ROW)["row"]
     else:
         figures, provenance = read_figures(path).assign(row=-1), Provenance()
         episodes = pd.DataFrame({"row": [], "seed": [], "return": []}, dtype="int64")
@@ -91,7 +102,16 @@ def _read(path: Path) -> _Side:
         sem=figures["sem"].mask(is_rate, 0),
         row=figures["row"].mask(is_rate, -1),
     )
-    return _Side(pd.DataFrame(figures[[*ROW, "mean", "sem", "row"]]), episodes, provenance)
+    return _Side(pd.DataFrame(figures), episodes, provenance)
+
+
+def _grouped(side: _Side, group_of: dict[str, str], path: Path) -> _Side:
+    if side.episodes.empty:
+        raise UsageError(f"--group needs episodes, and {path} holds only means. Give its folder.")
+    groups = describe_methods(with_returns(side.figures, side.episodes), group_of)
+    groups = groups.assign(model=groups["group"], sem=(groups["ci_high"] - groups["ci_low"]) / 2 / NORMAL_95, row=-1)
+    parts = (side.figures[~side.figures["model"].isin(list(group_of))], groups)
+    return side._replace(figures=pd.concat([part[_COMPARED] for part in parts if len(part)], ignore_index=True))
 
 
 def _with_differences(rows: pd.DataFrame, a: _Side, b: _Side, comparable: "pd.Series[bool]") -> pd.DataFrame:
@@ -119,14 +139,10 @@ def _mismatches(rows: pd.DataFrame, a: Provenance, b: Provenance) -> Iterator[st
 
 
 def _line(row: Row) -> list[str]:
-    digits = 4 if row["attack"].startswith(CERTIFICATION_RATE) else 2
-
-    def shown(name: str, sign: str = "") -> str:
-        return "-" if pd.isna(row[name]) else f"{row[name]:{sign}.{digits}f}"
-
-    interval = "-" if pd.isna(row["ci_low"]) else f"{shown('ci_low', '+')} to {shown('ci_high', '+')}"
+    style = ".4f" if row["attack"].startswith(CERTIFICATION_RATE) else ".2f"
     ranks = [str(rank) for rank in dict.fromkeys([row["rank_a"], row["rank_b"]]) if pd.notna(rank)]
     return [
-        row["model"], row["attack"], format_eps(row["eps"]), shown("mean_a"), shown("mean_b"), shown("difference", "+"),
-        interval, str(row["paired"] or "-"), " to ".join(ranks) or "-", row["verdict"],
+        row["model"], row["attack"], format_eps(row["eps"]), number(row["mean_a"], style), number(row["mean_b"], style),
+        number(row["difference"], f"+{style}"), interval(row, f"+{style}"), str(row["paired"] or "-"),
+        " to ".join(ranks) or "-", row["verdict"],
     ]  # fmt: skip

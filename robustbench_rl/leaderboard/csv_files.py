@@ -15,7 +15,9 @@ from robustbench_rl.files import write_atomically
 from robustbench_rl.leaderboard.columns import EPISODE_COLUMNS, EPISODE_DEFAULTS, ROW, UNITS, UNKNOWN
 
 MAX_CSV_BYTES = 1 << 30
-_NAME_COLUMNS = ("model", "env", "attack", "strongest", "flags", "trace", "game", "protocol")
+_NAME_COLUMNS = (
+    "model", "env", "attack", "strongest", "flags", "trace", "game", "protocol", "attacks", "group", "name", "envs",
+)  # fmt: skip
 # A leading quote makes a spreadsheet treat a cell as text. Names that start with one get another.
 _NEEDS_QUOTE = r"^(?=[=+\-@\t\r'])"
 _QUOTE = r"^'(?=[=+\-@\t\r'])"
@@ -27,12 +29,13 @@ _FIGURES = {name: EPISODE_COLUMNS[name] for name in ROW} | {
     "sem": "Float64",
     "episodes": "int64",
     "certified_rate": "Float64",
+    "cohort": "str",
 }
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
     names = {c: table[c].str.replace(_NEEDS_QUOTE, "'", regex=True) for c in _NAME_COLUMNS if c in table}
-    eps = {"eps": table["eps"].map("{:.10g}".format)}
+    eps = {"eps": table["eps"].map("{:.10g}".format, na_action="ignore")}
     write_atomically(path, table.assign(**names, **eps).to_csv(index=False, lineterminator="\n"))
 
 
@@ -61,7 +64,7 @@ def read_episodes(path: Path) -> pd.DataFrame:
 
 def read_figures(path: Path) -> pd.DataFrame:
     """What a comparison needs from a leaderboard.csv."""
-    rows = _read(path, _FIGURES, {"protocol": UNKNOWN, "certified_rate": ""})
+    rows = _read(path, _FIGURES, {"protocol": UNKNOWN, "certified_rate": "", "cohort": ""})
     _refuse_repeats(rows, ROW, path, "row")
     return rows.astype({"sem": "float64", "certified_rate": "float64"}).reset_index(drop=True)
 
@@ -132,7 +135,7 @@ def _typed(cells: pd.Series, kind: str, path: Path) -> pd.Series:
     else:
         values = _numbers(column, path)
         bad = ~np.isfinite(values) | (((values % 1 != 0) | (values.abs() > 2**53)) & (kind.lower() == "int64"))
-    if kind in ("Int64", "Float64", "boolean") or column.name == "flags":
+    if kind in ("Int64", "Float64", "boolean") or column.name in ("flags", "cohort"):
         bad &= ~blank
     if bad.any():
         line = bad.idxmax()

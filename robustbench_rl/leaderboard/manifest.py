@@ -13,9 +13,10 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.files import read_json
 from robustbench_rl.fingerprints import Fingerprint
 from robustbench_rl.leaderboard.columns import CELL, DEFAULT_UNIT, Cell, Inapplicable, Subject
+from robustbench_rl.leaderboard.suites import StoredSuite, for_every_game
 
 RUN_MANIFEST = "run.json"
-RUN_FORMAT = 2  # of leaderboard.json too. 2 has fingerprints, and each cell's precision in place of each attack's.
+RUN_FORMAT = 2  # of leaderboard.json too. 2 has fingerprints, suites, `about`, and a precision for each cell.
 UNRECORDED = "auto"  # the precision of a cell from format 1, which kept only what was asked for
 
 # For each section ("envs", "models", "attacks") and name, what must never change within a folder.
@@ -35,6 +36,8 @@ class Manifest:
     fingerprints: dict[Subject, Fingerprint] = field(default_factory=dict)
     machines: list[dict[str, Any]] = field(default_factory=list)
     inapplicable: list[Inapplicable] = field(default_factory=list)
+    suites: list[StoredSuite] = field(default_factory=list)
+    about: dict[str, dict[str, Any]] = field(default_factory=dict)  # each model's origin, for the page
 
     def plain(self) -> dict[str, Any]:
         cells = [
@@ -50,6 +53,8 @@ class Manifest:
             "fingerprints": [subject._asdict() | found for subject, found in sorted(self.fingerprints.items())],
             "machines": self.machines,
             "inapplicable": [entry._asdict() for entry in self.inapplicable],
+            "suites": [entry._asdict() for entry in self.suites],
+            "about": self.about,
         }
 
     def check_rows(self, rows: pd.DataFrame, name: str) -> None:
@@ -89,6 +94,9 @@ def read_manifest(folder: Path) -> Manifest | None:
         manifest.fingerprints = dict(map(fingerprint_entry, stored.get("fingerprints", [])))
         manifest.machines = list(stored["machines"])
         manifest.inapplicable = [Inapplicable(**entry) for entry in stored.get("inapplicable", [])]
+        suites = [StoredSuite(each["env"], each["name"], tuple(each["attacks"])) for each in stored.get("suites", [])]
+        manifest.suites = for_every_game(manifest.identity["envs"], suites)
+        manifest.about = dict(stored.get("about", {}))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UsageError(f"{folder / RUN_MANIFEST} is damaged ({error}). Restore it.") from None
     return manifest

@@ -72,6 +72,8 @@ def _provenance(parts: Sequence[Results]) -> Provenance:
     for section in ("machines", "inapplicable", "remarks"):
         listed = [entry for part in parts for entry in getattr(part.provenance, section)]
         merged[section] = [entry for at, entry in enumerate(listed) if entry not in listed[:at]]
+    merged["suites"] = sorted({suite for part in parts for suite in part.provenance.suites})
+    merged["about"] = {name: entry for part in reversed(parts) for name, entry in part.provenance.about.items()}
     return Provenance(**merged)
 
 

@@ -1,7 +1,7 @@
 """Writing a leaderboard's files."""
 
 import re
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -9,35 +9,61 @@ import pandas as pd
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import claim_folder, write_atomically, write_json
 from robustbench_rl.leaderboard.csv_files import write_table
+from robustbench_rl.leaderboard.groups import GROUP_COLUMNS
 from robustbench_rl.leaderboard.manifest import RUN_FORMAT
+from robustbench_rl.leaderboard.method_tables import GROUPS, SCORES, method_notes, method_tables
 from robustbench_rl.leaderboard.page import as_html
-from robustbench_rl.leaderboard.plots import return_plot
+from robustbench_rl.leaderboard.plots import Panel, draw, panels
+from robustbench_rl.leaderboard.scores import SCORE_COLUMNS
 from robustbench_rl.leaderboard.sources import EPISODES, MERGED_MANIFEST, Provenance, Results
-from robustbench_rl.leaderboard.tables import game_tables, games, notes
+from robustbench_rl.leaderboard.tables import Game, attack_table, by_game, notes, overview, ranking_notes
 from robustbench_rl.leaderboard.text_formats import as_latex, as_markdown
 
-MOST_PLOTS = 100
+MOST_PANELS = 100  # on the whole page
 
 
-def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance) -> dict[str, bytes]:
-    """Returns the page's plots by game."""
-    tables, explained = game_tables(leaderboard), list(notes(leaderboard))
-    plots = {title: svg for title, rows in islice(games(leaderboard), MOST_PLOTS) if (svg := return_plot(title, rows))}
-    write_table(folder / "leaderboard.csv", leaderboard)
-    write_atomically(folder / "leaderboard.md", as_markdown(tables, explained))
-    write_atomically(folder / "leaderboard.tex", as_latex(tables, explained))
-    write_atomically(folder / "index.html", as_html(leaderboard, tables, explained, plots, provenance))
-    return plots
+def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance) -> dict[str, list[Panel]]:
+    """Returns the page's panels by game."""
+    games, methods = by_game(leaderboard), method_tables(leaderboard)
+    attacks, explained = [attack_table(game) for game in games], [*notes(leaderboard), *method_notes(leaderboard)]
+    tables = methods + [
+        table
+        for game, own in zip(games, attacks, strict=True)
+        for table in (*(overview(game, section) for section in game.sections if section.met), own)
+    ]
+    footnotes = explained + [note for game in games for note in ranking_notes(game)]
+    plotted = dict(_panels(games, leaderboard))
+    plots = {title: [(panel, draw([panel], own, "svg")[0]) for panel in own] for title, own in plotted.items()}
+    write_table(folder / "leaderboard.csv", pd.DataFrame(leaderboard))
+    write_atomically(folder / "leaderboard.md", as_markdown(tables, footnotes))
+    write_atomically(folder / "leaderboard.tex", as_latex(tables, footnotes))
+    write_atomically(folder / "index.html", as_html(games, attacks, methods, explained, plots, provenance))
+    return plotted
+
+
+def _panels(games: list[Game], leaderboard: pd.DataFrame) -> Iterator[tuple[str, list[Panel]]]:
+    """With many games, each gets fewer."""
+    for game in games[:MOST_PANELS]:
+        if own := panels(game, leaderboard.attrs.get(GROUPS, ())):
+            yield game.title, own[: max(MOST_PANELS // 2 // len(games), 1)]
 
 
 def write_merged(folder: Path, results: Results, leaderboard: pd.DataFrame) -> None:
-    """A folder that can itself be merged or compared, with each plot as a file too."""
+    """A folder that can itself be merged or compared, with each game's plot as files too."""
+    methods = {"groups.csv": (GROUPS, GROUP_COLUMNS), "scores.csv": (SCORES, SCORE_COLUMNS)}
     with claim_folder(folder, MERGED_MANIFEST):
         if not (folder / MERGED_MANIFEST).exists():
-            for name in (EPISODES, "leaderboard.csv", "index.html"):
+            for name in (EPISODES, "leaderboard.csv", "index.html", *methods):
                 if (folder / name).exists():
                     raise UsageError(f"{folder} has a file {name} that would be lost. Choose another --out.")
         write_json(folder / MERGED_MANIFEST, {"format": RUN_FORMAT, **results.provenance.plain()})
         write_table(folder / EPISODES, results.episodes)
-        for title, svg in write_report(folder, leaderboard, results.provenance).items():
-            write_atomically(folder / f"plot-{re.sub('[^a-z0-9]+', '-', title.lower())[:100]}.svg", svg)
+        for name, (key, columns) in methods.items():
+            if rows := leaderboard.attrs.get(key):
+                write_table(folder / name, pd.DataFrame(rows, columns=list(columns)))
+            else:  # an earlier one would pass for current
+                (folder / name).unlink(missing_ok=True)
+        for title, own in write_report(folder, leaderboard, results.provenance).items():
+            stem = "plot-" + re.sub("[^a-z0-9]+", "-", title.partition(", eps in")[0].lower())[:100]
+            for suffix, image in zip(("svg", "pdf"), draw(own, own, "svg", "pdf"), strict=True):
+                write_atomically(folder / f"{stem}.{suffix}", image)

@@ -13,7 +13,8 @@ from robustbench_rl.files import read_json
 from robustbench_rl.leaderboard.columns import CELL, ROW, WORST, Inapplicable
 from robustbench_rl.leaderboard.csv_files import read_episodes
 from robustbench_rl.leaderboard.manifest import RUN_FORMAT, Manifest, protocol_of, read_manifest
-from robustbench_rl.leaderboard.summary import suites, summarise
+from robustbench_rl.leaderboard.suites import StoredSuite, for_every_game, suites
+from robustbench_rl.leaderboard.summary import summarise
 from robustbench_rl.leaderboard.tables import INAPPLICABLE, REMARKS
 from robustbench_rl.schema import Record
 
@@ -34,6 +35,8 @@ class Provenance(Record):
     machines: list[dict[str, Any]] = Field(default_factory=list)
     inapplicable: list[Inapplicable] = Field(default_factory=list)
     remarks: list[str] = Field(default_factory=list)
+    suites: list[StoredSuite] = Field(default_factory=list)
+    about: Entries = Field(default_factory=dict)
 
 
 class Results(NamedTuple):
@@ -42,7 +45,7 @@ class Results(NamedTuple):
     provenance: Provenance
 
     def leaderboard(self) -> pd.DataFrame:
-        table = summarise(self.episodes)
+        table = summarise(self.episodes, self.provenance.suites)
         table.attrs = {INAPPLICABLE: self.provenance.inapplicable, REMARKS: self.provenance.remarks}
         return table
 
@@ -95,7 +98,9 @@ def read_results(path: Path) -> Results:
         remark = f"{gaps} rows lack some of their episodes. If their run was stopped, they favour short episodes."
         log.warning(f"{path}: {remark}")
         merged = {**(merged or {}), "remarks": [remark]}
-    return Results(str(path), rows, Provenance.parse(merged or {}, str(path)))
+    provenance = Provenance.parse(merged or {}, str(path))
+    known = for_every_game(rows["env"].unique(), provenance.suites)
+    return Results(str(path), rows, provenance.model_copy(update={"suites": known}))
 
 
 def _refuse_two_spellings(rows: pd.DataFrame, file: Path) -> None:

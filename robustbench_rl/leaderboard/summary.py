@@ -1,16 +1,16 @@
 """From episode rows to leaderboard rows."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
 from robustbench_rl.leaderboard import columns
-from robustbench_rl.leaderboard.checks import CONTAGIOUS, FLAGS, run_checks
-from robustbench_rl.leaderboard.columns import CLEAN, LEADERBOARD_COLUMNS, PLAYER, ROW, UNKNOWN, WORST
+from robustbench_rl.leaderboard.checks import FLAGS, run_checks
+from robustbench_rl.leaderboard.columns import CLEAN, LEADERBOARD_COLUMNS, OWN_LIMIT, PLAYER, ROW, UNKNOWN
+from robustbench_rl.leaderboard.lowest import lowest_rows
 from robustbench_rl.leaderboard.statistics import describe_groups, rank_range
-from robustbench_rl.schema import bundled_files, read_toml
+from robustbench_rl.leaderboard.suites import StoredSuite, for_every_game
 
 # What a row's figure is: see docs/results.md.
 _KINDS = {
@@ -21,25 +21,19 @@ _KINDS = {
 }
 
 
-@cache
-def suites() -> dict[str, list[str]]:
-    """The attacks of each bundled suite, as result files name them."""
-    return {name: read_toml(path, 2)["attacks"] for name, path in bundled_files("attacks").items()}
-
-
 def numbered(episodes: pd.DataFrame) -> pd.DataFrame:
     """With the column `row`, which is equal for the episodes of one leaderboard row."""
     return episodes.assign(row=episodes.groupby(ROW).ngroup())
 
 
-def summarise(episodes: pd.DataFrame) -> pd.DataFrame:
+def summarise(episodes: pd.DataFrame, suites: Iterable[StoredSuite] = ()) -> pd.DataFrame:
     """One row for each game, model, attack and eps, and rows for the worst attack overall and in each whole suite."""
     if episodes.empty:
         return pd.DataFrame(columns=list(LEADERBOARD_COLUMNS))
     episodes = _beside_blind_play(numbered(episodes))
     table = _measured(episodes)
     table = table.join(run_checks(table, episodes))
-    table = pd.concat([table, *_lowest_of_several(table)], ignore_index=True)
+    table = pd.concat([table, lowest_rows(table, for_every_game(table["env"].unique(), suites))], ignore_index=True)
     table["flags"] = table[list(FLAGS)].dot(np.array([f"{flag} " for flag in FLAGS], object)).astype("str").str.strip()
     table = _ranked(_against_clean(table.sort_values(["env", "model", "eps", "attack", "protocol"], ignore_index=True)))
     return table[list(LEADERBOARD_COLUMNS)]
@@ -56,8 +50,9 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
     # Older files tell games apart only by their actions.
     by_game = (episodes["game"] != UNKNOWN).groupby(episodes["row"]).transform("all")
     games = episodes["game"].where(by_game, episodes["trace"])
-    rows = episodes.assign(game=games.where(games != UNKNOWN)).groupby("row")
-    table = rows[[*ROW, "eps_unit"]].first().join(describe_groups(episodes["return"], episodes["row"]))
+    cut_off = episodes["truncated"] & ~episodes["flags"].str.contains(OWN_LIMIT, regex=False)
+    rows = episodes.assign(game=games.where(games != UNKNOWN), knows_games=by_game, cut_off=cut_off).groupby("row")
+    table = rows[[*ROW, "eps_unit", "knows_games"]].first().join(describe_groups(episodes["return"], episodes["row"]))
     sums, counts = rows[["length", "flips", "truncated", "certified", "complete"]].sum(), rows["certified"].count()
     steps_shift = episodes["action_shift"] * episodes["length"]
     family = table["attack"].str.split(":").str[0].astype("str")
@@ -68,6 +63,7 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         distinct=rows["game"].nunique().astype("Int64").replace(0, pd.NA),
         flip_rate=sums["flips"] / sums["length"],
         truncated=sums["truncated"],
+        cut_off=rows["cut_off"].sum(),
         certified_rate=(sums["certified"] / sums["length"]).where(counts == table["episodes"]).astype("float64"),
         random_return=rows["random_return"].mean().astype("float64"),
         blind=rows["blind_return"]
@@ -79,16 +75,10 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         .astype("float64")
         .round(12),
         strongest="",
+        strongest_eps=np.nan,
+        attacks="",
+        cohort="",
     )
-
-
-def _lowest_of_several(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    attacked = table[table["kind"] == "attack"]
-    for name, members in {WORST: [], **suites()}.items():
-        groups = (attacked[attacked["attack"].isin(members)] if members else attacked).groupby([*PLAYER, "eps"])
-        lowest = table.loc[groups["mean"].idxmin()]
-        lowest[CONTAGIOUS] = groups[CONTAGIOUS].any().to_numpy()
-        yield lowest.assign(attack=name, strongest=lowest["attack"])[groups.size().to_numpy() >= len(members)]
 
 
 def _against_clean(table: pd.DataFrame) -> pd.DataFrame:
@@ -106,7 +96,7 @@ def _against_clean(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _ranked(table: pd.DataFrame) -> pd.DataFrame:
-    is_rate, peers = table["kind"] == "rate", table.groupby(["env", "attack", "eps", "protocol"]).ngroup()
+    is_rate, peers = table["kind"] == "rate", table.groupby(["env", "attack", "eps", "protocol", "cohort"]).ngroup()
     figure = table["mean"].mask(is_rate, table["certified_rate"].fillna(0)).round(9)
     # One episode has no interval, so it is tied with everything.
     low, high = (

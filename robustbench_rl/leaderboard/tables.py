@@ -1,111 +1,123 @@
-"""The leaderboard for people: one table for each game, with eps across, and the notes that explain it."""
+"""The tables of a game: one line for each agent, one for each agent and attack, and the notes that explain them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.leaderboard.checks import FLAGS
-from robustbench_rl.leaderboard.columns import (
-    ABSOLUTE_WORST_CASE,
-    CERTIFICATES,
-    CLEAN,
-    DEFAULT_UNIT,
-    UNITS,
-    WORST,
-    Inapplicable,
-)
-from robustbench_rl.leaderboard.summary import suites
+from robustbench_rl.leaderboard.columns import ABSOLUTE_WORST_CASE, CERTIFICATES, CLEAN, WORST, Inapplicable
+from robustbench_rl.leaderboard.figures import Figure, Table, figure_of, number, rank_of
+from robustbench_rl.leaderboard.standings import Agent, Row, Section, games, sections
+from robustbench_rl.leaderboard.suites import suites
 
 # The keys in a leaderboard's attrs for the cells that have no rows, and for remarks on the whole.
 INAPPLICABLE, REMARKS = "inapplicable", "remarks"
-TEXT_COLUMNS = ("model", "attack", "env", "flags", "verdict", "strongest")
 
 _LEGEND = (
     "Mean return ± standard error. eps is in 1/255 of the range, unless a title says otherwise. "
-    "rank is at the line's highest eps; a range means that intervals overlap."
+    "rank is at the line's highest eps, among agents that met the same attacks; a range means that intervals overlap."
 )
+_WORST_NOTE = "worst: the lowest mean of every attack at that eps or below."
 _KIND_NOTES = {
     "rate": "certification-rate: the share of clean steps at which no attack can change the action (a lower bound).",
     "estimate": "(estimate): the return of one possible sequence of actions. Another may score lower.",
     "bound": "(bound): no attack within eps can score lower on these episodes.",
 }
+ALL_TIED = "These agents cannot be ranked: every interval overlaps every other."
 
-Row = dict[str, Any]
 
+class Game(NamedTuple):
+    """The rows that share a game and a protocol."""
 
-class Table(NamedTuple):
     title: str
-    header: list[str]
-    body: list[list[str]]
+    rows: list[Row]
+    sections: list[Section]
+    refused: list[Inapplicable]
 
 
-def games(leaderboard: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The rows that can be compared with each other, under a title."""
-    plain = pd.DataFrame(leaderboard)  # without attrs, which pandas would copy for every group
-    protocols = plain.groupby("env")["protocol"].nunique()
-    for (env, protocol), rows in plain.groupby(["env", "protocol"]):
-        title, unit = str(env) if protocols[env] == 1 else f"{env}, protocol {protocol}", rows["eps_unit"].iloc[0]
-        yield title if unit == DEFAULT_UNIT else f"{title}, eps in {UNITS[unit]}", rows
+def by_game(leaderboard: pd.DataFrame) -> list[Game]:
+    refused, found = _inapplicable(leaderboard), []
+    for title, frame in games(leaderboard):
+        rows = frame.to_dict("records")
+        found.append(Game(title, rows, sections(rows), [cell for cell in refused if cell.env == rows[0]["env"]]))
+    return found
 
 
-def model_order(rows: pd.DataFrame) -> list[str]:
-    """Best first: by the worst attack from the highest eps down, then by the clean return."""
-    headline = rows[rows["attack"].isin([WORST, CLEAN])].groupby(["model", "eps"])["mean"].first().unstack()
-    ranked = list(headline.sort_values(list(headline.columns[::-1]), ascending=False, kind="stable").index)
-    return list(dict.fromkeys([*ranked, *rows["model"]]))
+def overview(game: Game, section: Section) -> Table:
+    """A column that no agent has a figure for is left out."""
+    header = ["rank", "model", "clean", WORST, "blind", "certificate", "flags"]
+    agents = section.agents
+    best_clean, best_worst = _best([agent.clean for agent in agents]), _best([agent.worst for agent in agents])
+    body = [_overview_line(agent, best_clean, best_worst) for agent in agents]
+    kept = [at for at in range(len(header)) if header[at] == "model" or any(line[at] not in ("", "-") for line in body)]
+    title = f"{game.title}, {section.heading}"
+    return Table(title, [header[at] for at in kept], [[line[at] for at in kept] for line in body])
 
 
-def game_tables(leaderboard: pd.DataFrame) -> list[Table]:
-    refused = defaultdict[tuple[str, str], set[str]](set)
-    for cell in _inapplicable(leaderboard):
-        refused[cell.env, cell.model].add(cell.attack)
-    tables = []
-    for title, rows in games(leaderboard):
-        grid, env = sorted(set(rows["eps"]) - {0}), rows["env"].iloc[0]
-        lines = defaultdict[str, defaultdict[str, list[Row]]](lambda: defaultdict(list))
-        for row in rows.to_dict("records"):
-            lines[row["model"]][row["attack"]].append(row)
-        header = ["model", "attack", "episodes", "clean", *(f"eps {format_eps(eps)}" for eps in grid), "rank", "flags"]
-        body = [line for model in model_order(rows) for line in _lines(model, lines[model], refused[env, model], grid)]
-        width = len(header) - (not any(line[-1] for line in body))
-        tables.append(Table(title, header[:width], [line[:width] for line in body]))
-    return tables
+def _best(rows: list[Row | None]) -> float | None:
+    means = [row["mean"] for row in rows if row]
+    return max(means) if len(means) > 1 else None
 
 
-def _lines(model: str, rows: dict[str, list[Row]], refused: set[str], grid: list[float]) -> Iterator[list[str]]:
-    attacks = {name for name, own in rows.items() if own[0]["kind"] == "attack" and not own[0]["strongest"]}
-    repeats_another = len(attacks) < 2 or any(attacks == set(suites()[name]) for name in rows.keys() & suites())
+def _overview_line(agent: Agent, best_clean: float | None, best_worst: float | None) -> list[str]:
+    clean, worst, certificate = agent.clean, agent.worst, agent.certificate
+    blind, certified = clean["blind"] if clean else float("nan"), Figure("-")
+    if certificate:
+        figure = figure_of(certificate)
+        certified = Figure(f"{figure} at eps {format_eps(certificate['eps'])}", figure.value)
+    return [
+        rank_of(worst) if worst and best_worst is not None else Figure("-"),
+        agent.name,
+        figure_of(clean, clean["mean"] == best_clean) if clean else Figure("-"),
+        figure_of(worst, worst["mean"] == best_worst) if worst else Figure("-"),
+        number(blind, ".0f" if abs(blind) >= 100 else ".2f"),
+        certified,
+        _flags([row for row in (clean, worst) if row]),
+    ]
+
+
+def attack_table(game: Game) -> Table:
+    """With eps across."""
+    grid = sorted({row["eps"] for row in game.rows} - {0})
+    peers = Counter((row["attack"], row["eps"], row["cohort"]) for row in game.rows)
+    lines = defaultdict[str, defaultdict[str, list[Row]]](lambda: defaultdict(list))
+    for row in game.rows:
+        best = row["rank"] == 1 and peers[row["attack"], row["eps"], row["cohort"]] > 1
+        lines[row["model"]][row["attack"]].append(row | {"figure": figure_of(row, best)})
+    refused = defaultdict[str, set[str]](set)
+    for cell in game.refused:
+        refused[cell.model].add(cell.attack)
+    header = ["model", "attack", "episodes", "clean", *(f"eps {format_eps(eps)}" for eps in grid), "rank", "flags"]
+    models = [agent.name for section in game.sections for agent in section.agents]
+    body = [line for model in models for line in _attack_lines(model, lines[model], refused[model], grid)]
+    width = len(header) - (not any(line[-1] for line in body))
+    return Table(game.title, header[:width], [line[:width] for line in body])
+
+
+def _attack_lines(model: str, rows: dict[str, list[Row]], refused: set[str], grid: list[float]) -> Iterator[list[str]]:
+    shown = {name: [(row["eps"], row["mean"], row["attacks"] or name) for row in own] for name, own in rows.items()}
+    repeats_another = list(shown.values()).count(shown.get(WORST, [])) > 1
     hidden = {CLEAN, WORST} if repeats_another else {CLEAN}
     for attack in sorted(rows.keys() - hidden | refused, key=_attack_order) or [CLEAN]:
         own = rows.get(attack, [])
         line = own if attack == CLEAN else [*rows.get(CLEAN, []), *own]
-        figures, counts = {row["eps"]: _figure(row) for row in line}, [str(row["episodes"]) for row in line]
-        raised = {flag for row in own for flag in row["flags"].split()}
+        figures, counts = {row["eps"]: row["figure"] for row in line}, [str(row["episodes"]) for row in line]
         yield [
             model,
             attack,
-            "/".join(counts if len(set(counts)) > 1 else counts[:1]),
+            Figure("/".join(counts if len(set(counts)) > 1 else counts[:1]), counts[-1] if counts else None),
             *(figures.get(eps, "n/a" if attack in refused else "-") for eps in (0, *grid)),
-            rank_text(own[-1]) if own else "-",
-            " ".join(flag for flag in FLAGS if flag in raised),
+            rank_of(own[-1]) if own else "-",
+            _flags(own),
         ]
 
 
-def rank_text(row: Row) -> str:
-    low, high = row["rank_low"], row["rank_high"]
-    return str(low) if low == high else f"{low}-{high}"
-
-
-def _figure(row: Row) -> str:
-    if row["kind"] == "rate":
-        share = row["certified_rate"]
-        text = f"{100 * share if share == 1 else min(100 * share, 99.99):.2f}%"  # 100% only if it is
-        return text if pd.isna(row["action_shift"]) else f"{text} (shift {row['action_shift']:.3g})"
-    text = f"{row['mean']:.2f}" + (f" ± {row['sem']:.2f}" if pd.notna(row["sem"]) else "")
-    return f"{text} ({row['kind']})" if row["kind"] in _KIND_NOTES else text
+def _flags(rows: list[Row]) -> str:
+    raised = {flag for row in rows for flag in row["flags"].split()}
+    return " ".join(flag for flag in FLAGS if flag in raised)
 
 
 def _attack_order(attack: str) -> tuple[int, str]:
@@ -120,21 +132,36 @@ def _inapplicable(leaderboard: pd.DataFrame) -> list[Inapplicable]:
     return list(leaderboard.attrs.get(INAPPLICABLE, []))
 
 
+def ranking_notes(game: Game) -> Iterator[str]:
+    for section in game.sections:
+        names = [agent.name for agent in section.agents]
+        who = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+        if section.why_apart:
+            yield f"Ranked apart on {game.title}: {who} ({section.why_apart})."
+        if section.all_tied:
+            yield f"{game.title}, {section.heading}: {ALL_TIED}"
+
+
 def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
+    table = pd.DataFrame(leaderboard)
+    attacks, kinds = set(table["attack"]), set(table["kind"])
     yield _LEGEND
-    attacks, kinds = set(leaderboard["attack"]), set(leaderboard["kind"])
-    yield from (f"{name}: the lowest mean of {', '.join(own)}." for name, own in suites().items() if name in attacks)
+    if WORST in attacks:
+        yield _WORST_NOTE
+    held = table.loc[table["attack"].isin(list(suites())), ["attack", "attacks", "env"]].drop_duplicates()
+    for (name, members), own in held.groupby(["attack", "attacks"]):
+        varies = held.loc[held["attack"] == name, "attacks"].nunique() > 1
+        yield f"{name}: the lowest mean of {members}" + (f", on {', '.join(own['env'])}." if varies else ".")
     yield from (note for kind, note in _KIND_NOTES.items() if kind in kinds)
-    if leaderboard["action_shift"].notna().any():
+    if table["action_shift"].notna().any():
         yield "(shift): the mean over those steps of the most that an attack can move any entry of a box action."
-    if any(env.startswith("PushBlock") for env in set(leaderboard["env"])):
+    if any(env.startswith("PushBlock") for env in set(table["env"])):
         yield "On PushBlock the mean return is the share of episodes solved. It is never shaped."
     yield from (f"n/a: {cell.message}" for cell in _inapplicable(leaderboard))
-    estimated = set(leaderboard.loc[leaderboard["kind"] == "estimate", "attack"])
-    if any(attack.startswith(ABSOLUTE_WORST_CASE) for attack in estimated):
+    if any(attack.startswith(ABSOLUTE_WORST_CASE) for attack in set(table.loc[table["kind"] == "estimate", "attack"])):
         yield f"{ABSOLUTE_WORST_CASE} is an estimate where its search ran out of --budget."
-    if cut := int(leaderboard.loc[leaderboard["strongest"] == "", "truncated"].sum()):
-        yield f"{cut} episodes were cut off at the step limit; see the column 'truncated'."
-    raised = {flag for flags in set(leaderboard["flags"]) for flag in flags.split()}
+    if cut := int(table.loc[table["strongest"] == "", "cut_off"].sum()):
+        yield f"{cut} episodes were cut off at the step limit; see the column 'cut_off'."
+    raised = {flag for flags in set(table["flags"]) for flag in flags.split()}
     yield from (f"{flag}: {meaning}" for flag, meaning in FLAGS.items() if flag in raised)
     yield from leaderboard.attrs.get(REMARKS, [])

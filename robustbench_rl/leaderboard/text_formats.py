@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-from robustbench_rl.leaderboard.tables import TEXT_COLUMNS, Table
+from robustbench_rl.leaderboard.figures import TEXT_COLUMNS, Table
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}"}
@@ -42,10 +42,15 @@ def _latex(text: str) -> str:
     return re.sub(r"(?<![\w-])-(?=\d)", "$-$", text.translate(_TO_LATEX))
 
 
+def _latex_cell(text: str) -> str:
+    """The best figure among its peers is bold."""
+    return rf"{{\boldmath\textbf{{{_latex(text)}}}}}" if getattr(text, "best", False) else _latex(text)
+
+
 def as_latex(tables: Iterable[Table], notes: Iterable[str]) -> str:
     blocks = ["% Needs \\usepackage{booktabs}."]
     for table in tables:
-        header, *body = (" & ".join(row) + r" \\" for row in _aligned(table, _latex))
+        header, *body = (" & ".join(row) + r" \\" for row in _aligned(table, _latex_cell))
         layout = "".join("l" if name in TEXT_COLUMNS else "r" for name in table.header)
         opening = [
             r"\begin{table}",

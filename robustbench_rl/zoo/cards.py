@@ -77,6 +77,11 @@ class Card(Record):
     history: tuple[Training, ...] = ()
     """Oldest first."""
 
+    @property
+    def about(self) -> dict[str, str | None]:
+        credit = self.download.credit if self.download else None
+        return {"method": self.description, "credit": credit, "caveat": self.caveat}
+
 
 def least_format(env: EnvSpec, architecture: Architecture) -> Literal[1, 2]:
     new_network = architecture.own or architecture.head in BOX_HEADS

@@ -91,7 +91,18 @@ def load(source: Source, options: LoadOptions, name: str | None = None) -> Model
     name = (model.name if name is None else name).strip()
     if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
         raise UsageError(f"A model's name must be 1 to {_MAX_NAME_LENGTH} printable characters, not {name[:40]!r}.")
-    return replace(model, name=name)
+    return replace(model, name=name, about={**model.about, "flags": _loading_flags(source, model, options)})
+
+
+def _loading_flags(source: Source, model: Model, options: LoadOptions) -> dict[str, Any]:
+    """What loads the model again, without this machine's folders. Empty for an object that was made in Python."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        flags = {"model": model.factory or (path.name if path.is_absolute() else os.fspath(source))}
+    elif not (flags := dict(model.about.get("flags", {}))):
+        return {}
+    given = {key: value for key, value in options.as_flags(model.env.id).items() if value is not None}
+    return {} if callable(options.env) else flags | given
 
 
 def _split_name(text: str) -> tuple[str, str]:
@@ -162,7 +173,7 @@ def load_card(
     card = read_card(path)
     if card.download:
         file = downloaded(card.download, card.sha256, options.checkpoints)
-        return published_model(card, import_file(read_file(file), str(file)), name, options)
+        return replace(published_model(card, import_file(read_file(file), str(file)), name, options), about=card.about)
     if card.env.is_factory and not (env or options.env) and not card.env.id.startswith("<"):
         refuse_strangers_code(card.env.id, path, "If you trust it, name it yourself with --env.")
         log.warning(f"Running {card.env.id}, which makes the game of {path}.")
@@ -170,9 +181,8 @@ def load_card(
     env = env or adapted(name, card.env, options.model_copy(update={"eps_unit": None}))
     check_fit(name, card.architecture.obs_shape, card.architecture.actions, env, card.architecture.head in BOX_HEADS)
     policy = policy_of(_network(path, card, env, module))
-    model = Model(
-        name, env, policy, card.agent, card.sha256, card.history, eps=card.eps, samples=card.actions == "sampled"
-    )
+    from_card: dict[str, Any] = {"eps": card.eps, "samples": card.actions == "sampled", "about": card.about}
+    model = Model(name, env, policy, card.agent, card.sha256, card.history, **from_card)
     refuse_options(name, options, "weights", "normaliser")
     if options.eps_unit:
         model = _on_asked_variant(model, LoadOptions(eps_unit=options.eps_unit))

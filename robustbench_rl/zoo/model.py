@@ -1,7 +1,9 @@
 """A loaded model, and the check that it fits its game."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +29,7 @@ class Model:
     factory: str | None = None  # what makes a user's policy again
     eps: tuple[float, ...] | None = None  # what it was published at
     samples: bool = False  # whether its actions are sampled unless greedy ones are asked for
+    about: Mapping[str, Any] = field(default_factory=dict, compare=False)  # for a leaderboard: see its About
 
     @property
     def name_in_commands(self) -> str:

@@ -1,0 +1,80 @@
+"""Where each model of a leaderboard came from, and the command that repeats each row."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from robustbench_rl.command_lines import command_line
+from robustbench_rl.eps import format_eps
+from robustbench_rl.leaderboard.columns import CERTIFICATES, CLEAN, model_key
+from robustbench_rl.leaderboard.sources import Provenance
+from robustbench_rl.leaderboard.standings import Row
+from robustbench_rl.schema import Record, bundled_files, read_toml
+
+_WAY_TO_ACT = re.compile(r":(search|simulations|quantiles|actions)=(\w+)")
+_USUAL = {"seed": 0, "start_level": 100_000, "actions": "greedy"}
+_RULES = ("seed", "start_level", "max_steps", "actions", "whole_pixels", "eps_unit")
+
+
+class About(Record):
+    model_config = ConfigDict(extra="ignore")
+
+    method: str | None = None
+    credit: str | None = None
+    caveat: str | None = None
+    flags: dict[str, Any] = Field(default_factory=dict)
+    """What loads it. Empty for an object that was passed in Python."""
+
+
+@cache
+def _zoo() -> dict[str, tuple[str, About]]:
+    """Each model's game and facts, by the hash of its weights."""
+    found = {}
+    for name, path in bundled_files("models").items():
+        card = read_toml(path, 2)
+        credit = card["download"]["credit"] if "download" in card else "Trained with robustbench-rl"
+        about = About(method=card.get("description"), credit=credit, caveat=card.get("caveat"), flags={"model": name})
+        found[card["sha256"]] = card["env"]["id"], about
+    return found
+
+
+class Origins:
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
+        self._own_attacks = {entry.get("attack") for entry in provenance.fingerprints}
+        self._known: dict[str, About] = {}
+
+    def about(self, model: str, env: str) -> About:
+        """Today's card speaks for a model of the zoo, since it may have gained a caveat."""
+        if (key := model_key(model, env)) not in self._known:
+            found = About.parse(self._provenance.about.get(key, {}), f"What the results say of {model}")
+            if in_zoo := _zoo().get(str(self._provenance.models.get(key, {}).get("weights"))):
+                own_env, card = in_zoo
+                flags = found.flags or ({} if env == own_env else {"env": env})
+                found = card.model_copy(update={"flags": flags | card.flags})
+            self._known[key] = found
+        return self._known[key]
+
+    def command(self, row: Row) -> str | None:
+        """None unless the results say how to load both the model and the attack."""
+        attack, eps = (row["strongest"], row["strongest_eps"]) if row["strongest"] else (row["attack"], row["eps"])
+        loading, rules = self.about(row["model"], row["env"]).flags, self._provenance.protocols.get(row["protocol"])
+        if not loading or rules is None or attack in self._own_attacks:
+            return None
+        definition, (family, _, bounds) = self._provenance.attacks.get(attack, {}), attack.partition(":")
+        flags = loading | dict(_WAY_TO_ACT.findall(row["model"]))
+        rest = ({} if attack == CLEAN else {"eps": format_eps(eps)}) | {"episodes": row["episodes"]} | _rules(rules)
+        if family in CERTIFICATES:
+            flags.pop("actions", None)
+            how = {"figure": family, "bounds": bounds or None, "budget": definition.get("budget")}
+            return command_line(["certify"], flags | how | rest)
+        precision = definition.get("precision") if definition.get("precision") in ("fp32", "bf16") else None
+        line = command_line(["evaluate"], flags | {"attack": attack} | rest | {"precision": precision})
+        return line.removeprefix("robustbench-rl ")
+
+
+def _rules(rules: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: rules[key] for key in _RULES if key in rules and rules[key] != _USUAL.get(key)}

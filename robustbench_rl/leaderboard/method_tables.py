@@ -1,0 +1,76 @@
+"""The tables of groups, and of scores across games."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from robustbench_rl.eps import format_eps
+from robustbench_rl.leaderboard.columns import CLEAN
+from robustbench_rl.leaderboard.figures import Figure, Table, interval, number
+from robustbench_rl.leaderboard.standings import Row, games
+
+# The keys in a leaderboard's attrs for the rows of groups.csv and of scores.csv.
+GROUPS, SCORES = "groups", "scores"
+
+_GROUP_NOTE = (
+    "A group's figure is the mean over its runs. Its 95% interval resamples runs, then episodes, and needs two runs."
+)
+_SCORE_NOTE = (
+    "score: the mean over the games of (return - blind) / (the best clean return here - blind). "
+    "Where a game has one run, the interval covers only its episodes."
+)
+
+
+def method_tables(leaderboard: pd.DataFrame) -> list[Table]:
+    tables = []
+    if groups := leaderboard.attrs.get(GROUPS):
+        tables += [_group_table(title, rows) for title, rows in games(pd.DataFrame(groups))]
+    if scores := leaderboard.attrs.get(SCORES):
+        tables += [_score_table(str(envs), rows) for envs, rows in pd.DataFrame(scores).groupby("envs")]
+    return tables
+
+
+def method_notes(leaderboard: pd.DataFrame) -> Iterator[str]:
+    yield from (note for key, note in ((GROUPS, _GROUP_NOTE), (SCORES, _SCORE_NOTE)) if leaderboard.attrs.get(key))
+
+
+def _in_order(rows: pd.DataFrame, figure: str) -> list[Row]:
+    """With `best`, and with `apart` for those that met other attacks than most of their peers."""
+    peers = rows.groupby(["attack", "eps", "cohort"], dropna=False)[figure]
+    rows = rows.assign(peers=peers.transform("size"), attacked=rows["attack"] != CLEAN)
+    rows["best"] = (rows[figure] == peers.transform("max")) & (rows["peers"] > 1)
+    rows = rows.sort_values(
+        ["attacked", "eps", "attack", "peers", "cohort", figure], ascending=[True, True, True, False, True, False]
+    )
+    rows["apart"] = rows["cohort"] != rows.groupby(["attack", "eps"], dropna=False)["cohort"].transform("first")
+    return rows.to_dict("records")
+
+
+def _attack_and_eps(row: Row) -> list[str]:
+    eps = Figure("each game's highest" if pd.isna(row["eps"]) else format_eps(row["eps"]), row["eps"])
+    return [row["attack"] + " (other attacks or protocol: ranked apart)" * row["apart"], eps]
+
+
+def _group_table(title: str, rows: pd.DataFrame) -> Table:
+    body = [
+        [
+            row["group"], *_attack_and_eps(row), number(row["runs"], "d"), number(row["mean"], best=row["best"]),
+            interval(row), number(row["iqm"]),
+        ]
+        for row in _in_order(rows, "mean")
+    ]  # fmt: skip
+    return Table(f"Groups on {title}", ["group", "attack", "eps", "runs", "mean", "95% interval", "IQM"], body)
+
+
+def _score_table(envs: str, rows: pd.DataFrame) -> Table:
+    body = [
+        [
+            row["name"],
+            *_attack_and_eps(row),
+            number(row["runs"], "d"),
+            number(row["score"], best=row["best"]),
+            interval(row),
+        ]
+        for row in _in_order(rows, "score")
+    ]
+    return Table(f"Across {envs}", ["name", "attack", "eps", "runs", "score", "95% interval"], body)

@@ -1,0 +1,79 @@
+"""One score across games, for each group or model that has played several."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from robustbench_rl.leaderboard.columns import CLEAN
+from robustbench_rl.leaderboard.lowest import SEPARATOR
+from robustbench_rl.leaderboard.statistics import interval_of, resampled_runs
+
+SCORE_COLUMNS = ("name", "attack", "eps", "games", "runs", "score", "ci_low", "ci_high", "envs", "cohort")
+
+Game = tuple[str, str]  # an env and a protocol
+ByGame = Mapping[Game, list[Any]]  # the rows of a method's runs
+
+
+class _Scale(NamedTuple):
+    """The returns that count as 0 and as 1."""
+
+    blind: float
+    best: float
+
+
+def across_games(rows: pd.DataFrame, episodes: pd.DataFrame, group_of: Mapping[str, str]) -> pd.DataFrame:
+    """`rows` are from `with_returns`."""
+    scales = _scales(rows, episodes)
+    cells = defaultdict[tuple[str, str], defaultdict[float, defaultdict[Game, list[Any]]]](
+        lambda: defaultdict(lambda: defaultdict(list))
+    )
+    played = defaultdict[str, set[Game]](set)
+    for row in rows[(rows["attack"] == CLEAN) | (rows["strongest"] != "")].itertuples():
+        if (game := (row.env, row.protocol)) in scales:
+            name = group_of.get(row.model, row.model)
+            cells[name, row.attack][row.eps][game].append(row)
+            played[name].add(game)
+    found = [
+        {"name": name, "attack": attack, "eps": eps, **_score(by_game, scales)}
+        for (name, attack), by_eps in sorted(cells.items())
+        if len({env for env, _ in played[name]}) == len(played[name]) > 1
+        for eps, by_game in _on_every_game(by_eps, played[name])
+        if all(len({row.cohort for row in runs}) == 1 for runs in by_game.values())
+    ]
+    return pd.DataFrame(found, columns=list(SCORE_COLUMNS))
+
+
+def _scales(rows: pd.DataFrame, episodes: pd.DataFrame) -> dict[Game, _Scale]:
+    """Results from before the blind baseline have a random player's returns in its place."""
+    baselines = episodes.groupby(["env", "protocol"])[["blind_return", "random_return"]].mean().astype("float64")
+    blind = baselines["blind_return"].fillna(baselines["random_return"])
+    best = rows[rows["attack"] == CLEAN].groupby(["env", "protocol"])["mean"].max()
+    return {game: _Scale(blind[game], top) for game, top in best.items() if top > blind[game]}
+
+
+def _on_every_game(by_eps: Mapping[float, ByGame], games: set[Game]) -> Iterator[tuple[float, ByGame]]:
+    """At each eps that all the games have. If there is none, as with robots, at each game's highest."""
+    shared = [(eps, by_game) for eps, by_game in sorted(by_eps.items()) if by_game.keys() == games]
+    highest = {game: runs for _, by_game in sorted(by_eps.items()) for game, runs in by_game.items()}
+    yield from shared or [(np.nan, highest)] * (highest.keys() == games)
+
+
+def _score(by_game: ByGame, scales: Mapping[Game, _Scale]) -> dict[str, Any]:
+    """The mean over the games. Each is resampled by itself, and its scale is taken as known."""
+    games, shares, deviations = sorted(by_game), [], []
+    for stream, game in enumerate(games):
+        runs, (blind, best) = [row.returns for row in by_game[game]], scales[game]
+        shares.append((np.mean([run.mean() for run in runs]) - blind) / (best - blind))
+        deviations.append(resampled_runs(runs, stream) / (best - blind))
+    score = float(np.mean(shares))
+    low, high = interval_of(score + np.mean(deviations, 0))
+    return {
+        "games": len(games),
+        "runs": min(len(runs) for runs in by_game.values()),
+        **{name: round(value, 12) + 0.0 for name, value in (("score", score), ("ci_low", low), ("ci_high", high))},
+        "envs": SEPARATOR.join(env for env, _ in games),
+        "cohort": " ".join(f"{game[1]}{by_game[game][0].cohort}" for game in games),
+    }

@@ -1,0 +1,170 @@
+"""Box actions on a game and a policy so simple that the best attack has a closed form."""
+
+from collections import Counter
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from support import episodes_in
+from torch import nn
+
+import robustbench_rl as rb
+from robustbench_rl import seeds
+from robustbench_rl.attacks.registry import ATTACKS
+from robustbench_rl.evaluation import attack_training
+
+WEIGHTS, STEPS, EPS = torch.tensor([[0.5, -0.25, 1.0]]), 10, 0.2
+FARTHEST = EPS * WEIGHTS.abs().sum().item()
+SETTINGS = {"inputs": "raw", "eps_unit": "raw", "eps": EPS, "episodes": 4, "workers": 1}
+
+
+class Aim(gymnasium.Env):
+    """Each step costs the action's distance from a linear function of the observation."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+    action_space = gymnasium.spaces.Box(-4, 4, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.obs = self.np_random.uniform(-1, 1, 3).astype(np.float32)
+        return self.obs
+
+    def reward(self, error):
+        return -abs(error)
+
+    def step(self, action):
+        reward = self.reward(float(action[0] - WEIGHTS.numpy()[0] @ self.obs))
+        self.steps += 1
+        return self.observe(), reward, self.steps == STEPS, False, {}
+
+
+class Sided(Aim):
+    """Only errors to one side cost, and the side changes with the observation. Moving far is not enough."""
+
+    def reward(self, error):
+        return error * np.sign(self.obs[0])
+
+
+def linear():
+    module = nn.Linear(3, 1, bias=False)
+    module.weight.data = WEIGHTS.clone()
+    return module
+
+
+def played(attack, env=Aim, model=None, **settings):
+    rows = rb.evaluate(model or linear(), env=env, attack=attack, per_episode=True, **SETTINGS | settings)
+    return rows[rows["eps"] > 0]
+
+
+@pytest.mark.parametrize("attack", ["fgsm", "pgd", "mad"])
+def test_gradient_attacks_move_the_action_as_far_as_it_can_go(attack):
+    assert played(attack)["return"].tolist() == pytest.approx([-STEPS * FARTHEST] * 4, rel=1e-4)
+
+
+def test_every_attack_stays_in_the_ball_or_says_why_it_cannot_play():
+    attacks = [f"{name}:restarts=2" if "multi" in name else name for name in ATTACKS if name != "director"]
+    table = rb.evaluate(linear(), env=Aim, attack=attacks, **SETTINGS | {"episodes": 1})
+    returns, refused = table.query("eps > 0 and strongest == ''")["mean"], table.attrs["inapplicable"]
+    assert len(returns) + len(refused) == len(attacks)
+    assert len(returns) == 7
+    assert returns.between(-STEPS * FARTHEST - 1e-4, -0.1).all()
+    assert all("Use " in cell.reason for cell in refused)
+
+
+def test_a_flip_is_a_move_of_a_twentieth_of_the_range():
+    at_the_limit = 0.05 * 8 / WEIGHTS.abs().sum().item()
+    assert played("fgsm", eps=[0.99 * at_the_limit, 1.01 * at_the_limit])["flips"].tolist() == [0] * 4 + [STEPS] * 4
+
+
+def test_the_certificate_bounds_the_move():
+    table = rb.certify(linear(), env=Aim, **SETTINGS | {"eps": [0.2, 0.3]}).query("eps > 0")
+    assert table["action_shift"].tolist() == pytest.approx([FARTHEST, 1.5 * FARTHEST], abs=2e-3)
+    assert (table["action_shift"] >= [FARTHEST, 1.5 * FARTHEST]).all()
+    assert table["certified_rate"].tolist() == [1, 0]
+    with pytest.raises(rb.UsageError, match="certification-rate"):
+        rb.certify(linear(), env=Aim, figure="greedy-worst-case", **SETTINGS)
+
+
+def test_blind_play_holds_zero_or_plays_at_random():
+    rows = rb.evaluate(linear(), env=Aim, attack="none", per_episode=True, **SETTINGS)
+    game = Aim()
+    for seed, blind in zip(rows["seed"], rows["blind_return"], strict=True):
+        game.reset(seed=seed)
+        assert blind == pytest.approx(sum(game.step([0.0])[1] for _ in range(STEPS)))
+
+
+def test_a_nan_action_is_an_error():
+    class Broken(nn.Module):
+        def forward(self, obs):
+            return (obs[:, :1] + 0.9).sqrt()
+
+    with pytest.raises((rb.UsageError, rb.RunError), match="NaN"):
+        played("none", model=Broken(), episodes=20)
+
+
+def test_the_director_learns_which_way_to_push():
+    assert played("mad", Sided, episodes=20)["return"].mean() > -0.3 * STEPS * FARTHEST
+    assert played("director:train-steps=8000", Sided, episodes=20)["return"].mean() < -0.7 * STEPS * FARTHEST
+
+
+def test_the_director_keeps_its_budget_and_never_trains_on_scored_seeds():
+    steps = Counter()
+
+    class Watched(Sided):
+        def step(self, action):
+            steps[self.np_random_seed] += 1
+            return super().step(action)
+
+    played("fgsm", Watched)
+    known = set(steps)
+    played("director:train-steps=1000", Watched)
+    trained = {seed: count for seed, count in steps.items() if seed not in known}
+    assert 900 < sum(trained.values()) <= 1000 + 32  # a batch of games may step together past the end
+    assert all(seed in seeds.ATTACK_TRAINING for seed in trained)
+
+
+def test_a_stopped_director_resumes_to_the_same_rows(monkeypatch):
+    attack, write, writes = "director:train-steps=1000", attack_training._write, []
+    whole = played(attack, Sided, out="whole")
+
+    def interrupted(*arguments):
+        write(*arguments)
+        writes.append(arguments)
+        if len(writes) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(attack_training, "_write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        played(attack, Sided, out="stopped")
+    assert played(attack, Sided, out="stopped").equals(whole)
+    assert len(writes) == 5  # one for each stage, and the last
+    first, second = (load_file(*Path(folder, "attacks").iterdir()) for folder in ("whole", "stopped"))
+    assert all(first[name].equal(second[name]) for name in first)
+    played(attack, Sided, out="stopped", episodes=6)
+    assert len(writes) == 5
+
+
+def test_the_director_attacks_discrete_actions_too():
+    table = rb.evaluate("catch-dqn", attack="director:train-steps=3000", eps=25, workers=1).set_index("attack")
+    assert table.loc["worst", "mean"] < 0 < table.loc["none", "mean"]
+
+
+def test_a_suite_has_a_list_for_each_kind_of_action(cli):
+    Path("both.toml").write_text('format = 2\nattacks = ["fgsm"]\nbox_attacks = ["mad"]\n')
+    assert set(played("both.toml")["attack"]) == {"mad"}
+    cli("evaluate --model catch-dqn --attack both.toml --eps 1 --episodes 1 --workers 1 --out run")
+    assert set(episodes_in("run")["attack"]) == {"none", "fgsm"}
+
+
+def test_watching_a_vector(cli):
+    Path("agent.py").write_text("from torch import nn\ndef make():\n    return nn.Linear(3, 1)\n")
+    cli("watch --model agent.py:make --env Pendulum-v1 --attack mad --eps 20 --max-steps 5 --out seen.gif")
+    assert Image.open("seen.gif").n_frames == 5
