@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -20,6 +20,8 @@ def choose_device(name: str, elsewhere: bool = False) -> torch.device:
     name = name.lower()
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() and not elsewhere else "cpu")
+    if name.startswith("mps"):
+        raise UsageError("Apple's GPUs (mps) are not supported, since they lack float64. Use --device cpu.")
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
         raise UsageError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.")
     device, found = torch.device(name), torch.cuda.device_count()
@@ -53,15 +55,26 @@ def count_cores() -> int:
 @contextmanager
 def repeatable(threads: int = 1) -> Iterator[None]:
     """True float32 and a fixed thread count: either one changes how sums are rounded."""
-    before = torch.get_num_threads(), torch.backends.cuda.matmul.allow_tf32
-    torch.set_num_threads(threads)
-    torch.backends.cuda.matmul.allow_tf32 = False
-    try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            yield
-    finally:
-        torch.set_num_threads(before[0])
-        torch.backends.cuda.matmul.allow_tf32 = before[1]
+    cudnn = torch.backends.cudnn
+    wanted = [*_true_float32(), (cudnn, "enabled", True), (cudnn, "deterministic", True), (cudnn, "benchmark", False)]
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        for backend, flag, value in wanted:
+            if (before := getattr(backend, flag)) != value:
+                undo.callback(setattr, backend, flag, before)
+                setattr(backend, flag, value)
+        yield
+
+
+def _true_float32() -> list[tuple[Any, str, object]]:
+    """Once a process has set `fp32_precision`, which PyTorch 2.9 added, even reading `allow_tf32` fails."""
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return [(backends.cuda.matmul, "allow_tf32", False), (backends.cudnn, "allow_tf32", False)]
+    on_gpus = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    on_cpus = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    return [(each, "fp32_precision", "ieee") for each in (*on_gpus, *on_cpus) if each.fp32_precision != "none"]
 
 
 @contextmanager

@@ -9,6 +9,11 @@ from contextlib import suppress
 from typing import IO, Any
 
 
+def has_child_processes() -> bool:
+    """On Windows, a thread that waits on a child's input can block the loading of libraries for ever."""
+    return sys.platform != "win32"
+
+
 class ChildProcess:
     """Runs `call`, a call of a function in `module`."""
 

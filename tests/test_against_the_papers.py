@@ -87,7 +87,7 @@ def test_steering_takes_sign_steps_with_momentum_and_keeps_the_best_point():
 
 def test_lookahead_prefers_ending_a_game_to_a_small_loss_that_clean_play_would_follow_with_much_more():
     def future(total, ended):
-        return rb.Trajectory(2, total, ended, 0.0, [0, 0, 0, 10], None, None)
+        return rb.Trajectory(2, total, ended, False, 0.0, [0, 0, 0, 10], None, None)
 
     class Scripted:
         """The first strategy loses a point, the second ends the game, and the third leaves the agent alone."""

@@ -155,8 +155,8 @@ def learner_from(name, kind, **chosen):
 
 
 def test_perturb_once_attacks_each_step_once_and_trains_on_that(monkeypatch):
-    attack, made = Hardening.attack, []
-    monkeypatch.setattr(Hardening, "attack", lambda *arguments: made.append(attack(*arguments)) or made[-1])
+    attack, made = Hardening._attack, []
+    monkeypatch.setattr(Hardening, "_attack", lambda *arguments: made.append(attack(*arguments)) or made[-1])
     learner = learner_from("catch-dqn", dqn.DQN, robust="at", eps=8, eps_start=8, perturb_once=True, learning_starts=8)
     for _ in range(5):
         learner.advance()

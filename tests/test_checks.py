@@ -45,7 +45,7 @@ def test_a_return_that_rises_with_eps():
 def test_one_episode_below_a_finished_search():
     dip = BASE - (BASE == 7)
     rows = episodes(("m", "absolute-worst-case", 2, BASE), ("m", "pgd", 1, dip), ("m", "pgd", 3, dip))
-    assert flags(rows.assign(complete=True)) == {("pgd", 1): "below-bound", ("worst", 1): "below-bound"}
+    assert flags(rows.assign(complete=True)) == dict.fromkeys([("pgd", 1), ("worst", 1), ("worst", 3)], "below-bound")
     assert not flags(rows.assign(complete=rows["seed"] != 7))
 
 

@@ -122,6 +122,9 @@ class Observes(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         return self.observation_space.sample(), {}
 
+    def step(self, action):
+        return self.observation_space.sample(), 0, True, False, {}
+
 
 def test_images_go_channels_first_and_unbounded_vectors_need_a_range():
     spaces = {

@@ -1,7 +1,10 @@
 """The GPU's logic on a CPU or the meta device, and with the mark `cuda`, the real thing against the CPU."""
 
+import gc
 import os
+import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from pandas.testing import assert_frame_equal
 from support import flip_rate, frames_of, perturb, runner_for
 
 import robustbench_rl as rb
+from robustbench_rl import processes
 from robustbench_rl.accel import device_frames, emulator_processes
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents import runner
@@ -22,6 +26,7 @@ from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation import rollout
 from robustbench_rl.evaluation.attacked import AttackedActor
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
+from robustbench_rl.training.learner import Learner
 from robustbench_rl.training.vector_env import Transitions
 from robustbench_rl.workers.choice import open_pool
 
@@ -117,6 +122,40 @@ def test_replay_on_the_device_holds_the_same_bytes(device, monkeypatch):
     for held, wanted in zip(replay_sample(torch.device(device)), expected, strict=True):
         assert (held.device.type, held.dtype) == (device, torch.uint8)
         assert np.array_equal(held.cpu(), wanted)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("parent", ["catch-dqn", "catch-ppo"])
+def test_a_finished_run_holds_no_memory(cli, device, parent, monkeypatch):
+    """Without the collector, which a GPU's memory does not set off."""
+    alive, start = weakref.WeakSet(), Learner.__init__
+    monkeypatch.setattr(Learner, "__init__", lambda self, *others: alive.add(self) or start(self, *others))
+    gc.disable()
+    try:
+        cli(f"train --from {parent} --robust at --eps 1 --steps 1100 --eval-every 600 --out run --device", device)
+        assert not alive
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_the_callers_fp32_precision_changes_no_row_and_stays(plain, precision, request):
+    backends = torch.backends
+    for each, value in ((backends.mkldnn.matmul, precision), (backends.cuda.matmul, "tf32"), (backends.cudnn.conv, "ieee")):
+        request.addfinalizer(partial(setattr, each, "fp32_precision", each.fp32_precision))
+        each.fp32_precision = value
+    with repeatable():
+        assert torch.backends.mkldnn.matmul.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert_frame_equal(rows(), plain)
+    assert torch.backends.mkldnn.matmul.fp32_precision == precision
+
+
+def test_other_systems_work_or_say_at_once_that_they_do_not(cli, monkeypatch):
+    assert "not supported" in cli("evaluate --device mps", code=2).err
+    monkeypatch.setattr(processes, "sys", SimpleNamespace(platform="win32"))  # which cannot start a process either
+    assert "Windows" in cli("evaluate --model catch-dqn --workers 2", code=2).err
+    cli("evaluate --model catch-dqn catch-ppo --attack fgsm --episodes 2")
+    cli("train --agent dqn --env Pong --steps 16 --out run")
 
 
 def test_each_gpu_gets_a_worker(monkeypatch):

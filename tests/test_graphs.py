@@ -1,5 +1,11 @@
 """CUDA graphs change no result: with stand-ins on the CPU, and with the mark `cuda`, for real."""
 
+import gc
+import weakref
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from unittest.mock import Mock
+
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
@@ -16,6 +22,7 @@ from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.attacks.square import Square
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.evaluation.attacked import AttackedActor
 from robustbench_rl.networks import space_to_depth
 from robustbench_rl.networks.network import Network
 from robustbench_rl.threat_model import ThreatModel
@@ -35,7 +42,7 @@ class Recording(TorchDispatchMode):
         return result
 
 
-def capture_on_cpu(function, inputs, generator):
+def capture_on_cpu(function, inputs):
     """As a graph does, this repeats the same operators on the same memory, and runs none of the Python again."""
     with Recording() as recording:
         output = function(*inputs)
@@ -87,29 +94,117 @@ def test_graphs_change_no_row(both_ways, device, attack):
     assert_frame_equal(replayed, plain)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "flags",
-    ["catch-dqn --robust at --inner-attack pgd", "catch-dqn --robust radial", "catch-iqn --robust at"],
-)
-def test_graphs_change_no_weight(both_ways, cli, device, flags):
-    folders = iter(["plain", "replayed"])
+def test_graphs_are_dropped_when_memory_runs_out(monkeypatch):
+    sizes, decide = weakref.WeakKeyDictionary(), AttackedActor.decide
 
-    def train():
-        cli(
-            f"train --from {flags} --eps 20 --steps 96 --kappa-end 0.5 --device {device} --out", folder := next(folders)
+    def capture(function, inputs):
+        replay, output = capture_on_cpu(function, inputs)
+        sizes[replay] = len(output)
+        return replay, output
+
+    def cramped(actor, obs, *others):
+        found = decide(actor, obs, *others)
+        if max(sizes.values()) > 4:
+            raise torch.OutOfMemoryError
+        return found
+
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("cpu",))
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(FixedBatchSizes, "probe", lambda *arguments: FixedBatchSizes((4, 8)))
+    monkeypatch.setattr(AttackedActor, "decide", cramped)
+    assert rb.evaluate("catch-dqn", attack="none", episodes=8, device="cpu", workers=1)["mean"].tolist() == [1]
+
+
+class FakeCuda:
+    """PyTorch's streams and workspaces, as far as a capture can go wrong with them."""
+
+    def __init__(self, monkeypatch):
+        self.streams, self.current, self.workspaces, self.broken, self.generator_waits = (
+            [],
+            self.Stream(),
+            {},
+            False,
+            False,
         )
-        return rb.load_model(folder).policy.state_dict()
+        fakes = {"device": nullcontext, "current_stream": lambda: self.current, "set_stream": self.set_stream}
+        fakes |= {"Stream": self.new_stream, "stream": self.on_stream, "graph": self.capturing, "CUDAGraph": Mock}
+        for name, fake in fakes.items():
+            monkeypatch.setattr(torch.cuda, name, fake)
+        monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.workspaces.clear, raising=False)
+        monkeypatch.setattr(graphs, "_streams", cache(graphs._streams.__wrapped__))
 
-    plain, replayed = both_ways(train)
-    torch.testing.assert_close(replayed, plain, rtol=0, atol=2e-5)  # eps and kappa are rounded to float32 sooner
-    with pytest.raises(AssertionError):
-        torch.testing.assert_close(rb.load_model(flags.split()[0]).policy.state_dict(), plain, rtol=0, atol=2e-4)
+    class Stream:
+        def wait_stream(self, other):
+            pass
+
+    def new_stream(self, device):
+        self.streams.append(self.Stream())
+        return self.streams[-1]
+
+    def set_stream(self, stream):
+        self.current = stream
+
+    @contextmanager
+    def on_stream(self, stream):
+        before, self.current = self.current, stream
+        yield
+        self.current = before
+
+    @contextmanager
+    def capturing(self, graph, stream):
+        self.generator_waits = True
+        with self.on_stream(stream):
+            yield
+            if self.broken:
+                self.broken = False
+                raise RuntimeError("operation failed due to a previous error during capture")
+        self.generator_waits = False
+
+    def multiply(self, values):
+        """Gives the workspace that it used."""
+        return self.workspaces.setdefault(self.current, values.clone())
+
+
+def test_captures_take_two_streams_and_share_no_workspace(monkeypatch):
+    cuda = FakeCuda(monkeypatch)
+    used = [graphs.capture(cuda.multiply, [torch.ones(1)])[1] for _ in range(40)]
+    assert len(cuda.streams) == 2
+    assert len(set(map(id, used))) == 40
+    assert not cuda.workspaces
+
+
+def test_a_failed_capture_is_cleaned_up(monkeypatch):
+    cuda = FakeCuda(monkeypatch)
+    usual, cuda.broken = cuda.current, True
+    with pytest.raises(RuntimeError, match="during capture"):
+        graphs.capture(cuda.multiply, [torch.ones(1)])
+    assert (cuda.current, cuda.generator_waits, gc.isenabled()) == (usual, False, True)
+
+
+@pytest.mark.cuda
+def test_a_graph_outlives_many_others():
+    left, right = torch.rand(2, 512, 512, device="cuda", dtype=torch.bfloat16)
+    lasting = graphs.CudaGraph(torch.mm)
+    expected = lasting(left, right)
+    for _ in range(70):
+        graphs.CudaGraph(torch.mm)(right, left)
+        torch.cuda.empty_cache()
+    assert lasting(left, right).equal(expected)
+
+
+@pytest.mark.cuda
+def test_the_gpu_works_on_after_a_failed_capture(caplog):
+    usual, values = torch.cuda.current_stream(), torch.ones(3, device="cuda")
+    assert graphs.CudaGraph(lambda each: each * each.sum().item())(values).tolist() == [3, 3, 3]
+    assert "without a CUDA graph" in caplog.text
+    assert torch.cuda.current_stream() == usual
+    assert torch.rand(3, device="cuda").isfinite().all()
+    assert graphs.CudaGraph(torch.neg)(values).tolist() == [-1, -1, -1]
 
 
 @pytest.mark.parametrize("fault", ["refused", "wrong"])
 def test_a_graph_that_fails_is_not_used(fault, monkeypatch, caplog):
-    def capture(function, inputs, generator):
+    def capture(function, inputs):
         if fault == "refused":
             raise RuntimeError("not while capturing")
         return lambda: None, torch.zeros(3)

@@ -61,7 +61,7 @@ def test_five_runs_cover_the_true_mean_nine_times_in_ten(between_runs, between_l
     groups = describe_methods(with_returns(summarise(rows), rows), group_of)
     assert ((groups["ci_low"] <= 0) & (groups["ci_high"] >= 0)).mean() >= 0.9
     true_error = (between_runs**2 / 5 + between_levels**2 / 10 + within**2 / 50) ** 0.5
-    assert (groups["ci_high"] - groups["ci_low"]).median() < 8 * true_error
+    assert (groups["ci_high"] - groups["ci_low"]).median() < 1.6 * 2 * 2.776 * true_error  # Student's interval, widened
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,8 @@ def test_bound_training_raises_the_certification_rate(cli, parent, flags):
 
 
 def test_the_papers_adversarial_loss_raises_the_attacked_return(cli):
-    cli("train --from catch-ppo --robust at --anchor 0 --no-pace --no-guard --eps 5 --steps 7000 --out run")
-    assert clean_and_attacked("run", 5)[1] > clean_and_attacked("catch-ppo", 5)[1] + 0.3
+    cli("train --from catch-ppo --robust at --anchor 0 --no-pace --no-guard --eps 8 --steps 7000 --out run")
+    assert clean_and_attacked("run", 8)[1] > clean_and_attacked("catch-ppo", 8)[1] + 0.3
 
 
 @pytest.mark.parametrize(("name", "bias", "steps"), [("catch-dqn", 0.4, 3000), ("catch-ppo", 9.0, 12000)])

@@ -155,7 +155,7 @@ def test_a_faulty_policy(cli, forward, cause):
 def test_procgen_without_its_extra(cli, monkeypatch):
     find_spec = util.find_spec
     monkeypatch.setattr(util, "find_spec", lambda name: None if name == "envpool" else find_spec(name))
-    procgen._envpool.cache_clear()
+    procgen.require_envpool.cache_clear()
     registry.describe.cache_clear()
     assert "[procgen]" in cli("evaluate --model jumper-ppo", code=2).err
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.envs import old_physics, robots
+from robustbench_rl.envs import old_physics
 from robustbench_rl.zoo.cards import read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import read_contents, read_file, under
 
@@ -151,5 +151,4 @@ def test_an_unstable_simulation_is_never_scored():
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco", None)
-    with pytest.raises(rb.UsageError, match=r"robustbench-rl\[mujoco\]"):
-        robots.require_mujoco("Hopper-v2")
+    assert "robustbench-rl[mujoco]" in cli("evaluate --model hopper-ppo", code=2).err

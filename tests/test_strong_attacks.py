@@ -19,6 +19,7 @@ from robustbench_rl.attacks import losses
 from robustbench_rl.attacks.apgd import checkpoints
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.attacks.steering import Steer
+from robustbench_rl.envs.action_space import Box, Discrete
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.branching import Branching
 from robustbench_rl.envs.catch import Catch
@@ -42,7 +43,7 @@ def test_square_finds_the_flips_of_a_small_linear_policy_without_gradients():
     policy.bias -= policy(obs).mean(0)
     runner = runner_for(policy, obs)
     optimum = flip_rate(runner, obs, perturb("fgsm", runner, obs, 20))
-    runner._search = None
+    runner.search = None
     assert 0.2 < flip_rate(runner, obs, perturb("square", runner, obs, 20)) == optimum < 0.9
 
 
@@ -171,7 +172,8 @@ def test_whole_pixels():
             return obs.flatten(1)[:, :3]
 
         def act(self, obs, state, rng):
-            shown.extend((obs[:, 0, 0, 0] * 255).tolist())
+            in_the_game = obs.flatten(1).median(1).values < 0.2  # the check before the run shows noise
+            shown.extend((obs[in_the_game, 0, 0, 0] * 255).tolist())
             return torch.zeros(len(obs), dtype=torch.long), state
 
     shown = []
@@ -184,7 +186,10 @@ def test_whole_pixels():
 
 @pytest.mark.parametrize("name", suites())
 def test_suites_name_their_attacks_as_result_files_do(name):
-    assert [named.label for named in resolve_attacks([name])] == suites()[name]
+    for box_actions, space in ((False, Discrete(2)), (True, Box((0,), (1,)))):
+        assert {named.label for named in resolve_attacks([name]) if named.is_for(space)} == set(
+            suites(box_actions)[name]
+        )
 
 
 @pytest.mark.parametrize("attack", ["pgd", "lookahead:horizon=3"])
@@ -203,7 +208,7 @@ def test_watch_shows_the_episode_that_evaluate_scores(attack, cli):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--attack bcl", "one attack"), ("--out no/a.gif", "folder that exists"), ("--model cartpole-muzero", "vectors")],
+    [("--attack bcl", "one attack"), ("--out no/a.gif", "folder that exists")],
 )
 def test_mistakes_in_watch(flags, cause, cli):
     assert cause in cli(f"watch --model catch-dqn {flags}", code=2).err

@@ -8,10 +8,11 @@ from support import CPU, frames_of, runner_for
 from torch import distributions
 
 import robustbench_rl as rb
-from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.evaluation.attacked import AttackedActor
+from robustbench_rl.evaluation.episodes import TimeStep
 from robustbench_rl.networks.world_model import Forecast
+from robustbench_rl.threat_model import ThreatModel
 from robustbench_rl.training import loop
 from robustbench_rl.training.algorithms.world_model.evolution import play_population
 from robustbench_rl.training.algorithms.world_model.losses import mixture_loss
@@ -41,8 +42,8 @@ def test_the_perturbation_stays_in_the_memory():
             return obs + eps
 
     with torch.no_grad():
-        _, after = AttackedActor(runner, model.env, resolve_attacks([Brighten()])[0].attack, None).decide(
-            obs, memory, [(0, 0, 25.5), (1, 0, 25.5)]
+        _, after = AttackedActor(runner, model.env, ThreatModel(), Brighten()).decide(
+            obs, memory, [TimeStep(0, 0, 25.5), TimeStep(1, 0, 25.5)]
         )
         torch.testing.assert_close(after, model.policy.act(obs + 0.1, memory, None)[1], atol=1e-4, rtol=0)
         assert (after - model.policy.act(obs, memory, None)[1]).abs().max() > 0.01

@@ -3,9 +3,9 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TypeVar
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 Function = Callable[..., Tensor]
-Result = TypeVar("Result")
 GRAPH_DEVICES = ("cuda",)
 _WARM_UP_RUNS = 2
 _inside = ContextVar("inside", default=False)
@@ -28,22 +27,54 @@ def in_a_graph() -> bool:
     return _inside.get()
 
 
-def capture(
-    function: Function, inputs: list[Tensor], generator: torch.Generator | None
-) -> tuple[Callable[[], None], Tensor]:
+@cache
+def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """One to warm up on and one to capture on. PyTorch hands out the same 32 in turn, so they are taken once."""
+    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+
+def capture(function: Function, inputs: list[Tensor]) -> tuple[Callable[[], None], Tensor]:
     """What replays `function` on whatever `inputs` then hold, and the tensor that each replay overwrites."""
     with torch.cuda.device(inputs[0].device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        if generator:
-            graph.register_generator_state(generator)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        (warm_up, capturing), usual = _streams(inputs[0].device), torch.cuda.current_stream()
+        warm_up.wait_stream(usual)
+        with torch.cuda.stream(warm_up):
             for _ in range(_WARM_UP_RUNS):  # libraries allocate and choose kernels on their first calls
                 function(*inputs)
-        torch.cuda.current_stream().wait_stream(stream)
-        with _no_collection(), torch.cuda.graph(graph, stream=stream):
-            output = function(*inputs)
+        usual.wait_stream(warm_up)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with _no_collection(), _own_workspace(), torch.cuda.graph(graph, stream=capturing):
+                output = function(*inputs)
+        except BaseException:
+            _clean_up(graph, usual, capturing, inputs[0])
+            raise
     return graph.replay, output
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """cuBLAS keeps one for each stream, and freeing any graph frees it under the others (pytorch/pytorch#193402).
+
+    If there is none when the capture begins, the graph takes one from its private memory.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def _clean_up(
+    graph: torch.cuda.CUDAGraph, usual: torch.cuda.Stream, capturing: torch.cuda.Stream, like: Tensor
+) -> None:
+    """A failed capture leaves its stream current, and the random generator waiting for a capture to end."""
+    torch.cuda.set_stream(usual)
+    with suppress(RuntimeError):
+        graph.reset()
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=capturing):
+            like.new_zeros(1)
+    torch.cuda.set_stream(usual)
 
 
 @contextmanager
@@ -61,10 +92,10 @@ def _no_collection() -> Iterator[None]:
 class CudaGraph:
     """`function`, with one graph for each batch size. Within another graph, it is part of that one.
 
-    It must leave its inputs alone, never wait for the GPU, and draw only from `generator`.
+    It must leave its inputs alone, never wait for the GPU, and draw no random number.
     """
 
-    def __init__(self, function: Function, generator: torch.Generator | None = None) -> None:
+    def __init__(self, function: Function) -> None:
         def inside(*inputs: Tensor) -> Tensor:
             token = _inside.set(True)
             try:
@@ -72,11 +103,12 @@ class CudaGraph:
             finally:
                 _inside.reset(token)
 
-        self._function, self._generator = inside, generator
+        self._function = inside
         self._by_size: dict[int, Function] = {}
+        self._has_failed = False
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        if in_a_graph():
+        if in_a_graph() or self._has_failed:
             return self._function(*inputs)
         if (size := len(inputs[0])) not in self._by_size:
             self._by_size[size] = self._record(inputs)
@@ -92,23 +124,14 @@ class CudaGraph:
             replay()
             return output.clone()
 
-        expected = self._rehearse(lambda: self._function(*slots))
+        expected = self._function(*slots)
         try:
-            replay, output = self._rehearse(lambda: capture(self._function, slots, self._generator))
-            if torch.allclose(self._rehearse(lambda: replayed(*examples)), expected, 0, 0, equal_nan=True):
+            replay, output = capture(self._function, slots)
+            if torch.allclose(replayed(*examples), expected, 0, 0, equal_nan=True):
                 return replayed
             problem = "its replay differs"
         except RuntimeError as error:
             problem = str(error)
         log.warning(f"Some work runs without a CUDA graph, which is slower but changes no result: {problem}")
+        self._has_failed, self._by_size = True, {}
         return self._function
-
-    def _rehearse(self, run: Callable[[], Result]) -> Result:
-        """`run()`, using up no random numbers."""
-        if not self._generator:
-            return run()
-        state = self._generator.get_state()
-        try:
-            return run()
-        finally:
-            self._generator.set_state(state)

@@ -10,7 +10,7 @@ from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import RunError
-from robustbench_rl.processes import ChildProcess, ParentProcess, messages
+from robustbench_rl.processes import ChildProcess, ParentProcess, has_child_processes, messages
 
 MAX_PROCESSES = 16  # one process cannot keep more of them busy
 
@@ -18,7 +18,9 @@ MAX_PROCESSES = 16  # one process cannot keep more of them busy
 @contextmanager
 def open_envs(spec: EnvSpec, count: int, processes: int, here_too: bool = False) -> Iterator[list[Env]]:
     """`count` games, dealt out to up to so many other processes. With `here_too`, this process keeps a share."""
-    wanted = min(processes, count - here_too, MAX_PROCESSES) if family(spec.id) == "atari" else 0
+    wanted = (
+        min(processes, count - here_too, MAX_PROCESSES) if family(spec.id) == "atari" and has_child_processes() else 0
+    )
     with ExitStack() as stack:
         places: list[_EmulatorProcess | None] = [None] if here_too or wanted < 1 else []
         places += [stack.enter_context(closing(_EmulatorProcess())) for _ in range(wanted)]

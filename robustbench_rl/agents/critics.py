@@ -33,7 +33,7 @@ class MeanOfQNetworks(nn.Module):
         return torch.cat([network(both) for network in self.networks], 1).mean(1, keepdim=True)
 
 
-class _Behind(nn.Module):
+class _CriticBehindInputs(nn.Module):
     def __init__(self, inputs: list[nn.Module], critic: nn.Module) -> None:
         super().__init__()
         self.inputs, self.critic = nn.Sequential(*inputs), critic
@@ -51,4 +51,6 @@ def critic_of(policy: Policy) -> Critic | None:
         found = Critic(nn.Sequential(network.trunk, network.value), rates_actions=False)
     else:
         return None
-    return found._replace(module=copy.deepcopy(_Behind(inputs, found.module)).double().requires_grad_(False))
+    return found._replace(
+        module=copy.deepcopy(_CriticBehindInputs(inputs, found.module)).double().requires_grad_(False)
+    )

@@ -1,5 +1,6 @@
 """A policy made ready to be evaluated: frozen, on its device, and checked at every call."""
 
+import gc
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 
@@ -42,14 +43,14 @@ class Runner:
         self.sample = torch.rand(_SAMPLE_ROWS, *obs_shape, generator=torch.Generator().manual_seed(0)).to(device)
         # In-place layers of torch's own can change an input too, so only our networks are called directly.
         self.calls = self.policy if card_network(policy) and is_all_ours(policy) else UserCalls(self.policy, name)
-        self._search: Callable[[Tensor, State], Tensor] = self.calls.scores
+        self.search: Callable[[Tensor, State], Tensor] = self.calls.scores
         if weights := card_network(self.policy):
             channels_last(weights)
         self.uses_graphs, self._graphs = False, dict[Hashable, CudaGraph]()
         if network := own_network(self.policy):
             self.uses_graphs = graphs and has_graphs(device)
             frozen = search_copy(network, search_dtype)
-            self._search = lambda obs, state: frozen(obs)
+            self.search = lambda obs, state: frozen(obs)
 
     def initial_state(self, rows: int) -> State:
         with user_code(f"The policy {self.name}"):
@@ -79,7 +80,7 @@ class Runner:
     @cached_property
     def _search_sizes(self) -> FixedBatchSizes:
         def gradient(obs: Tensor) -> Tensor:
-            scores = self._search(obs.requires_grad_(), self.initial_state(len(obs)))
+            scores = self.search(obs.requires_grad_(), self.initial_state(len(obs)))
             (gradient,) = torch.autograd.grad(scores.square().sum(), obs)
             return torch.cat([scores.detach(), gradient.flatten(1)], 1)
 
@@ -98,7 +99,7 @@ class Runner:
 
     def search_scores(self, obs: Tensor, state: State) -> Tensor:
         """Scores up to a constant for each row, perhaps in reduced precision."""
-        return self._search_sizes.map(self._search, obs, state)
+        return self._search_sizes.map(self.search, obs, state)
 
     def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
         """`loop(*rows)`, which calls `search_scores` often, padded only once."""
@@ -109,6 +110,12 @@ class Runner:
         if self.uses_graphs and name not in self._graphs:
             self._graphs[name] = CudaGraph(function)
         return self._graphs.get(name, function)
+
+    def free_memory(self) -> None:
+        """Each graph holds the memory of its batch size. They are captured again as they are needed."""
+        self._graphs.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, Tensor, State]:
         """The scores, the actions really taken, and the next state."""

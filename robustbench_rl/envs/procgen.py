@@ -20,7 +20,7 @@ _INSTALL = "In the robustbench-rl folder, run: pip install '.[procgen]'"
 
 
 @cache
-def _envpool() -> ModuleType:
+def require_envpool() -> ModuleType:
     if util.find_spec("envpool") is None:
         raise UsageError(f"Procgen needs the [procgen] extra. {_INSTALL}")
     if (found := metadata.version("envpool")) != ENVPOOL_VERSION:
@@ -57,7 +57,7 @@ class Procgen(Env):
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__(spec)
-        self._make = _envpool().make_gymnasium
+        self._make = require_envpool().make_gymnasium
         self._task = f"{game(spec.id).title()}{'Hard' if spec.id.endswith(':hard') else 'Easy'}-v0"
         self._pool: Any = None
         self._announced = False

@@ -10,7 +10,8 @@ import numpy as np
 from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.encoding import Encoding, RawForm
-from robustbench_rl.envs.names import canonical, family
+from robustbench_rl.envs.names import OLD_ROBOTS, canonical, family
+from robustbench_rl.envs.robots import require_mujoco
 from robustbench_rl.errors import UsageError
 from robustbench_rl.threat_model import ThreatModel
 
@@ -38,6 +39,14 @@ class EnvInfo(NamedTuple):
     new_frames: float
     extra_inputs: int
     in_bytes: bool  # whether observations are whole pixel values
+
+
+def require_extra(env_id: str) -> None:
+    """For a check before any download."""
+    if env_id in OLD_ROBOTS:
+        require_mujoco(env_id)
+    elif family(env_id) == "procgen":
+        resolve_name("robustbench_rl.envs.procgen:require_envpool")()
 
 
 def make_env(spec: EnvSpec) -> Env:

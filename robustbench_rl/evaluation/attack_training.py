@@ -42,11 +42,10 @@ def with_trained_attacks(
 ) -> dict[Cell, Job]:
     jobs, unfinished = dict(jobs), []
     for cell, job in jobs.items():
-        if job.method.has_training:
-            learned, finished = _read(_path(folder, cell, plan))
-            jobs[cell] = replace(job, learned=learned)
-            if not finished:
-                unfinished.append(cell)
+        learned, finished = _read(_path(folder, cell, plan))
+        jobs[cell] = replace(job, learned=learned)
+        if not finished:
+            unfinished.append(cell)
     with tqdm(desc="Training attacks", total=len(unfinished), disable=not (show_progress and unfinished)) as bar:
         for index, (learned, finished) in pool.run([_Training(jobs[cell]) for cell in unfinished]):
             cell = unfinished[index]

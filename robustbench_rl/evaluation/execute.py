@@ -24,6 +24,7 @@ from robustbench_rl.evaluation.store import Store
 from robustbench_rl.files import claim_folder
 from robustbench_rl.leaderboard.columns import CLEAN, DEFAULT_UNIT, IGNORES_SEED, NO_BETTER_THAN_BLIND, OWN_LIMIT, Cell
 from robustbench_rl.leaderboard.manifest import RUN_MANIFEST, UNRECORDED, protocol_of
+from robustbench_rl.leaderboard.sources import warn_of_remarks
 from robustbench_rl.workers.choice import open_pool
 from robustbench_rl.workers.pool import Pool
 
@@ -34,16 +35,22 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
     """The folder's leaderboard and the episodes behind it, once the plan is complete."""
     settings = plan.settings
     with open_pool(plan.device, settings.workers, settings.cluster) as pool, claim_folder(folder, RUN_MANIFEST):
-        store, machine = Store(folder), pool.ask(partial(describe_machine, plan.device))
+        store, machine = Store(folder, report), pool.ask(partial(describe_machine, plan.device))
         precisions = _precisions(plan, store, pool.ask(partial(has_fast_bfloat16, plan.device)))
         store.admit(plan, precisions, machine)
         try:
-            missing = with_trained_attacks(dict(_missing(plan, store, precisions)), plan, folder, pool, show_progress)
+            missing = dict(_missing(plan, store, precisions))
+            learning = {cell: missing.pop(cell) for cell, job in list(missing.items()) if job.method.has_training}
             _play(plan, missing, store, pool, show_progress)
+            if learning:
+                _play(
+                    plan, with_trained_attacks(learning, plan, folder, pool, show_progress), store, pool, show_progress
+                )
         finally:
             pool.close()
             store.save()
             results = store.results()
+            warn_of_remarks(results)
             leaderboard = results.leaderboard()
             if report and len(leaderboard):
                 from robustbench_rl.leaderboard.report import write_report  # matplotlib is slow to import
@@ -108,7 +115,7 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
     protocols = {env: protocol_of(env, rules) for env, rules in plan.identity["envs"].items()}
     work: list[Any] = [*jobs, *(blind for blind, _ in baselines)]
     events: Iterator[tuple[int, Any]] = pool.run(work, alone=len(jobs) <= 1)
-    with ProgressBar(jobs, show_progress) as progress:
+    with ProgressBar(jobs, pool.count, show_progress) as progress:
         for index, event in events:
             if index >= len(jobs):
                 for cell in baselines[index - len(jobs)][1]:
@@ -117,11 +124,12 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
             cell, job = pending[index]
             if isinstance(event, EpisodeResult):
                 cell = cell._replace(eps=event.eps)
-                store.add(
-                    cell, event.seed - plan.cells[cell].seeds[0], _row(job, event) | {"protocol": protocols[cell.env]}
-                )
-            store.save_if_due()
+                row = _row(job, event) | {"protocol": protocols[cell.env]}
+                store.add(cell, event.seed - plan.cells[cell].seeds[0], row)
+            for finished in store.save_if_due():
+                progress.show_row(*finished)
             progress.update(index, event)
+    store.save()
 
 
 def _row(job: Job, result: EpisodeResult) -> dict[str, Any]:

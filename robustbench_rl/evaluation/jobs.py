@@ -52,11 +52,15 @@ class Job:
         return min(describe(self.model.env).typical_steps, self.max_steps)
 
     @property
+    def new_frames(self) -> float:
+        """Roughly the share of its steps that the cache cannot answer."""
+        cached = self.cache and self.method.deterministic and self.model.policy.deterministic
+        return describe(self.model.env).new_frames if cached and self.model.policy.stateless else 1
+
+    @property
     def cost(self) -> float:
         """Rough work, in gradients. Stepping a game takes about as long as a few."""
-        cached = self.cache and self.method.deterministic and self.model.policy.deterministic
-        asked = describe(self.model.env).new_frames if cached and self.model.policy.stateless else 1
-        return self.episodes * self.typical_steps * (asked * self.method.cost + 5)
+        return self.episodes * self.typical_steps * (self.new_frames * self.method.cost + 5)
 
 
 @dataclass(frozen=True)

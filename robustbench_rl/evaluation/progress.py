@@ -1,50 +1,102 @@
-"""A progress bar that moves while long episodes are still in play."""
+"""What a run shows while it works: each row as it finishes, and the time that is left."""
 
 import sys
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
+import pandas as pd
 from tqdm import tqdm
 
+from robustbench_rl.eps import format_eps
 from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
 from robustbench_rl.evaluation.jobs import Job
+from robustbench_rl.evaluation.speed import expected_seconds
+from robustbench_rl.leaderboard.columns import Cell
+
+_SECONDS_BEFORE_TIMING = 5  # a shorter run needs no estimate
+_TRUSTED_SHARE = 0.15  # of a job, after which its own pace counts for more than what was expected
+
+
+@dataclass
+class _JobProgress:
+    job: Job
+    expected: float  # in any unit that all jobs share
+    share: float = 0.0  # done so far
+    seconds: float = 0.0  # that this took
+    started: float | None = None
+    longest: int = 0
+    ended: set[tuple[float, int]] = field(default_factory=set)
+
+    def update(self, event: EpisodeResult | InPlay) -> None:
+        """Episodes in play count in part, since those of a batch all end at about the same time."""
+        partly, now = 0.0, time.monotonic()
+        self.started = self.started or now
+        if isinstance(event, EpisodeResult):
+            self.ended.add((event.eps, event.seed))
+            self.longest = max(self.longest, event.length)
+        else:
+            usual = self.longest or self.job.typical_steps
+            partly = sum(min(length / usual, 0.95) for length in event.lengths)
+        self.share = max(min((len(self.ended) + partly) / self.job.episodes, 1), self.share)
+        self.seconds = now - self.started
+
+    def seconds_left(self, seconds_per_unit: float) -> float:
+        done = self.share + _TRUSTED_SHARE
+        whole = (self.seconds + _TRUSTED_SHARE * self.expected * seconds_per_unit) / done
+        return (1 - self.share) * whole
 
 
 class ProgressBar:
-    """Counts estimated work, since the episodes of a batch all end at about the same time."""
-
-    def __init__(self, jobs: Sequence[Job], show: bool) -> None:
-        self._jobs = jobs
-        self._ended: list[set[tuple[float, int]]] = [set() for _ in jobs]
-        self._longest = [0] * len(jobs)
-        self._credit = [0.0] * len(jobs)
-        self._episodes_ended, self._episodes = 0, sum(job.episodes for job in jobs)
+    def __init__(self, jobs: Sequence[Job], workers: int, show: bool) -> None:
+        self._jobs, self._workers = [_JobProgress(job, job.cost) for job in jobs], workers
+        self._started, self._timed, self._next_refresh = time.monotonic(), False, 0.0
+        self._interval = 0.5 if sys.stderr.isatty() else 30
+        self._name_width = max((len(job.model.name) for job in jobs), default=0)
+        self._label_width = max((len(job.method.label) for job in jobs), default=0)
         self._bar = tqdm(
-            total=sum(job.cost for job in jobs),
-            disable=not (show and jobs),
-            bar_format="{percentage:3.0f}%|{bar}| {elapsed} gone, about {remaining} left{postfix}",
-            smoothing=0,
-            miniters=0,
-            mininterval=0.5 if sys.stderr.isatty() else 30,
+            total=1, disable=not (show and jobs), bar_format="{percentage:3.0f}%|{bar}| {elapsed} gone{postfix}"
         )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._refresh()
         self._bar.close()
 
     def update(self, index: int, event: EpisodeResult | InPlay) -> None:
-        job, ended, partly = self._jobs[index], self._ended[index], 0.0
-        if isinstance(event, EpisodeResult):
-            self._episodes_ended += (event.eps, event.seed) not in ended
-            ended.add((event.eps, event.seed))
-            self._longest[index] = max(self._longest[index], event.length)
-        else:
-            expected = self._longest[index] or job.typical_steps
-            partly = sum(min(length / expected, 0.95) for length in event.lengths)
-        credit = max(job.cost * min((len(ended) + partly) / job.episodes, 1), self._credit[index])
-        self._bar.set_postfix_str(f"{self._episodes_ended}/{self._episodes} episodes", refresh=False)
+        self._jobs[index].update(event)
+        if self._bar.disable or time.monotonic() < self._next_refresh:
+            return
+        if not self._timed and time.monotonic() > self._started + _SECONDS_BEFORE_TIMING:
+            for each, seconds in zip(self._jobs, expected_seconds([each.job for each in self._jobs]), strict=True):
+                each.expected = seconds
+            self._timed = True
+        self._refresh()
+        self._next_refresh = time.monotonic() + self._interval
+
+    def show_row(self, cell: Cell, returns: "pd.Series[float]") -> None:
         if not self._bar.disable:
-            self._bar.update(min(credit - self._credit[index], self._bar.total - self._bar.n))
-        self._credit[index] = credit
+            error = f" ± {returns.sem():.2f}" if len(returns) > 1 else ""
+            what = f"{cell.model:{self._name_width}}  {cell.attack:{self._label_width}}  eps {format_eps(cell.eps):5}"
+            self._bar.write(f"{what} {returns.mean():8.2f}{error}", file=sys.stderr)
+
+    def seconds_left(self) -> float:
+        """The jobs so far show how far the timings are off. A job cannot be shared between workers."""
+        prior = 0.05 * sum(each.expected for each in self._jobs)
+        taken, done = (
+            sum(values) for values in zip(*((e.seconds, e.share * e.expected) for e in self._jobs), strict=True)
+        )
+        left = [each.seconds_left((taken + prior) / (done + prior)) for each in self._jobs]
+        return max(sum(left) / self._workers, *left)
+
+    def _refresh(self) -> None:
+        ended, episodes = sum(len(each.ended) for each in self._jobs), sum(each.job.episodes for each in self._jobs)
+        status, self._bar.n = f"{ended}/{episodes} episodes", float(ended == episodes)
+        if self._timed and ended < episodes:
+            gone, left = time.monotonic() - self._started, self.seconds_left()
+            status, self._bar.n = f"about {tqdm.format_interval(left)} left, {status}", gone / (gone + left)
+        self._bar.set_postfix_str(status)

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from itertools import accumulate
 
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.leaderboard.columns import Cell
 
 _FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
+_QUICK_SHARE = 0.05  # of all the work
 _SLACK = 0.25  # a job stays whole, to share its cache, up to this much more than one worker's share
 
 
 def share_out(cells: Iterable[tuple[Cell, Job]], workers: int) -> list[tuple[Cell, Job]]:
-    """Costliest first, each with its first cell. Cells that differ only in eps share a job, to fill its batches."""
+    """Each job with its first cell. Cells that differ only in eps share a job, to fill its batches."""
     joined: dict[Hashable, tuple[Cell, Job]] = {}
     for cell, job in cells:
         key = cell._replace(eps=0), job.method.batch_key(job), job.seeds
@@ -24,7 +26,15 @@ def share_out(cells: Iterable[tuple[Cell, Job]], workers: int) -> list[tuple[Cel
         wanted = [workers] * len(wanted)
     pairs = zip(joined.values(), wanted, strict=True)
     jobs = [(cell, part) for (cell, job), count in pairs for part in _parts(job, count)]
-    return sorted(jobs, key=lambda pair: -pair[1].cost)
+    return _in_order(jobs)
+
+
+def _in_order(jobs: list[tuple[Cell, Job]]) -> list[tuple[Cell, Job]]:
+    """The quickest few, for a first table. Then the costliest first, so that no worker is left with a long one."""
+    rising = sorted(jobs, key=lambda pair: pair[1].cost)
+    so_far = list(accumulate(job.cost for _, job in rising))
+    quick = sum(cost <= _QUICK_SHARE * so_far[-1] for cost in so_far)
+    return rising[:quick] + sorted(rising[quick:], key=lambda pair: -pair[1].cost)
 
 
 def _parts(job: Job, wanted: int) -> list[Job]:

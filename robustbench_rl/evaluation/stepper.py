@@ -100,8 +100,10 @@ class Stepper:
         while batch := episodes[len(decisions) :][: self._largest_batch]:
             try:
                 decisions += decide_together(self._actor, batch)
+                continue
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise RunError("The GPU has too little memory for one episode. Try --device cpu.") from None
-                self._largest_batch = len(batch) // 2
+            self._largest_batch = len(batch) // 2
+            self._actor.runner.free_memory()  # only now, since the exception held the batch's tensors
         return decisions

@@ -22,10 +22,10 @@ _SECTIONS = ("envs", "models", "attacks")
 
 
 class Store:
-    """The caller must hold the folder's lock."""
+    """The caller must hold the folder's lock. With `report`, leaderboard.csv gets each row as it finishes."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / EPISODES
+    def __init__(self, folder: Path, report: bool) -> None:
+        self._folder, self._path, self._report = folder, folder / EPISODES, report
         stored = read_manifest(folder)
         if stored is None and self._path.exists():
             raise UsageError(
@@ -39,6 +39,8 @@ class Store:
         self._new: list[dict[str, Any]] = []
         self._blind: dict[Cell, Sequence[float]] = {}
         self._blind_unsaved, self._next_save = False, 0.0
+        self._finished: list[Cell] = []  # since the last report
+        self._next_report = time.monotonic() + _SAVE_SECONDS  # a short run writes its table once
 
     def _forget_unplayed(self) -> None:
         """A model or attack that failed before its first episode may be mended and tried again."""
@@ -106,6 +108,8 @@ class Store:
         if episode not in played:  # a job that starts over reports its episodes again
             self._new.append(cell._asdict() | {"episode": episode, **values})
             played.add(episode)
+            if len(played) in self._manifest.asked[cell] and not self.missing(cell, len(played)):
+                self._finished.append(cell)
 
     def episodes_without_baseline(self, clean: Cell, requested: int) -> int:
         """0 if a clean cell has its blind baseline. Else all its episodes, since more may have another best player."""
@@ -119,11 +123,20 @@ class Store:
         rows = self._rows
         return (rows["env"] == cell.env) & (rows["model"] == cell.model) & (rows["attack"] == cell.attack)
 
-    def save_if_due(self) -> None:
+    def save_if_due(self) -> list[tuple[Cell, "pd.Series[float]"]]:
+        """Gives the rows that it adds to the table, each with its returns."""
         if (started := time.monotonic()) >= self._next_save and self._new:
             self.save()
-            # A large file is rewritten less often, so that saving stays a small share of the run.
-            self._next_save = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - started))
+            self._next_save = _next_after(started)
+        if not self._finished or (started := time.monotonic()) < self._next_report:
+            return []
+        self.save()
+        results, finished, self._finished = self.results(), self._finished, []
+        if self._report:
+            write_table(self._folder / "leaderboard.csv", results.leaderboard())
+        returns = results.episodes.groupby(CELL)["return"]
+        self._next_report = _next_after(started)
+        return [(cell, returns.get_group(cell)) for cell in finished]
 
     def save(self) -> None:
         if self._new or (self._blind_unsaved and len(self._rows)):
@@ -138,6 +151,11 @@ class Store:
     def results(self) -> Results:
         """The episodes that are saved, in whole sets."""
         return of_run(str(self._folder), self._rows, self._manifest)
+
+
+def _next_after(started: float) -> float:
+    """A large file is rewritten less often, so that saving stays a small share of the run."""
+    return time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - started))
 
 
 def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -63,7 +63,6 @@ def of_run(name: str, rows: pd.DataFrame, manifest: Manifest) -> Results:
     remarks = []
     if unfinished := sum(whole.get(cell, 0) < max(sizes) for cell, sizes in asked.items()):
         remarks.append(f"{unfinished} rows have unfinished episodes, and wait for their command to be run again.")
-        log.warning(f"{name}: {remarks[0]}")
     protocols = {protocol_of(env, rules): {"env": env, **rules} for env, rules in manifest.identity["envs"].items()}
     attacks = {label: dict(definition) for label, definition in manifest.identity["attacks"].items()}
     for cell, precision in manifest.precisions.items():
@@ -71,6 +70,11 @@ def of_run(name: str, rows: pd.DataFrame, manifest: Manifest) -> Results:
     described = manifest.plain() | {"protocols": protocols, "attacks": attacks, "remarks": remarks}
     provenance = Provenance.parse(described, name)
     return Results(name, rows[rows["episode"] < limits].reset_index(drop=True), provenance)
+
+
+def warn_of_remarks(results: Results) -> None:
+    for remark in results.provenance.remarks:
+        log.warning(f"{results.name}: {remark}")
 
 
 def note_precision(attack: dict[str, Any], precision: str) -> None:
@@ -90,7 +94,8 @@ def read_results(path: Path) -> Results:
         raise UsageError(f"{file} has episodes of '{min(derived)}', a row that is derived from others. Rename them.")
     if file.name == EPISODES and (manifest := read_manifest(file.parent)):
         manifest.check_rows(rows, str(file))
-        return of_run(str(path), rows, manifest)
+        warn_of_remarks(results := of_run(str(path), rows, manifest))
+        return results
     merged = read_json(file.with_name(MERGED_MANIFEST), RUN_FORMAT) if file.name == EPISODES else None
     numbers = rows.groupby(ROW)["episode"]
     if gaps := int((numbers.max() >= numbers.size()).sum()):

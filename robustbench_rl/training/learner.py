@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,13 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from robustbench_rl.accel.cuda_graphs import has_graphs
-from robustbench_rl.accel.training_graphs import BatchLoss, TrainingGraphs
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import DivergedError
-from robustbench_rl.networks.network import CardNetwork, Network, ScoreNetwork, channels_last
+from robustbench_rl.networks.network import CardNetwork, ScoreNetwork, channels_last
 from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.seeds import derive
 from robustbench_rl.training import schedules
@@ -71,9 +68,6 @@ class Learner(ABC, Generic[S]):
         self._updates = 0  # since the optimiser started
         self.envs = VectorEnv(env, settings.envs, settings, self.rng, emulator_processes, normaliser)
         self.losses: list[float] = []
-        self._graphs = None
-        if has_graphs(device) and isinstance(network, Network) and defence is None:  # a user's code may read values
-            self._graphs = TrainingGraphs(network, self.generator, partial(_backward, network))
 
     @abstractmethod
     def advance(self) -> None:
@@ -122,26 +116,12 @@ class Learner(ABC, Generic[S]):
     def tensor(self, obs: NDArray[Any] | Tensor) -> Tensor:
         return to_tensor(obs, self.device)
 
-    def scores(self, obs: Tensor) -> Tensor:
-        """For acting, without gradients."""
-        return (self._graphs.scores if self._graphs else self.network)(obs)
-
-    def learn(self, loss: BatchLoss, batch: tuple[Tensor, ...]) -> None:
-        """One update on `loss(batch, radius, kappa)`, which also gives the regret that paces eps."""
-        if self._graphs:
-            loss_and_norm, regret = self._graphs.gradients(loss, batch, self.radius, self.kappa)
-            self._apply_gradients(loss_and_norm)
-        else:
-            value, regret = loss(batch, self.radius, self.kappa)
-            self.descend(value)
-        self.pace(regret)
-
     def descend(self, loss: Tensor, progress: float | None = None) -> None:
         """One update. The learning rate falls with `progress`, by default the share of the steps taken."""
         self.optimiser.zero_grad()
-        self._apply_gradients(_backward(self.network, loss), progress)
-
-    def _apply_gradients(self, loss_and_norm: Tensor, progress: float | None = None) -> None:
+        loss.backward()
+        gradients = [each.grad for each in self.network.parameters() if each.grad is not None]
+        loss_and_norm = torch.stack([loss.detach(), nn.utils.get_total_norm(gradients, foreach=True)])
         (loss, norm), most = loss_and_norm.cpu(), self.settings.max_grad_norm
         self.require_finite(loss + norm)
         if 0 < most < norm + 1e-6:  # otherwise clipping would multiply every gradient by 1
@@ -155,10 +135,3 @@ class Learner(ABC, Generic[S]):
     def require_finite(self, values: Tensor) -> None:
         if not values.isfinite().all():
             raise DivergedError(f"Training diverged (NaN or infinity) at step {self.steps}. Try a lower --lr.")
-
-
-def _backward(network: nn.Module, loss: Tensor) -> Tensor:
-    """Adds to the gradients, and gives the loss and their norm."""
-    loss.backward()
-    gradients = [each.grad for each in network.parameters() if each.grad is not None]
-    return torch.stack([loss.detach(), nn.utils.get_total_norm(gradients, foreach=True)])

@@ -7,6 +7,7 @@ import torch
 
 from robustbench_rl.devices import count_cores
 from robustbench_rl.errors import UsageError
+from robustbench_rl.processes import has_child_processes
 from robustbench_rl.workers.local import Workers
 from robustbench_rl.workers.pool import Pool
 
@@ -18,6 +19,10 @@ def open_pool(device: torch.device, workers: int | None, cluster: str | None) ->
         from robustbench_rl.workers.cluster import Cluster
 
         return Cluster(cluster)
+    if not has_child_processes():
+        if (workers or 1) > 1:
+            raise UsageError("More than one worker is not supported on Windows. Leave out --workers, or use WSL.")
+        return Workers(1)
     gpus = _visible_gpus() if device == torch.device("cuda") else []
     return Workers(workers or len(gpus) or (1 if device.type == "cuda" else count_cores()), gpus)
 

@@ -18,7 +18,7 @@ from robustbench_rl.agents.kinds import build_network, policy_of
 from robustbench_rl.agents.policy import ModulePolicy, as_policy, decision_module
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.names import OLD_ROBOTS, game
-from robustbench_rl.envs.registry import describe
+from robustbench_rl.envs.registry import describe, require_extra
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.networks.architecture import BOX_HEADS
 from robustbench_rl.networks.network import CardNetwork
@@ -172,6 +172,7 @@ def load_card(
     """`module` and `env` take the place of what the card's factories make."""
     card = read_card(path)
     if card.download:
+        require_extra(card.env.id)
         file = downloaded(card.download, card.sha256, options.checkpoints)
         return replace(published_model(card, import_file(read_file(file), str(file)), name, options), about=card.about)
     if card.env.is_factory and not (env or options.env) and not card.env.id.startswith("<"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustbench_rl.attacks.director.evolution import Evolution
+from robustbench_rl.attacks.director.evolution import DirectorCMA
 from robustbench_rl.attacks.director.ppo import DirectorPPO
 from robustbench_rl.attacks.director.practice import Practice
 from robustbench_rl.attacks.director.pushing import Direct, Features, Layers, forward, listed, named, pushing
@@ -42,7 +42,7 @@ class Director(EpisodeAttack):
             learned = named("features", Features.fit(inputs)) | {"usual_reward": torch.tensor(usual_reward)}
         features, actions = Features(*listed("features", learned)), len(simulator.effects)
         learners = (
-            Evolution(features, actions, learned),
+            DirectorCMA(features, actions, learned),
             DirectorPPO(features, actions, float(learned["usual_reward"]), learned),
         )
         trials, best = listed("trials", learned), listed("best", learned)

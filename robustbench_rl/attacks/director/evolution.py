@@ -19,7 +19,7 @@ _POPULATION = 16
 _MOST_FEATURES = 24
 
 
-class Evolution:
+class DirectorCMA:
     def __init__(self, features: Features, actions: int, learned: Mapping[str, Tensor]) -> None:
         import cma  # slow to import
 

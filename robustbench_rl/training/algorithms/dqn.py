@@ -53,7 +53,7 @@ class DQN(OffPolicyLearner[Q]):
 
     def greedy_actions(self) -> NDArray[np.int64]:
         obs = self.tensor(self.envs.obs)
-        action = self.scores(obs).argmax(1)
+        action = self.network(obs).argmax(1)
         self._extras = self.hardening.extras(obs, action, self.radius, self.target) if self.hardening else 0
         return action.cpu().numpy()
 
@@ -64,9 +64,11 @@ class DQN(OffPolicyLearner[Q]):
     def update(self) -> None:
         settings = self.settings
         batch = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma, self.rng)
-        self.learn(self.loss, Sample(*map(self.tensor, batch)))
+        loss, regret = self.loss(Sample(*map(self.tensor, batch)), self.radius, self.kappa)
+        self.descend(loss)
+        self.pace(regret)
 
-    def loss(self, sample: Sample, radius: Tensor | float, kappa: Tensor | float) -> tuple[Tensor, Tensor]:
+    def loss(self, sample: Sample, radius: float, kappa: float) -> tuple[Tensor, Tensor]:
         """The loss, and the regret that paces eps."""
         features, first_layer = self.network.encode(sample.obs)
         standard, q, td_target = self.standard_loss(sample, features)

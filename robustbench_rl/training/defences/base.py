@@ -19,7 +19,7 @@ class Minibatch:
     """[B, ...]; in [0, 1] unless eps has another unit."""
     action: Tensor
     """[B], the action that was taken. [B, A] if `std` is given."""
-    eps: Tensor | float
+    eps: float
     """Where the ramp stands, on the scale of `obs`."""
     generator: torch.Generator
     """The source of all random numbers, so that a seed repeats a run."""

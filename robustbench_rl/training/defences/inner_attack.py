@@ -15,7 +15,7 @@ def adversarial_examples(
     scores: Callable[[Tensor], Tensor],
     threat: ThreatModel,
     obs: Tensor,
-    radius: Tensor | float,
+    radius: float,
     values: Tensor,
     action: Tensor,
     settings: Settings,

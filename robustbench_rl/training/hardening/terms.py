@@ -24,6 +24,8 @@ from robustbench_rl.training.hardening.pacing import Pacer, regret
 from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.user_code import user_code
 
+_MOST_SHIFT = 1.0  # since regret is a share
+
 
 class CleanPass(NamedTuple):
     """A learner's batch, after its standard loss."""
@@ -83,13 +85,11 @@ class Hardening(nn.Module):
             -1, *self._obs_shape
         ) if self._stored_obs else None
 
-    def _attack(self, obs: Tensor, radius: Tensor | float, values: Tensor, action: Tensor) -> Tensor:
+    def _attack(self, obs: Tensor, radius: float, values: Tensor, action: Tensor) -> Tensor:
         scores = self._network().decision_scores
         return adversarial_examples(scores, self._threat, obs, radius, values, action, self._settings, self._generator)
 
-    def q_terms(
-        self, clean: CleanPass, radius: Tensor | float, td_target: Tensor, target_network: nn.Module
-    ) -> RobustTerms:
+    def q_terms(self, clean: CleanPass, radius: float, td_target: Tensor, target_network: nn.Module) -> RobustTerms:
         def goal(batch: Minibatch) -> tuple[Tensor, Tensor]:
             return target_network(batch.obs), batch.scores.argmax(1)
 
@@ -113,11 +113,11 @@ class Hardening(nn.Module):
         return regret(worth(judge), batch.scores.argmax(1), self._defence.reachable(batch))
 
     def _shift(self, batch: Minibatch) -> Tensor:
-        """What stands for regret in a box: how far an attacker can move the action, up to 1."""
-        return (self._defence.farthest(batch) - batch.scores).abs().amax(1).clamp(max=1).mean()
+        """What stands for regret in a box: how far an attacker can move the action."""
+        return (self._defence.farthest(batch) - batch.scores).abs().amax(1).clamp(max=_MOST_SHIFT).mean()
 
     def _minibatch(
-        self, clean: CleanPass, radius: Tensor | float, goal: Callable[[Minibatch], tuple[Tensor, Tensor]]
+        self, clean: CleanPass, radius: float, goal: Callable[[Minibatch], tuple[Tensor, Tensor]]
     ) -> Minibatch:
         """`goal` gives the values and the action that the inner attack goes against, where there is no anchor."""
         rows = math.ceil(len(clean.obs) * self._settings.robust_share)

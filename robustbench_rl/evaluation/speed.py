@@ -1,0 +1,72 @@
+"""How long jobs may take, from timing their models and games on this machine."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.devices import repeatable
+from robustbench_rl.envs.registry import make_env
+from robustbench_rl.evaluation.jobs import Job
+
+_GAME_STEPS = 10
+_BOOKKEEPING_SECONDS = 5e-5  # for each step
+_GPU_GRADIENT_SECONDS = 1e-5  # only a start: the run's own pace soon corrects it
+
+
+class _Seconds(NamedTuple):
+    """For one observation."""
+
+    step: float
+    action: float
+    gradient: float
+
+
+def expected_seconds(jobs: Sequence[Job]) -> list[float]:
+    timed: dict[tuple[str, str], _Seconds] = {}
+    found = []
+    for job in jobs:
+        if (key := (job.model.name, job.model.env.id)) not in timed:
+            timed[key] = _timed(job)
+        step, action, gradient = timed[key]
+        deciding = action + (action + job.method.cost * gradient if job.method.cost else 0)
+        found.append(job.episodes * job.typical_steps * (step + _BOOKKEEPING_SECONDS + job.new_frames * deciding))
+    return found
+
+
+def _timed(job: Job) -> _Seconds:
+    with closing(make_env(job.model.env)) as env:
+        env.reset(job.seeds[0])
+        started, rng, steps, ended = time.thread_time(), np.random.default_rng(0), 0, False
+        while steps < _GAME_STEPS and not ended:
+            steps, ended = steps + 1, any(env.step(env.action_space.random(rng))[2:])
+        step = (time.thread_time() - started) / steps
+    if job.device.type != "cpu":  # the GPU is the workers'
+        return _Seconds(step, _GPU_GRADIENT_SECONDS, _GPU_GRADIENT_SECONDS)
+
+    runner = job.runner()
+    obs, state = runner.sample, runner.initial_state(rows := len(runner.sample))
+
+    def act() -> None:
+        with torch.no_grad():
+            runner.act_unchecked(obs, state, Draws.keyed([(0,)] * rows, "cpu"), runner.calls.scores(obs, state))
+
+    def differentiate() -> None:
+        with torch.enable_grad(), suppress(RuntimeError):  # not every policy has gradients
+            point = obs.clone().requires_grad_()
+            torch.autograd.grad(runner.search(point, state).sum(), point)
+
+    with repeatable():
+        return _Seconds(step, _once_warm(act) / rows, _once_warm(differentiate) / rows)
+
+
+def _once_warm(work: Callable[[], None]) -> float:
+    """This thread's own time, since the workers may have every core."""
+    work()
+    started = time.thread_time()
+    work()
+    return time.thread_time() - started
