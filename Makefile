@@ -16,7 +16,9 @@ benchmark: .venv/.dev-installed
 	$(INSTALL) --editable '.[benchmarks]'
 	$(BIN)/python benchmarks/speed.py
 
-test: lint
+# Many tests start a process, and each would compile the package anew where Python writes no bytecode.
+test: lint .venv/.system-installed
+	$(BIN)/python -m compileall -q robustbench_rl
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev-installed
@@ -32,10 +34,14 @@ lint: .venv/.dev-installed
 	$(INSTALL) --editable .
 	touch $@
 
+.venv/.system-installed:
+	sh .ci/system-libraries
+	mkdir -p .venv
+	npm install --silent --no-save --no-audit --no-fund --no-update-notifier --prefix .venv axe-core@4.14.1
+	touch $@
+
 # auto_LiRPA's own requirements pin an old torch.
 .venv/.dev-installed: .venv/.installed
 	$(INSTALL) --editable '.[cluster,mujoco,procgen,tensorboard,dev]'
 	$(INSTALL) --no-deps auto_LiRPA
-	sh .ci/system-libraries
-	npm install --silent --no-save --no-audit --no-fund --no-update-notifier --prefix .venv axe-core@4.14.1
 	touch $@

@@ -12,6 +12,10 @@ class UnsupportedError(UsageError):
     """This agent or environment cannot do what was asked of it."""
 
 
+class UnboundedError(UsageError):
+    """A game's observations have no range."""
+
+
 class RunError(RuntimeError):
     """A run that had started cannot go on. What it had finished is kept."""
 

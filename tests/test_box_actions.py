@@ -168,3 +168,34 @@ def test_watching_a_vector(cli):
     Path("agent.py").write_text("from torch import nn\ndef make():\n    return nn.Linear(3, 1)\n")
     cli("watch --model agent.py:make --env Pendulum-v1 --attack mad --eps 20 --max-steps 5 --out seen.gif")
     assert Image.open("seen.gif").n_frames == 5
+
+
+@pytest.fixture(scope="module")
+def balancer(tmp_path_factory):
+    out = tmp_path_factory.mktemp("balancer")
+    return rb.train(agent="ppo", env="InvertedPendulum-v5", steps=8000, rollout_steps=32, out=out)
+
+
+def test_ppo_learns_a_gaussian_policy_behind_a_normaliser(balancer):
+    assert balancer.env.eps_unit == "std"
+    assert balancer.env.normaliser.deviation[1] < 0.2  # the angle at which the pole has fallen
+    table = rb.evaluate(balancer, attack="none", episodes=3, max_steps=100, workers=1)
+    assert table["mean"].item() > 3 * table["blind"].item()
+
+
+@pytest.mark.parametrize("robust", ["at", "radial"])
+def test_each_loss_narrows_what_an_attacker_can_do_to_a_gaussian_policy(balancer, robust):
+    def shift(model):
+        return rb.certify(model, eps=0.3, episodes=1, max_steps=20, workers=1)["action_shift"].max()
+
+    brief = {"steps": 1500, "rollout_steps": 32, "epochs": 5, "guard": False, "guard_episodes": 1, "lr": 3e-3}
+    hardened = rb.train(balancer, robust=robust, eps=0.3, eps_start=0.3, kappa=0.2, out="run", **brief)
+    assert hardened.env.normaliser == balancer.env.normaliser
+    assert shift(hardened) < 0.7 * shift(balancer)
+
+
+def test_the_curriculum_takes_box_actions(balancer, cli):
+    Path("brief.toml").write_text("format = 2\n[score]\nepisodes = 1\n[train]\nrollout_steps = 16\nguard = false\n")
+    rb.run_curriculum(balancer, recipe="brief.toml", variant="ncl", loss="radial", eps=0.05, phase_steps=256, workers=1, out="run")
+    assert rb.load_model("run/phase-01").history[-1].settings["eps"] > 0
+    assert "needs discrete ones" in cli("train --agent dqn --env Hopper-v5 --out no", code=2).err

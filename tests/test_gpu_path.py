@@ -141,7 +141,11 @@ def test_a_finished_run_holds_no_memory(cli, device, parent, monkeypatch):
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_the_callers_fp32_precision_changes_no_row_and_stays(plain, precision, request):
     backends = torch.backends
-    for each, value in ((backends.mkldnn.matmul, precision), (backends.cuda.matmul, "tf32"), (backends.cudnn.conv, "ieee")):
+    for each, value in (
+        (backends.mkldnn.matmul, precision),
+        (backends.cuda.matmul, "tf32"),
+        (backends.cudnn.conv, "ieee"),
+    ):
         request.addfinalizer(partial(setattr, each, "fp32_precision", each.fp32_precision))
         each.fp32_precision = value
     with repeatable():

@@ -57,7 +57,8 @@ def test_an_own_network_is_trained_hardened_certified_and_reopened(cli, agent):
     model = rb.load_model("run")
     assert model.history[-1].settings["lr"] >= 1e-3
     assert model.policy.module.module.stem[1].running_var.max() < 0.5  # Catch's, not the initial 1
-    flags = "--variant ncl --loss radial --eps 1 --phase-steps 200 --workers 1"
+    Path("brief.toml").write_text("format = 2\n[score]\nepisodes = 5\n[train]\nguard_checks = 1\nguard_episodes = 10\n")
+    flags = "brief.toml --variant ncl --loss radial --eps 1 --phase-steps 200 --workers 1"
     assert "Running nets.py:Padded" in cli(f"curriculum --from run {flags} --out hard").err
     hardened = rb.load_model("hard/phase-01")
     assert hardened.policy.module.architecture.own.factory == "nets.py:Padded"

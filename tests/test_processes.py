@@ -36,7 +36,7 @@ def test_ctrl_c_and_kill_keep_finished_episodes_and_change_no_row(cli):
         wait_until(lambda workers=workers: all(map(gone, workers)))
         assert saved < len(episodes_in("stopped")) < 2000
         saved = len(episodes_in("stopped"))
-    cli(f"{LONG} --workers 1 --out stopped")
+    cli(f"{LONG} --workers 1 --out stopped --cache")
     cli(f"{LONG} --workers 1 --out whole --cache")
     assert Path("stopped/episodes.csv").read_text() == Path("whole/episodes.csv").read_text()
 

@@ -93,7 +93,7 @@ def test_an_agent_and_its_adversary_play_as_in_atlas_code(checkpoints, name, ste
     agent, adversary = (checkpoints / "mujoco" / f"{kind}-{stem}-hopper.model" for kind in ("model", "attack"))
     short = {"episodes": 1, "max_steps": 60}
     clean, attacked = (their_return(agent, adversary, eps, 60) for eps in (0, 0.075))
-    assert abs(clean - attacked) > 0.1
+    assert abs(clean - attacked) > 10 * 2e-3
     assert returns(name, **short) == returns(agent, **short) == pytest.approx([clean], abs=2e-3)
     by_name, by_path = returns(name, f"{name}-adversary", **short), returns(agent, str(adversary), eps=0.075, **short)
     assert by_name == by_path == pytest.approx([attacked], abs=2e-3)

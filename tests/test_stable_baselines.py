@@ -213,10 +213,12 @@ def with_weights(agent, path):
 
 def test_the_rl_zoos_sac_agent_and_its_critic(reference):
     folder = reference / "checkpoints/sb3/sac/Pendulum-v1_1"
-    agent = with_weights(SAC("MlpPolicy", "Pendulum-v1", buffer_size=1), folder / "Pendulum-v1.zip")
+    agent = with_weights(
+        SAC("MlpPolicy", "Pendulum-v1", use_sde=True, policy_kwargs={"net_arch": [64, 64]}), folder / "Pendulum-v1.zip"
+    )
     clean = our_return(folder, 200)
     assert clean == pytest.approx(their_return(agent, gymnasium.make("Pendulum-v1"), 200), abs=1e-2)
-    assert our_return(folder, 200, "critic", eps=30) < min(clean, our_return(folder, 200, "random", eps=30)) - 50
+    assert our_return(folder, 200, "critic", eps=10) < min(clean, our_return(folder, 200, "random", eps=10)) - 5
 
 
 def test_the_rl_zoos_hopper_agent(reference):

@@ -12,7 +12,7 @@ from robustbench_rl.envs.action_space import Action, ActionSpace, Box, Discrete
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
 from robustbench_rl.envs.encoding import Encoding, RawForm
 from robustbench_rl.envs.gym_sources import SeededGame, find_source
-from robustbench_rl.errors import UsageError
+from robustbench_rl.errors import UnboundedError, UsageError
 
 # CartPole leaves its velocities unbounded; these limits hold what it reaches before it falls.
 _CARTPOLE_LIMITS = (2.4, 4.0, 0.21, 4.0)
@@ -93,7 +93,7 @@ class Gym(Env):
             raise UsageError(f"{name} observes {size} values. Give one limit, or one for each.")
         low, high = (np.broadcast_to(np.asarray(limit, np.float64), size) for limit in (low, high))
         if not (np.abs([low, high]) < _UNBOUNDED).all():
-            raise UsageError(
+            raise UnboundedError(
                 f"{name} has unbounded observations, which cannot be mapped to [0, 1]. Give --obs-low and --obs-high. "
                 "Or, for a policy that takes the game's own values: --inputs raw --eps-unit raw"
             )

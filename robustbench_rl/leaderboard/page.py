@@ -45,7 +45,8 @@ def as_html(
     def cell(text: str, column: str) -> str:
         """Here and not in the template, which is too slow for a million cells."""
         if column not in TEXT_COLUMNS:
-            shown = f"<b>{escape(text)}</b>" if getattr(text, "best", False) else escape(text)
+            shown = str(escape(text)).replace("± ", "±&nbsp;")
+            shown = f"<b>{shown}</b>" if getattr(text, "best", False) else shown
             value = getattr(text, "value", float("nan"))
             return f'<td data-value="{value:.10g}">{shown}</td>' if value == value else f"<td>{shown}</td>"
         if column == "flags":

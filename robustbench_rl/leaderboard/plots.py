@@ -25,7 +25,7 @@ LINES: tuple[dict[str, Any], ...] = (
     {"color": "#f2c56b", "linewidth": 7, "linestyle": "-", "marker": "o", "markersize": 14},
     {"color": "#4aa3df", "linewidth": 4, "linestyle": (0, (3, 1)), "marker": "s", "markersize": 8},
     {"color": "#b3362b", "linewidth": 2.2, "linestyle": (0, (1, 1.5)), "marker": "^", "markersize": 6},
-    {"color": "#000000", "linewidth": 0.8, "linestyle": "-", "marker": "|", "markersize": 18},
+    {"color": "#000000", "linewidth": 0.8, "linestyle": "-", "marker": "x", "markersize": 13},
 )
 
 

@@ -11,7 +11,7 @@ from robustbench_rl.envs.base import EnvSpec, Preprocessing
 from robustbench_rl.envs.encoding import Normaliser
 from robustbench_rl.envs.names import OLD_ROBOTS, canonical, family, game
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.errors import UsageError
+from robustbench_rl.errors import UnboundedError, UsageError
 from robustbench_rl.zoo.options import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -66,8 +66,19 @@ def possible_envs(
         eps_unit=None if options.eps_unit == "255" else options.eps_unit,
     )
     asked = with_source(asked, options)
+    if normaliser and asked.source and not (options.eps_unit or options.obs_low) and _is_unbounded(asked):
+        log.info(f"{env_id} has no range to measure eps by, so it is in standard deviations of the normaliser.")
+        asked = asked.model_copy(update={"eps_unit": "std"})
     for channels in [options.channels] if options.channels or not asked.source else _layouts(asked):
         yield describe(asked.model_copy(update={"channels": channels})).spec
+
+
+def _is_unbounded(spec: EnvSpec) -> bool:
+    try:
+        describe(spec)
+    except UnboundedError:
+        return True
+    return False
 
 
 def _layouts(spec: EnvSpec) -> list[Any]:
