@@ -45,7 +45,7 @@ def returns(model: rb.Model, attack: str, eps: float, episodes: int, out: Path) 
         seed=FIRST_SEED, start_level=FIRST_SEED, precision="fp32", workers=1, per_episode=True,
         out=out / model.name,
     )  # fmt: skip
-    return list(rows.loc[rows["attack"].str.lower() == attack, "return"])
+    return list(rows.loc[rows["attack"].str.lower().str.removeprefix("own-") == attack, "return"])
 
 
 def main() -> None:

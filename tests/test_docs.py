@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from support import ROOT
@@ -81,3 +82,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_quoted_tables_are_those_of_the_published_leaderboard():
+    for path, text in runpy.run_path(str(ROOT / "results/quote.py"))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "Run python results/quote.py"
+
+
+def test_the_published_leaderboard_is_that_of_its_episodes():
+    table = rb.merge_results(sorted(ROOT.glob("results/runs/*")))
+    stored, columns = pd.read_csv(ROOT / "results/leaderboard.csv"), ["model", "attack", "eps", "episodes", "mean", "rank"]
+    pd.testing.assert_frame_equal(pd.DataFrame(table)[columns], stored[columns])

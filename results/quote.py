@@ -1,0 +1,68 @@
+"""Writes the tables that the README and the docs quote from the published leaderboard: python results/quote.py"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from robustbench_rl.zoo.cards import read_card, zoo_cards
+
+ROOT = Path(__file__).parents[1]
+HEADLINES = (
+    ("pong-dqn", 10), ("pong-dqn-radial", 10), ("pong-dqn-radial-at", 20), ("pong-dqn-radial-at", 25),
+    ("pong-ppo-bcl", 10), ("fruitbot-ppo", 10), ("fruitbot-ppo-bcl-v", 10), ("fruitbot-ppo-bcl-v", 20),
+    ("catch-dqn", 10), ("catch-dqn-bcl", 25),
+)  # fmt: skip
+MISSING = "not run"
+
+
+def figure(board: pd.DataFrame, model: str, attack: str, eps: float) -> str:
+    rows = board[(board["model"] == model) & (board["attack"] == attack) & (board["eps"] == eps)]
+    if rows.empty:
+        return MISSING
+    mean, sem = rows.iloc[0][["mean", "sem"]]
+    best = board.loc[board["env"] == rows["env"].iloc[0], "mean"].abs().max()
+    digits = 0 if best >= 100 else 1 if best > 1 else 2
+    return (f"{mean:.{digits}f}" + f" ± {sem:.{digits}f}" * bool(sem)).replace("-", "\N{MINUS SIGN}")
+
+
+def headlines(board: pd.DataFrame) -> Iterator[Sequence[str]]:
+    yield "Agent", "eps", "Clean", "PGD", "`standard`"
+    for model, eps in HEADLINES:
+        attacked = (figure(board, model, attack, eps) for attack in ("pgd", "standard"))
+        yield f"`{model}`", str(eps), figure(board, model, "none", 0), *attacked
+
+
+def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
+    def theirs(value: float | None) -> str:
+        return "" if value is None else f"{value:g}".replace("-", "\N{MINUS SIGN}")
+
+    yield "Agent", "eps", "Clean: theirs", "Ours", "Their strongest attack", "Our `standard`"
+    for name, path in zoo_cards().items():
+        if (card := read_card(path)).published:
+            eps = card.eps[0] if card.eps else 10
+            clean = theirs(card.published.clean), figure(board, name, "none", 0)
+            yield f"`{name}`", f"{eps:g}", *clean, theirs(card.published.attacked), figure(board, name, "standard", eps)
+
+
+QUOTED = {"README.md": headlines, "docs/published-agents.md": published}
+
+
+def with_table(page: str, rows: Iterable[Sequence[str]]) -> str:
+    header, *body = rows
+    lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *(f"| {' | '.join(row)} |" for row in body)]
+    text, count = re.subn(r"(?m)^(<!-- results/quote.py -->\n)(\|.*\n)*", lambda found: found[1] + "\n".join(lines) + "\n", page)
+    assert count == 1
+    return text
+
+
+def pages() -> dict[Path, str]:
+    """As they should be."""
+    board = pd.read_csv(ROOT / "results/leaderboard.csv")
+    return {ROOT / name: with_table((ROOT / name).read_text("utf-8"), rows(board)) for name, rows in QUOTED.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, "utf-8")
