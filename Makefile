@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ARGS ?= --attack pgd --eps 10 20 25
 
-.PHONY: benchmark evaluate lint results test
+.PHONY: benchmark evaluate gpu-check lint results test
 
 evaluate: .venv/.installed
 	$(BIN)/evaluate $(ARGS)
@@ -15,6 +15,9 @@ results: .venv/.installed
 benchmark: .venv/.dev-installed
 	$(INSTALL) --editable '.[benchmarks]'
 	$(BIN)/python benchmarks/speed.py
+
+gpu-check: .venv/.dev-installed
+	$(BIN)/python benchmarks/gpu_check.py
 
 # Many tests start a process, and each would compile the package anew where Python writes no bytecode.
 test: lint .venv/.system-installed

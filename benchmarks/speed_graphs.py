@@ -1,19 +1,28 @@
 """One PGD attack with and without its CUDA graph, in both precisions: python benchmarks/speed_graphs.py"""
 
+import argparse
 import time
 from itertools import product
 
 import plain
-import speed_attacks as attacks
 import torch
-from speed import IMPALA
-from timing import Machine
 
 import robustbench_rl as rb
+from robustbench_rl.agents.policy import ModulePolicy
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.devices import choose_device, repeatable
-from robustbench_rl.envs.registry import describe
+from robustbench_rl.envs.action_space import Discrete
+from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
+from robustbench_rl.networks.network import Network, he_initialise
+
+# A search of fixed length takes as long with any weights and frames, so this needs no game and no download.
+NETWORKS = {
+    "nature": Architecture(obs_shape=(1, 84, 84), actions=4, head="dueling", convs=NATURE_CONVS, hidden=(512,)),
+    "impala": Architecture(obs_shape=(3, 64, 64), actions=15, head="actor-critic", impala=(16, 32, 32), hidden=(256,)),
+}
+BRIEF = {"tiny": Architecture(obs_shape=(1, 24, 24), actions=3, head="dueling", convs=((4, 4, 2),), hidden=(8,))}
+FRAMES = 64
 
 
 def milliseconds(runner: Runner, obs: torch.Tensor, repeats: int) -> float:
@@ -31,14 +40,16 @@ def milliseconds(runner: Runner, obs: torch.Tensor, repeats: int) -> float:
 
 
 def main() -> None:
-    device = choose_device("cuda")
-    for name, dtype, graph in product(("nature", IMPALA), (torch.bfloat16, torch.float32), (True, False)):
-        model, _, frames = attacks._setting(name, Machine(1, device, 1))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--brief", action="store_true", help="Only a tiny network.")
+    args = parser.parse_args()
+    device, networks = choose_device(args.device), BRIEF if args.brief else NETWORKS
+    for (name, shape), dtype, graph in product(networks.items(), (torch.bfloat16, torch.float32), (True, False)):
+        he_initialise(network := Network(shape))
         with repeatable():
-            runner = Runner(
-                name, model.policy, frames.shape[1:], describe(model.env).action_space, device, dtype, graph
-            )
-            taken = milliseconds(runner, frames[: attacks.FRAMES], repeats=3 if graph else 1)
+            runner = Runner(name, ModulePolicy(network), shape.obs_shape, Discrete(shape.actions), device, dtype, graph)
+            taken = milliseconds(runner, torch.rand(FRAMES, *shape.obs_shape, device=device), repeats=3 if graph else 1)
         print(f"{name}, {dtype}, {'graph' if graph else 'no graph'}: {taken:.1f} ms")
 
 

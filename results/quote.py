@@ -52,7 +52,9 @@ QUOTED = {"README.md": headlines, "docs/published-agents.md": published}
 def with_table(page: str, rows: Iterable[Sequence[str]]) -> str:
     header, *body = rows
     lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *(f"| {' | '.join(row)} |" for row in body)]
-    text, count = re.subn(r"(?m)^(<!-- results/quote.py -->\n)(\|.*\n)*", lambda found: found[1] + "\n".join(lines) + "\n", page)
+    text, count = re.subn(
+        r"(?m)^(<!-- results/quote.py -->\n)(\|.*\n)*", lambda found: found[1] + "\n".join(lines) + "\n", page
+    )
     assert count == 1
     return text
 

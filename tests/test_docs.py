@@ -1,6 +1,7 @@
 """The examples in the docs, run as they stand."""
 
 import importlib
+import json
 import re
 import runpy
 from pathlib import Path
@@ -91,5 +92,19 @@ def test_quoted_tables_are_those_of_the_published_leaderboard():
 
 def test_the_published_leaderboard_is_that_of_its_episodes():
     table = rb.merge_results(sorted(ROOT.glob("results/runs/*")))
-    stored, columns = pd.read_csv(ROOT / "results/leaderboard.csv"), ["model", "attack", "eps", "episodes", "mean", "rank"]
+    stored, columns = (
+        pd.read_csv(ROOT / "results/leaderboard.csv"),
+        ["model", "attack", "eps", "episodes", "mean", "rank"],
+    )
     pd.testing.assert_frame_equal(pd.DataFrame(table)[columns], stored[columns])
+
+
+def test_the_notebook_runs_from_top_to_bottom(monkeypatch):
+    """But for its installation, and with less training and fewer episodes."""
+    monkeypatch.setattr("robustbench_rl.workers.choice.count_cores", lambda: 1)
+    cells, names = json.loads((ROOT / "docs/colab.ipynb").read_text())["cells"], {}
+    install, *sources = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert install.startswith("%pip install")
+    for source in sources:
+        exec(re.sub(r"STEPS = \d+", "STEPS = 64", re.sub(r"EPISODES = \d+", "EPISODES = 1", source)), names)
+    assert set(names["table"].query("attack == 'standard'")["model"]) == {"catch-dqn", "catch-dqn-bcl", "hardened"}

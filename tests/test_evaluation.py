@@ -11,6 +11,7 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.accel import frame_cache
+from robustbench_rl.agents import runner
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.registry import make_env
 
@@ -223,3 +224,20 @@ def test_the_gpu_agrees_with_the_cpu():
     )
     assert gpu["mean"].tolist() == pytest.approx(cpu["mean"].tolist(), abs=0.25)
     assert gpu.loc[gpu["attack"] == "none", "mean"].item() == cpu.loc[cpu["attack"] == "none", "mean"].item()
+
+
+def test_a_bfloat16_search_runs_at_one_batch_size_and_changes_no_row_with_the_cache(monkeypatch):
+    sizes, search_copy = set(), runner.search_copy
+
+    def watched(network, dtype):
+        copy = search_copy(network, dtype)
+        if dtype == torch.bfloat16:
+            copy.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+        return copy
+
+    monkeypatch.setattr(runner, "search_copy", watched)
+    settings = {"attack": "pgd:steps=3", "episodes": 11, "precision": "bf16", "workers": 1, "per_episode": True}
+    cached, plain = (rb.evaluate("catch-dqn", eps=10, cache=cache, **settings) for cache in (True, False))
+    assert cached.equals(plain)
+    assert cached["flips"].sum() > 0
+    assert len(sizes) == 1

@@ -2,15 +2,17 @@
 
 import gc
 import os
+import runpy
 import weakref
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
-from support import flip_rate, frames_of, perturb, runner_for
+from support import ROOT, flip_rate, frames_of, perturb, runner_for
 
 import robustbench_rl as rb
 from robustbench_rl import processes
@@ -160,6 +162,13 @@ def test_other_systems_work_or_say_at_once_that_they_do_not(cli, monkeypatch):
     assert "Windows" in cli("evaluate --model catch-dqn --workers 2", code=2).err
     cli("evaluate --model catch-dqn catch-ppo --attack fgsm --episodes 2")
     cli("train --agent dqn --env Pong --steps 16 --out run")
+
+
+def test_the_gpu_check_on_its_stand_in(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["gpu_check.py", "--device", "cpu", "--brief", "--out", "check"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "benchmarks/gpu_check.py"), run_name="__main__")
+    assert Path("check/report.md").read_text().count(": passed in") == 5
 
 
 def test_each_gpu_gets_a_worker(monkeypatch):

@@ -63,7 +63,7 @@ def capture_on_cpu(function, inputs):
 def _operators_as_on_a_gpu(monkeypatch):
     """On a CPU, NumPy and oneDNN do some of the work."""
     monkeypatch.setattr(space_to_depth, "_reorder", lambda blocks, order: blocks.permute(*order, -1).contiguous())
-    monkeypatch.setattr(packed, "available", lambda: False)
+    monkeypatch.setattr(packed, "available", lambda dtype: False)
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_graphs_are_dropped_when_memory_runs_out(monkeypatch):
 
     monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("cpu",))
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(FixedBatchSizes, "probe", lambda *arguments: FixedBatchSizes((4, 8)))
+    monkeypatch.setattr(FixedBatchSizes, "probe", lambda *arguments, **options: FixedBatchSizes((4, 8)))
     monkeypatch.setattr(AttackedActor, "decide", cramped)
     assert rb.evaluate("catch-dqn", attack="none", episodes=8, device="cpu", workers=1)["mean"].tolist() == [1]
 
@@ -219,7 +219,7 @@ def test_searches_and_bounds_in_a_graph_read_no_value(attack, monkeypatch):
     """Meta tensors have none."""
     monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("meta",))
     monkeypatch.setattr(graphs.CudaGraph, "_record", lambda self, examples: self._function)
-    monkeypatch.setattr(FixedBatchSizes, "probe", lambda *arguments: FixedBatchSizes((4,)))
+    monkeypatch.setattr(FixedBatchSizes, "probe", lambda *arguments, **options: FixedBatchSizes((4,)))
     obs, scores = torch.zeros(3, 1, 84, 84, device="meta"), torch.zeros(3, 4, device="meta")
     runner = runner_for(rb.load_model("pong-dqn").policy, obs)
     victim = rb.Victim(scores, Certifier(runner).possible(ThreatModel().ball(obs, 0.1), scores), runner, None)

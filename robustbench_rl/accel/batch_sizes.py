@@ -21,8 +21,12 @@ class FixedBatchSizes:
     sizes: tuple[int, ...]  # rising
 
     @classmethod
-    def probe(cls, function: Callable[[Tensor], Tensor], sample: Tensor) -> "FixedBatchSizes":
-        """The sizes at which `function` gives each row of `sample` the same bits, in any position."""
+    def probe(cls, function: Callable[[Tensor], Tensor], sample: Tensor, coarse: bool = False) -> "FixedBatchSizes":
+        """The sizes at which `function` gives each row of `sample` the same bits, in any position.
+
+        A `coarse` function rounds its sums to bfloat16. That hides another order of summing on nearly every row,
+        so no sample can show that two sizes agree, and it gets only one.
+        """
         base, *others = SIZES[sample.device.type]
         expected = function(sample[torch.arange(base) % len(sample)])
 
@@ -34,7 +38,7 @@ class FixedBatchSizes:
             except torch.OutOfMemoryError:
                 return False
 
-        return cls(tuple(sorted([base, *filter(agrees, others)])) if agrees(base) else (1,))
+        return cls(tuple(sorted([base, *filter(agrees, () if coarse else others)])) if agrees(base) else (1,))
 
     def cover(self, rows: int) -> Iterator[tuple[slice, int]]:
         """Spans that cover a batch, each with the size to pad it to."""

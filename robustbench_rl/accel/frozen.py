@@ -34,14 +34,13 @@ def search_copy(network: Network, dtype: torch.dtype) -> nn.Sequential:
     frozen = copy.deepcopy(network.decision_layers()).requires_grad_(False)
     channels_last(frozen)
     _flatten_without_copying(frozen)
-    if dtype == torch.float32:
-        if not (next(frozen.parameters()).is_cpu and packed.available()):
-            return frozen
-        return nn.Sequential(*_pack(list(frozen), torch.zeros(1, *network.architecture.obs_shape)))
-    first = len(network.input_layers())
-    layers = list(frozen)
-    middle = [layer.to(dtype) for layer in layers[first:-1]]
-    return nn.Sequential(*layers[:first], _Cast(dtype), *middle, _Cast(torch.float32), layers[-1])
+    layers, first = list(frozen), len(network.input_layers())
+    if dtype != torch.float32:
+        middle = [layer.to(dtype) for layer in layers[first:-1]]
+        layers = [*layers[:first], _Cast(dtype), *middle, _Cast(torch.float32), layers[-1]]
+    if next(frozen.parameters()).is_cpu and packed.available(dtype):
+        layers = list(_pack(layers, torch.zeros(1, *network.architecture.obs_shape)))
+    return nn.Sequential(*layers)
 
 
 def _flatten_without_copying(layers: nn.Sequential) -> None:

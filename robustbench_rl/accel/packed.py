@@ -15,7 +15,7 @@ _TYPICAL_BATCH = 20  # only a hint for the layout; any batch size works
 
 
 @cache
-def available() -> bool:
+def available(dtype: torch.dtype = torch.float32) -> bool:
     """The one guard on the operators here, which are private to PyTorch and may be missing or change.
 
     They must give a small plain network's outputs and gradients. If not, callers keep the plain layers.
@@ -25,7 +25,8 @@ def available() -> bool:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
         conv, linear, images = nn.Conv2d(8, 4, 3, 2, 1), nn.Linear(4 * 3 * 3, 2), torch.rand(3, 8, 6, 6)
-        images = images.requires_grad_()
+        conv, linear, images = conv.to(dtype), linear.to(dtype), images.to(dtype).requires_grad_()
+        tolerance = (1e-4, 1e-5) if dtype == torch.float32 else (3e-2, 1e-3)
         features = conv.requires_grad_(False)(images).relu()
         plain = linear.requires_grad_(False)(features.permute(0, 2, 3, 1).flatten(1))
         try:
@@ -33,7 +34,7 @@ def available() -> bool:
             results = [
                 (out, *torch.autograd.grad(out.square().sum(), images)) for out in (Chain(layers)(images), plain)
             ]
-            return all(torch.allclose(ours, theirs, 1e-4, 1e-5) for ours, theirs in zip(*results, strict=True))
+            return all(torch.allclose(ours, theirs, *tolerance) for ours, theirs in zip(*results, strict=True))
         except (AttributeError, RuntimeError, TypeError):
             return False
 

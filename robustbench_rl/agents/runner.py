@@ -46,6 +46,7 @@ class Runner:
         self.search: Callable[[Tensor, State], Tensor] = self.calls.scores
         if weights := card_network(self.policy):
             channels_last(weights)
+        self._search_dtype = search_dtype
         self.uses_graphs, self._graphs = False, dict[Hashable, CudaGraph]()
         if network := own_network(self.policy):
             self.uses_graphs = graphs and has_graphs(device)
@@ -85,7 +86,7 @@ class Runner:
             return torch.cat([scores.detach(), gradient.flatten(1)], 1)
 
         with torch.enable_grad():
-            return FixedBatchSizes.probe(gradient, self.sample)
+            return FixedBatchSizes.probe(gradient, self.sample, coarse=self._search_dtype != torch.float32)
 
     def scores(self, obs: Tensor, state: State) -> Tensor:
         """Within a graph, it is for the caller to look for NaN."""
