@@ -167,3 +167,13 @@ def test_the_anchor_widens_gaps_only_until_it_moves():
     torch.testing.assert_close(anchor.scores(obs), 4 * own)
     anchor.move_to(learner.network, loosen=False)
     torch.testing.assert_close(anchor.scores(obs), own)
+
+
+@pytest.mark.parametrize("attack", ["ri-fgsm", "apgd-ce", "mad"])
+def test_a_random_start_fills_the_ball_evenly(attack):
+    """Where the gradient is zero, the search stays at its start."""
+    policy = nn.Sequential(nn.Flatten(), nn.Linear(576, 3))
+    policy[1].weight.data[:, 1:] = 0
+    obs = torch.full((4, 1, 24, 24), 0.5)
+    moves = (perturb(attack, runner_for(policy, obs), obs, 25.5) - obs).flatten(1)[:, 1:] / 0.1
+    assert moves.quantile(torch.tensor([0.01, 0.25, 0.5, 0.75, 0.99])).tolist() == pytest.approx([-1, -0.5, 0, 0.5, 1], abs=0.08)
