@@ -21,10 +21,11 @@ def figure(board: pd.DataFrame, model: str, attack: str, eps: float) -> str:
     rows = board[(board["model"] == model) & (board["attack"] == attack) & (board["eps"] == eps)]
     if rows.empty:
         return MISSING
-    mean, sem = rows.iloc[0][["mean", "sem"]]
+    mean, sem, episodes = rows.iloc[0][["mean", "sem", "episodes"]]
     best = board.loc[board["env"] == rows["env"].iloc[0], "mean"].abs().max()
     digits = 0 if best >= 100 else 1 if best > 1 else 2
-    return (f"{mean:.{digits}f}" + f" ± {sem:.{digits}f}" * bool(sem)).replace("-", "\N{MINUS SIGN}")
+    text = f"{mean:.{digits}f}" + f" ± {sem:.{digits}f}" * bool(sem) + f" ({episodes} episodes)" * bool(episodes < 20)
+    return text.replace("-", "\N{MINUS SIGN}")
 
 
 def headlines(board: pd.DataFrame) -> Iterator[Sequence[str]]:

@@ -176,4 +176,6 @@ def test_a_random_start_fills_the_ball_evenly(attack):
     policy[1].weight.data[:, 1:] = 0
     obs = torch.full((4, 1, 24, 24), 0.5)
     moves = (perturb(attack, runner_for(policy, obs), obs, 25.5) - obs).flatten(1)[:, 1:] / 0.1
-    assert moves.quantile(torch.tensor([0.01, 0.25, 0.5, 0.75, 0.99])).tolist() == pytest.approx([-1, -0.5, 0, 0.5, 1], abs=0.08)
+    assert moves.quantile(torch.tensor([0.01, 0.25, 0.5, 0.75, 0.99])).tolist() == pytest.approx(
+        [-1, -0.5, 0, 0.5, 1], abs=0.08
+    )
