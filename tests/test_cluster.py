@@ -104,7 +104,9 @@ def test_a_curriculum_and_a_users_mistakes_on_a_cluster(dask, cli, monkeypatch):
     line = f"evaluate --env Catch --episodes 2 --eps 5 --cluster {dask.address} --model"
     cli(f"{line} only_here.py:make --out by-value")
     assert len(episodes_in("by-value")) == 4
-    Path("only_here.py").rename("by_import.py")
+    Path("site-packages").mkdir()  # an installed library is sent by name
+    Path("only_here.py").rename("site-packages/by_import.py")
+    monkeypatch.syspath_prepend(Path("site-packages").absolute())
     assert "cannot import by_import" in cli(f"{line} by_import:make", code=2).err
     assert "cuda:9 is not available" in cli(f"{line} catch-dqn --device cuda:9", code=2).err
     monkeypatch.setattr(cluster, "_version", lambda: "0.0")

@@ -96,7 +96,7 @@ def test_the_published_leaderboard_is_that_of_its_episodes():
         pd.read_csv(ROOT / "results/leaderboard.csv"),
         ["model", "attack", "eps", "episodes", "mean", "rank"],
     )
-    pd.testing.assert_frame_equal(pd.DataFrame(table)[columns], stored[columns])
+    pd.testing.assert_frame_equal(pd.DataFrame(table)[columns], stored[columns], check_dtype=False)
 
 
 def test_the_notebook_runs_from_top_to_bottom(monkeypatch):

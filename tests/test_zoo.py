@@ -83,7 +83,7 @@ def test_own_policy_and_attack_files_reach_the_workers(cli):
 def test_a_bundled_model_loads_and_says_how_it_was_made(name):
     model = rb.load_model(name)
     assert model.history[0].command.startswith("robustbench-rl train")
-    assert not any("/" in step.command for step in model.history)
+    assert not any("/" in step.command.replace("--env ALE/", "") for step in model.history)  # no path
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
