@@ -40,12 +40,13 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
         store.admit(plan, precisions, machine)
         try:
             missing = dict(_missing(plan, store, precisions))
-            learning = {cell: missing.pop(cell) for cell, job in list(missing.items()) if job.method.has_training}
-            _play(plan, missing, store, pool, show_progress)
+            learning = {cell: job for cell, job in missing.items() if job.method.has_training}
+            ready = {cell: job for cell, job in missing.items() if cell not in learning}
+            _play(plan, ready, store, pool, show_progress)
             if learning:
-                _play(
-                    plan, with_trained_attacks(learning, plan, folder, pool, show_progress), store, pool, show_progress
-                )
+                store.save()  # before the long training, and so that no baseline is played twice
+                trained = with_trained_attacks(learning, plan, folder, pool, show_progress)
+                _play(plan, trained, store, pool, show_progress)
         finally:
             pool.close()
             store.save()
@@ -129,7 +130,6 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
             for finished in store.save_if_due():
                 progress.show_row(*finished)
             progress.update(index, event)
-    store.save()
 
 
 def _row(job: Job, result: EpisodeResult) -> dict[str, Any]:

@@ -87,9 +87,8 @@ class ProgressBar:
     def seconds_left(self) -> float:
         """The jobs so far show how far the timings are off. A job cannot be shared between workers."""
         prior = 0.05 * sum(each.expected for each in self._jobs)
-        taken, done = (
-            sum(values) for values in zip(*((e.seconds, e.share * e.expected) for e in self._jobs), strict=True)
-        )
+        taken = sum(each.seconds for each in self._jobs)
+        done = sum(each.share * each.expected for each in self._jobs)
         left = [each.seconds_left((taken + prior) / (done + prior)) for each in self._jobs]
         return max(sum(left) / self._workers, *left)
 

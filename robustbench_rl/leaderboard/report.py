@@ -19,7 +19,8 @@ from robustbench_rl.leaderboard.sources import EPISODES, MERGED_MANIFEST, Proven
 from robustbench_rl.leaderboard.tables import Game, attack_table, by_game, notes, overview, ranking_notes
 from robustbench_rl.leaderboard.text_formats import as_latex, as_markdown
 
-MOST_PANELS = 100  # on the whole page
+MOST_PLOTTED_GAMES = 100
+_SHARED_PANELS = 50  # among the games, each of which gets at least one
 
 
 def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance) -> dict[str, list[Panel]]:
@@ -42,10 +43,9 @@ def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance
 
 
 def _panels(games: list[Game], leaderboard: pd.DataFrame) -> Iterator[tuple[str, list[Panel]]]:
-    """With many games, each gets fewer."""
-    for game in games[:MOST_PANELS]:
+    for game in games[:MOST_PLOTTED_GAMES]:
         if own := panels(game, leaderboard.attrs.get(GROUPS, ())):
-            yield game.title, own[: max(MOST_PANELS // 2 // len(games), 1)]
+            yield game.title, own[: max(_SHARED_PANELS // len(games), 1)]
 
 
 def write_merged(folder: Path, results: Results, leaderboard: pd.DataFrame) -> None:
