@@ -11,8 +11,8 @@ from robustbench_rl.zoo.cards import read_card, zoo_cards
 ROOT = Path(__file__).parents[1]
 HEADLINES = (
     ("pong-dqn", 10), ("pong-dqn-radial", 10), ("pong-dqn-radial-at", 20), ("pong-dqn-radial-at", 25),
-    ("pong-ppo-bcl", 10), ("fruitbot-ppo", 10), ("fruitbot-ppo-bcl-v", 10), ("fruitbot-ppo-bcl-v", 20),
-    ("catch-dqn", 10), ("catch-dqn-bcl", 25),
+    ("pong-ppo-bcl", 10), ("pong-sticky", 10), ("pong-sticky-robust", 10), ("fruitbot-ppo", 10),
+    ("fruitbot-ppo-bcl-v", 10), ("fruitbot-ppo-bcl-v", 20), ("catch-dqn", 10), ("catch-dqn-bcl", 25),
 )  # fmt: skip
 MISSING = "not run"
 

@@ -79,6 +79,22 @@ def test_the_anchor_lets_a_weak_parent_improve(name, bias, steps):
     assert verdict.clean > verdict.parent + 0.2
 
 
+def test_a_network_too_deep_for_bounds_keeps_its_skill():
+    parent = rb.load_model("catch-ppo")
+    head = parent.policy.module.head
+    width = head[-1].in_features
+    turn = torch.nn.init.orthogonal_(torch.empty(width, width), generator=torch.Generator().manual_seed(0))
+    for weight in [turn, turn.T] * 4:  # these change no score, and each widens the bounds several times
+        head.insert(-1, layer := torch.nn.Linear(width, width, bias=False))
+        layer.weight.data = weight.clone().contiguous()
+    chosen = {"robust": "radial", "eps": 5, "steps": 2000, "guard": False, "lr": 5e-4}
+    settings = settings_for("ppo", parent.env, parent, chosen)
+    list(TrainingRun("ppo", parent.env, settings, parent, Path("run"), "", CPU)())
+    verdict = Verdict.read(Path("run"))
+    assert verdict.eps_reached < 1
+    assert verdict.clean > 0.9
+
+
 def test_regret_is_the_share_of_the_stakes_that_an_attacker_can_take():
     worth, reachable = tensor([[4.0, 3.0, 0.0], [1.0, 2.0, 0.0]]), tensor([[True, True, False], [True, True, False]])
     # In the second row the network itself differs from the parent, which is not the attacker's doing.

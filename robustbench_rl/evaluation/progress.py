@@ -16,6 +16,7 @@ from robustbench_rl.evaluation.speed import expected_seconds
 from robustbench_rl.leaderboard.columns import Cell
 
 _SECONDS_BEFORE_TIMING = 5  # a shorter run needs no estimate
+_LEAST_GROWTH = 1.25  # of the length of an episode that has outlasted the others
 _TRUSTED_SHARE = 0.15  # of a job, after which its own pace counts for more than what was expected
 
 
@@ -26,21 +27,27 @@ class _JobProgress:
     share: float = 0.0  # done so far
     seconds: float = 0.0  # that this took
     started: float | None = None
-    longest: int = 0
-    ended: set[tuple[float, int]] = field(default_factory=set)
+    ended: dict[tuple[float, int], int] = field(default_factory=dict)  # their lengths, by eps and seed
 
     def update(self, event: EpisodeResult | InPlay) -> None:
-        """Episodes in play count in part, since those of a batch all end at about the same time."""
-        partly, now = 0.0, time.monotonic()
+        now = time.monotonic()
         self.started = self.started or now
-        if isinstance(event, EpisodeResult):
-            self.ended.add((event.eps, event.seed))
-            self.longest = max(self.longest, event.length)
+        if isinstance(event, InPlay):
+            self.share = self._share_of_steps(event.lengths)
         else:
-            usual = self.longest or self.job.typical_steps
-            partly = sum(min(length / usual, 0.95) for length in event.lengths)
-        self.share = max(min((len(self.ended) + partly) / self.job.episodes, 1), self.share)
+            self.ended[event.eps, event.seed] = event.length
+            if len(self.ended) == self.job.episodes:
+                self.share = 1
         self.seconds = now - self.started
+
+    def _share_of_steps(self, in_play: Sequence[int]) -> float:
+        job, ended = self.job, self.ended.values()
+        # The first episodes to end are the shortest, and say little about the rest.
+        usual = sum(ended) / len(ended) if len(ended) > len(in_play) else job.typical_steps
+        to_come = sum(min(max(usual, _LEAST_GROWTH * length), job.max_steps) - length for length in in_play)
+        to_come += usual * max(job.episodes - len(ended) - len(in_play), 0)
+        played = sum(ended) + sum(in_play)
+        return played / max(played + to_come, 1)
 
     def seconds_left(self, seconds_per_unit: float) -> float:
         done = self.share + _TRUSTED_SHARE

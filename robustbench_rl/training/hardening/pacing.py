@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from robustbench_rl.training.settings.shared import Settings
 
-_LEAST_EPS = 1e-7  # a deep undefended network's bounds are already wide just above this
 _FIRST_SHARE = 1e-3  # of the target, where eps starts from 0
+_LEAST_SHARE = 2e-4  # much further down, rounding would hide the width of the bounds
 _CURVED_SHARE = 0.25  # of an unhindered ramp, in which eps grows by a constant factor
 _MEMORY = 0.95  # of the running regret, at each update
 _RETREAT = 0.97
+_MOST_UNBEARABLE_LOSS = 0.05
 
 
 def regret(worth: Tensor, clean_action: Tensor, reachable: Tensor) -> Tensor:
@@ -32,6 +33,7 @@ class Pacer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._target, self._limit = settings.eps, settings.max_regret
+        self._unbearable = (1 + settings.max_regret) / 2
         updates = max(settings.updates() * settings.pace_share, 1)
         self._growth = math.expm1(math.log(1 / _FIRST_SHARE) / (updates * _CURVED_SHARE))
         self._most_rise = max(settings.eps - settings.eps_start, settings.eps / 10) / (updates * (1 - _CURVED_SHARE))
@@ -51,6 +53,14 @@ class Pacer(nn.Module):
         eps, recent = self.eps, _MEMORY * self.regret + (1 - _MEMORY) * batch_regret
         if recent < self._limit:
             eps = min(eps + speed * min(self._growth * eps, self._most_rise), self._target)
-        elif min(recent, batch_regret) > (1 + self._limit) / 2:  # such a loss would flatten the network
-            eps = max(eps * _RETREAT, _LEAST_EPS)
+        elif min(recent, batch_regret) > self._unbearable:
+            eps = max(eps * _RETREAT, self._target * _LEAST_SHARE)
         self.state[0], self.state[1] = eps, recent
+
+    def softened(self, loss: Tensor, batch_regret: Tensor) -> Tensor:
+        """A hinge far beyond what the network can bear would flatten it, so it gets the gradient of its logarithm.
+
+        On a deep undefended network it is in the millions at any eps.
+        """
+        share = (_MOST_UNBEARABLE_LOSS / loss.detach().abs()).clamp(max=1)
+        return loss * share.where(batch_regret > self._unbearable, 1)

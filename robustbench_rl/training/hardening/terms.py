@@ -172,5 +172,7 @@ class Hardening(nn.Module):
                 at_stake = regret_of(batch)
         if self.anchor is None or clean.parent_scores is None:
             return RobustTerms(loss, 0.0, at_stake)
+        if self.pacer:
+            loss = self.pacer.softened(loss, at_stake)
         weight = self._settings.anchor * self.anchor.hold
         return RobustTerms(loss, weight * distance(clean.scores, clean.parent_scores), at_stake)

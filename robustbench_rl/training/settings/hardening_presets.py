@@ -17,12 +17,16 @@ _SHARED = {
 }  # fmt: skip
 _QUICK_GAME = {"guard_checks": 10}
 
-# Keyed by learner, then "any", a family or "box". Later matches win. A phase takes `steps`, and `steps_per_eps` for
-# each unit that eps has to rise. An attacker leads the agent to states that good play never meets, so Catch explores.
+# Keyed by learner, then "any", a family or "box", and that with a loss. Later matches win. A phase takes `steps`, and
+# `steps_per_eps` for each unit that eps has to rise.
 _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     "dqn": {
         "any": {"steps": 50_000, "steps_per_eps": 10_000, "learning_starts": 16_000, "train_every": 8}
         | {"robust_share": 0.5, "explore_start": 0.01, "explore_end": 0.01},
+        "atari": {"steps": 100_000, "robust_share": 0.25},
+        "atari at": {"kappa": 0.5},
+        "atari radial": {"robust_share": 0.125, "guard_checks": 3},
+        # An attacker leads the agent to states that good play never meets, so Catch explores.
         "catch": {**_QUICK_GAME, "steps": 2_000, "steps_per_eps": 200, "learning_starts": 1_000, "train_every": 4}
         | {"lr": 2e-3, "explore_start": 0.5, "explore_end": 0.5, "n_step": 1, "robust_share": 1, "kappa": 0.5},
         "gymnasium": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000, "learning_starts": 4_000},
@@ -40,9 +44,11 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
     },
     # One head gives both a state's value and the small gaps between its actions, which the noise of training drowns.
+    # Its standard loss is a sum over quantiles, so it needs less weight.
     "iqn": {
-        "atari": {"gap_scale": 4.0, "anchor": 5.0, "kappa": 0.6, "steps": 70_000, "lr": 4e-4, "lr_hold": 0.4}
-        | {"guard_checks": 3},
+        "atari": {"gap_scale": 4.0, "anchor": 2.0, "kappa": 0.1, "lr": 4e-4, "lr_hold": 0.4}
+        | {"guard_checks": 3, "robust_share": 0.5},
+        "atari radial": {"robust_share": 0.25},
     },
 }
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
@@ -57,7 +63,7 @@ def hardening_defaults(
     """`learners` are the one to be trained, after any whose presets it adds to."""
     values: dict[str, Any] = dict(_SHARED)
     for learner in learners:
-        for key in ("any", family):
+        for key in ("any", family, f"{family} {chosen.get('robust')}"):
             values |= _BY_GAME.get(learner, {}).get(key, {})
     rise = parse_eps(chosen.get("eps", 0)) - parse_eps(chosen.get("eps_start", 0))
     values["steps"] += round(values.pop("steps_per_eps") * max(rise, 0))

@@ -1,0 +1,29 @@
+"""The estimate of the time that a run has left."""
+
+from types import SimpleNamespace
+
+import pytest
+from support import CPU
+
+import robustbench_rl as rb
+from robustbench_rl.evaluation import progress
+from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
+from robustbench_rl.evaluation.jobs import Job
+from robustbench_rl.evaluation.under_attack import UnderAttack
+
+
+@pytest.mark.parametrize("lengths", [[2000] * 20, [100] * 2 + [2000] * 18, [500, 1000, 1500, 2000, 2500] * 4])
+def test_the_estimate_holds_when_some_episodes_end_early(monkeypatch, lengths):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    job = Job(rb.load_model("pong-dqn"), UnderAttack(), (0,), range(20), 10_000, CPU)
+    step_seconds = job.cost / (job.episodes * job.typical_steps)  # a machine that is as fast as expected
+    bar, whole = progress.ProgressBar([job], workers=1, show=False), step_seconds * sum(lengths)
+    for step in range(0, max(lengths), 100):
+        clock.now = 1.0 + (gone := step_seconds * sum(min(step, length) for length in lengths))
+        for seed in (seed for seed, length in enumerate(lengths) if length == step):
+            bar.update(0, EpisodeResult(seed, length=step))
+        bar.update(0, InPlay([step for length in lengths if length > step]))
+        if gone > whole / 5:
+            assert 1 / 1.5 < (gone + bar.seconds_left()) / whole < 1.5
+            assert gone > 0.9 * whole or bar.seconds_left() > (whole - gone) / 2
