@@ -48,7 +48,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     "iqn": {
         "atari": {"gap_scale": 4.0, "anchor": 2.0, "kappa": 0.1, "lr": 4e-4, "lr_hold": 0.4}
         | {"guard_checks": 3, "robust_share": 0.5},
-        "atari radial": {"robust_share": 0.25},
+        "atari radial": {"robust_share": 0.25, "anchor": 12.0},  # bounds cost a network more skill than attacks do
     },
 }
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
