@@ -106,9 +106,10 @@ def test_clean_returns_are_near_the_published_ones(name):
 
 
 def test_the_critic_attack_lowers_a_return():
-    assert np.mean(returns("halfcheetah-ppo", "critic", max_steps=100)) < 0.8 * np.mean(
-        returns("halfcheetah-ppo", max_steps=100)
-    )
+    """Single episodes differ between CPUs, so it takes enough of them to have a standard error."""
+    rows = rb.evaluate("halfcheetah-ppo", attack="critic", episodes=16, max_steps=100, workers=1)
+    critic, clean = (rows[rows["attack"] == name].iloc[0] for name in ("critic", "none"))
+    assert clean["mean"] - critic["mean"] > 3 * np.hypot(clean["sem"], critic["sem"])
 
 
 def test_lius_agents_sample_by_default_and_win(checkpoints):

@@ -62,5 +62,5 @@ class Pacer(nn.Module):
 
         On a deep undefended network it is in the millions at any eps.
         """
-        share = (_MOST_UNBEARABLE_LOSS / loss.detach().abs()).clamp(max=1)
+        share = _MOST_UNBEARABLE_LOSS / loss.detach().abs().clamp(min=_MOST_UNBEARABLE_LOSS)
         return loss * share.where(batch_regret > self._unbearable, 1)
