@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from robustbench_rl.devices import repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training.fresh import fresh_network
+from robustbench_rl.training.hardware import Hardware
 from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.run import LEARNERS, settings_for
 
@@ -30,13 +31,13 @@ THEIRS: dict[str, dict[str, Any]] = {
 def ours(agent: str, network: str, machine: Machine) -> Round:
     env = EnvSpec(id=GAME, preprocessing="sb3", frames=FRAMES[network])
     settings = settings_for(agent, env, None, {"network": network, "envs": GAMES, **OURS[agent]})
-    threads = machine.cores if machine.device.type == "cpu" else 1
-    setup = Setup(env, machine.device, emulator_processes=machine.cores - threads)
-    learner = LEARNERS[agent](fresh_network(env, settings), settings, setup)
+    weights = fresh_network(env, settings)
+    hardware = Hardware.best(weights, settings, env, machine.device, machine.cores)
+    learner = LEARNERS[agent](weights, settings, Setup(env, machine.device, hardware=hardware))
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.steps
-        with repeatable(threads), tiny_numbers_flushed():
+        with repeatable(hardware.threads), tiny_numbers_flushed():
             while learner.steps < before + steps:
                 learner.advance()
         return learner.steps - before, math.nan

@@ -28,6 +28,7 @@ def test_the_folded_convolution_is_the_plain_one(channels, kernel, stride, side)
     "shape",
     [
         {"head": "dueling", "convs": ((8, 4, 2), (6, 3, 2)), "hidden": (16,), "inputs": "centred"},
+        {"head": "plain", "convs": ((8, 2, 2), (6, 4, 2)), "hidden": (16,)},
         {"head": "actor-critic", "impala": (4, 6), "hidden": (16,)},
         {"head": "plain", "hidden": (16, 16)},
     ],
@@ -50,7 +51,7 @@ def test_the_search_copy_keeps_the_plain_layers_if_the_private_operators_change(
     if fault == "missing":
         monkeypatch.setattr(packed, "_ops", object())
     else:
-        monkeypatch.setattr(packed.PackedLinear, "input_gradient", lambda self, gradient: torch.ones(3, 36))
+        monkeypatch.setattr(packed.PackedLinear, "_transposed", lambda self, gradient: torch.ones(3, 36))
     monkeypatch.setattr(packed, "available", packed.available.__wrapped__)
     frozen = search_copy(network, torch.float32)
     assert not any(isinstance(layer, packed.Chain) for layer in frozen)

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,24 +57,40 @@ def _flatten_without_copying(layers: nn.Sequential) -> None:
 
 
 def _pack(layers: list[nn.Module], example: Tensor) -> Iterator[nn.Module]:
-    """The same layers, packed and chained, each with the ReLU that follows it."""
-    chain, fused = list[packed.Packed](), False
+    """The same layers, with each stretch that can be packed as one chain."""
+    for is_packed, stretch in groupby(_packed_if_known(layers, example), lambda each: isinstance(each, packed.Packed)):
+        parts: list[Any] = list(stretch)
+        yield from [packed.Chain(parts)] if is_packed else parts
+
+
+def _packed_if_known(layers: list[nn.Module], example: Tensor) -> Iterator[packed.Packed | nn.Module]:
+    """A ReLU or a pooling may be fused with the layer before it."""
+    fused = False
     for layer, following in pairwise([*layers, nn.Identity()]):
         if fused:
             fused = False
-        elif isinstance(layer, nn.Conv2d | nn.Linear):
+        elif isinstance(layer, nn.Conv2d) and isinstance(following, nn.MaxPool2d) and _is_stem(layer, example):
+            fused = True
+            yield packed.PackedStem(layer, following)
+        elif isinstance(layer, nn.Conv2d):
             fused = isinstance(following, nn.ReLU)
-            if isinstance(layer, nn.Linear):
-                chain.append(packed.PackedLinear(layer, fused))
-            else:
-                chain.append(packed.PackedConv(layer, fused, example))
-        elif isinstance(layer, _FlattenChannelsLast) and chain:
-            chain.append(packed.PackedFlatten(example))
+            yield packed.PackedConv(layer, fused, example)
+        elif isinstance(layer, nn.Linear):
+            fused = isinstance(following, nn.ReLU)
+            yield packed.PackedLinear(layer, fused)
+        elif isinstance(layer, Residual):
+            (body,) = _pack(list(layer), example)
+            assert isinstance(body, packed.Chain)
+            yield packed.PackedResidual(body)
+        elif isinstance(layer, nn.MaxPool2d):
+            yield packed.PackedPool(layer)
+        elif isinstance(layer, nn.ReLU):
+            yield packed.PackedReLU()
         else:
-            if chain:
-                yield packed.Chain(chain)
-                chain = []
-            yield Residual(*_pack(list(layer), example)) if isinstance(layer, Residual) else layer
+            yield packed.PackedFlatten() if isinstance(layer, _FlattenChannelsLast) else layer
         example = layer(example)
-    if chain:
-        yield packed.Chain(chain)
+
+
+def _is_stem(conv: nn.Conv2d, example: Tensor) -> bool:
+    geometry = conv.kernel_size, conv.stride, conv.padding
+    return conv.in_channels <= 4 and geometry == ((3, 3), (1, 1), (1, 1)) and not any(s % 2 for s in example.shape[2:])

@@ -1,17 +1,22 @@
 """Frozen CPU layers whose weights are laid out once for oneDNN, in place of on every call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_rl.networks.space_to_depth import fold, fold_size, unfold
 
+Backward = Callable[[Tensor], Tensor]  # from the gradient of a layer's outputs to that of its inputs
+
 _ops: Any = torch.ops.mkldnn
+_aten: Any = torch.ops.aten
 _TYPICAL_BATCH = 20  # only a hint for the layout; any batch size works
+_ONES = [1, 1]
 
 
 @cache
@@ -24,34 +29,28 @@ def available(dtype: torch.dtype = torch.float32) -> bool:
         return False
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
-        conv, linear, images = nn.Conv2d(8, 4, 3, 2, 1), nn.Linear(4 * 3 * 3, 2), torch.rand(3, 8, 6, 6)
-        conv, linear, images = conv.to(dtype), linear.to(dtype), images.to(dtype).requires_grad_()
+        first, conv, linear = nn.Conv2d(3, 8, 3, 1, 1), nn.Conv2d(8, 4, 3, 2, 1), nn.Linear(4 * 3 * 3, 2)
+        nn.ModuleList([first, conv, linear]).to(dtype).requires_grad_(False)
+        pool, images = nn.MaxPool2d(3, 2, 1), torch.rand(3, 3, 12, 12).to(dtype).requires_grad_()
         tolerance = (1e-4, 1e-5) if dtype == torch.float32 else (3e-2, 1e-3)
-        features = conv.requires_grad_(False)(images).relu()
-        plain = linear.requires_grad_(False)(features.permute(0, 2, 3, 1).flatten(1))
+        pooled = pool(first(images))
+        features = conv(pooled).relu()
+        plain = linear(features.permute(0, 2, 3, 1).flatten(1))
         try:
-            layers = PackedConv(conv, True, images.detach()), PackedFlatten(features), PackedLinear(linear, False)
-            results = [
-                (out, *torch.autograd.grad(out.square().sum(), images)) for out in (Chain(layers)(images), plain)
-            ]
+            layers = PackedStem(first, pool), PackedConv(conv, True, pooled.detach())
+            ours = Chain([*layers, PackedFlatten(), PackedLinear(linear, False)])(images)
+            results = [(out, *torch.autograd.grad(out.square().sum(), images)) for out in (ours, plain)]
             return all(torch.allclose(ours, theirs, *tolerance) for ours, theirs in zip(*results, strict=True))
         except (AttributeError, RuntimeError, TypeError):
             return False
 
 
 class Packed(ABC):
-    """A linear map and its transpose, perhaps followed by a ReLU."""
-
-    relu = False
-
     @abstractmethod
-    def outputs(self, inputs: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def input_gradient(self, gradient: Tensor) -> Tensor: ...
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]: ...
 
 
-class Chain(nn.Module):
+class Chain(nn.Module, Packed):
     """Packed layers as one node of the graph. On small batches, autograd's nodes cost as much as their arithmetic."""
 
     def __init__(self, layers: Iterable[Packed]) -> None:
@@ -59,48 +58,118 @@ class Chain(nn.Module):
         self.layers = tuple(layers)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Apply.apply(inputs, self.layers)
+        return _Apply.apply(inputs, self)
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        ways_back = []
+        for layer in self.layers:
+            inputs, way_back = layer.run(inputs)
+            ways_back.append(way_back)
+
+        def backward(gradient: Tensor) -> Tensor:
+            for way_back in reversed(ways_back):
+                gradient = way_back(gradient)
+            return gradient
+
+        return inputs, backward
 
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, layers: tuple[Packed, ...]) -> Tensor:
-        rectified = []
-        for layer in layers:
-            values = layer.outputs(values)
-            rectified.append(values if layer.relu else None)
-        ctx.layers = layers
-        ctx.save_for_backward(*rectified)
-        return values
+    def forward(ctx: Any, inputs: Tensor, chain: Chain) -> Tensor:
+        outputs, ctx.way_back = chain.run(inputs)
+        return outputs.detach()  # or the node would hold its own output, and neither would be freed
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        (gradient,) = gradients
-        for layer, rectified in zip(ctx.layers[::-1], ctx.saved_tensors[::-1], strict=True):
-            if rectified is not None:
-                gradient = torch.ops.aten.threshold_backward.default(gradient, rectified, 0)
-            gradient = layer.input_gradient(gradient)
-        return gradient, None
+        return ctx.way_back(gradients[0]), None
+
+
+class PackedResidual(Packed):
+    def __init__(self, body: Chain) -> None:
+        self._body = body
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        outputs, backward = self._body.run(inputs)
+        return outputs + inputs, lambda gradient: backward(gradient) + gradient
+
+
+class PackedReLU(Packed):
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        return inputs.relu(), partial(_where_positive, inputs)
+
+
+def _where_positive(values: Tensor, gradient: Tensor) -> Tensor:
+    return _aten.threshold_backward.default(gradient, values, 0)
 
 
 class PackedFlatten(Packed):
-    """Channels last, for images shaped like `example`."""
+    """Channels last."""
 
-    def __init__(self, example: Tensor) -> None:
-        self._shape = example.permute(0, 2, 3, 1).shape[1:]
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        pixels = inputs.permute(0, 2, 3, 1)
+        return pixels.flatten(1), lambda gradient: gradient.view(pixels.shape).permute(0, 3, 1, 2)
 
-    def outputs(self, inputs: Tensor) -> Tensor:
-        return inputs.permute(0, 2, 3, 1).flatten(1)
 
-    def input_gradient(self, gradient: Tensor) -> Tensor:
-        return gradient.view(-1, *self._shape).permute(0, 3, 1, 2)
+class PackedPool(Packed):
+    def __init__(self, pool: nn.MaxPool2d) -> None:
+        self._window = _window_of(pool)
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        outputs, places = _aten.max_pool2d_with_indices.default(inputs, *self._window)
+        backward = _aten.max_pool2d_with_indices_backward.default
+        return outputs, lambda gradient: backward(gradient, inputs, *self._window, _ONES, False, places)
+
+
+def _window_of(pool: nn.MaxPool2d) -> list[Any]:
+    return [[side, side] for side in (pool.kernel_size, pool.stride, pool.padding)]
+
+
+class PackedStem(Packed):
+    """A padded 3x3 convolution of an image with even sides, then a pooling.
+
+    Both run in oneDNN's own layout, since PyTorch's pooling is ten times slower on so few channels.
+    """
+
+    def __init__(self, conv: nn.Conv2d, pool: nn.MaxPool2d) -> None:
+        self._weight, self._bias, self._window = conv.weight.contiguous(), conv.bias, _window_of(pool)
+        # A gradient of three channels would leave most of each vector idle, so it is found for 2x2 pixels at once.
+        flipped = conv.weight.flip(2, 3).transpose(0, 1)
+        shifted = [F.pad(flipped, (x, 1 - x, y, 1 - y)) for y in (0, 1) for x in (0, 1)]
+        self._backward_weight = torch.stack(shifted, 1).flatten(0, 1).contiguous()
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        features = torch.mkldnn_convolution(inputs.to_mkldnn(), self._weight, self._bias, _ONES, _ONES, _ONES, 1)
+        with torch.enable_grad():  # only then are the places of the maxima kept
+            pooled = torch.mkldnn_max_pool2d(features.requires_grad_(), *self._window)
+
+        def backward(gradient: Tensor) -> Tensor:
+            gradient = _aten.mkldnn_max_pool2d_backward(gradient.to_mkldnn(), pooled, features, *self._window)
+            blocks = torch.mkldnn_convolution(gradient, self._backward_weight, None, _ONES, [2, 2], _ONES, 1)
+            return F.pixel_shuffle(blocks.to_dense(), 2)
+
+        return pooled.to_dense().contiguous(memory_format=torch.channels_last), backward
 
 
 class _Weighted(Packed):
+    """A linear map, perhaps followed by a ReLU."""
+
     def __init__(self, layer: nn.Conv2d | nn.Linear, relu: bool) -> None:
-        self.relu = relu
+        self._relu = relu
         self._epilogue: tuple[str, list[float], str] = ("relu" if relu else "none", [], "")
         self._bias = None if layer.bias is None else layer.bias.detach()
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        outputs = self._outputs(inputs)
+        if not self._relu:
+            return outputs, self._transposed
+        return outputs, lambda gradient: self._transposed(_where_positive(outputs, gradient))
+
+    @abstractmethod
+    def _outputs(self, inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _transposed(self, gradient: Tensor) -> Tensor: ...
 
 
 class PackedLinear(_Weighted):
@@ -109,10 +178,10 @@ class PackedLinear(_Weighted):
         self._forward_weight = _ops._reorder_linear_weight(layer.weight, _TYPICAL_BATCH)
         self._backward_weight = _ops._reorder_linear_weight(layer.weight.t().contiguous(), _TYPICAL_BATCH)
 
-    def outputs(self, inputs: Tensor) -> Tensor:
+    def _outputs(self, inputs: Tensor) -> Tensor:
         return _ops._linear_pointwise.default(inputs, self._forward_weight, self._bias, *self._epilogue)
 
-    def input_gradient(self, gradient: Tensor) -> Tensor:
+    def _transposed(self, gradient: Tensor) -> Tensor:
         return _ops._linear_pointwise.default(gradient, self._backward_weight, None, "none", [], "")
 
 
@@ -125,25 +194,32 @@ class PackedConv(_Weighted):
         weight, self._stride, self._padding = layer.weight, list(layer.stride), [int(pad) for pad in layer.padding]
         folded = example
         if self._block > 1:
-            weight, folded, self._stride = fold(weight, self._block), fold(example, self._block), [1, 1]
+            weight, folded, self._stride = fold(weight, self._block), fold(example, self._block), _ONES
         shape = [_TYPICAL_BATCH, *folded.shape[1:]]
-        self._forward_weight = _ops._reorder_convolution_weight(weight, self._padding, self._stride, [1, 1], 1, shape)
+        self._forward_weight = _ops._reorder_convolution_weight(weight, self._padding, self._stride, _ONES, 1, shape)
         # Rows and columns at the far edges that the stride never reaches.
         sides = zip(folded.shape[2:], self._padding, weight.shape[2:], self._stride, strict=True)
-        self._unreached = [(side + 2 * pad - kernel) % stride for side, pad, kernel, stride in sides]
-        shape = [_TYPICAL_BATCH, *self.outputs(example).shape[1:]]
-        self._backward_weight = _ops._reorder_convolution_transpose_weight(
-            weight, self._padding, self._unreached, self._stride, [1, 1], 1, shape
-        )
+        unreached = [(side + 2 * pad - kernel) % stride for side, pad, kernel, stride in sides]
+        # A strided transpose is slow over many channels too, so it works on blocks of pixels.
+        even = not any(side % 2 for side in weight.shape[2:])
+        self._in_blocks = even and (self._stride, self._padding, unreached) == ([2, 2], [0, 0], [0, 0])
+        if self._in_blocks:
+            weight = weight.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
+        self._way_back = self._padding, unreached, _ONES if self._in_blocks else self._stride, _ONES, 1
+        shape = [_TYPICAL_BATCH, *self._outputs(example).shape[1:]]
+        self._backward_weight = _ops._reorder_convolution_transpose_weight(weight, *self._way_back, shape)
 
-    def outputs(self, inputs: Tensor) -> Tensor:
+    def _outputs(self, inputs: Tensor) -> Tensor:
         inputs = fold(inputs, self._block) if self._block > 1 else inputs
-        geometry = self._padding, self._stride, [1, 1], 1
+        geometry = self._padding, self._stride, _ONES, 1
         return _ops._convolution_pointwise.default(inputs, self._forward_weight, self._bias, *geometry, *self._epilogue)
 
-    def input_gradient(self, gradient: Tensor) -> Tensor:
-        geometry = self._padding, self._unreached, self._stride, [1, 1], 1
+    def _transposed(self, gradient: Tensor) -> Tensor:
         gradient = _ops._convolution_transpose_pointwise(
-            gradient, self._backward_weight, None, *geometry, "none", [], ""
+            gradient, self._backward_weight, None, *self._way_back, "none", [], ""
         )
+        if self._in_blocks:
+            n, channels, height, width = gradient.shape
+            rows = gradient.permute(0, 2, 3, 1).unflatten(3, (2, -1)).transpose(2, 3)
+            return rows.reshape(n, 2 * height, 2 * width, channels // 4).permute(0, 3, 1, 2)
         return unfold(gradient, self._block) if self._block > 1 else gradient

@@ -1,5 +1,6 @@
 """Training and scoring for the outer loop, on workers, with every result kept on disk."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -83,9 +84,9 @@ class FolderTrainer:
         plan, parent = self._plan, self.model(phase.parent)
         jobs = [_Train(plan.training_run(plan.settings(phase, run), parent, name)) for run, name in names.items()]
         steps, total = [0] * len(jobs), sum(job.run.settings.steps for job in jobs)
-        title = f"Phase {phase.number}, eps {phase.eps:g}"
+        title, interval = f"Phase {phase.number}, eps {phase.eps:g}", 0.5 if sys.stderr.isatty() else 30
         with tqdm(
-            desc=title, total=total, unit=" steps", leave=False, disable=None if self._show_progress else True
+            desc=title, total=total, unit=" steps", leave=False, mininterval=interval, disable=not self._show_progress
         ) as bar:
             for index, step in self._workers.run(jobs):
                 steps[index] = step

@@ -21,7 +21,7 @@ class Centre(nn.Module):
         self.shift.copy_(-usual * self.scale)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, obs, self.scale)
+        return torch.addcmul(self.shift, obs, self.scale.expand_as(self.shift).contiguous())  # faster than broadcast
 
 
 class Gate(nn.Module):

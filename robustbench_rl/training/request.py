@@ -69,7 +69,8 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     # Names in place of paths, since a card travels to other machines.
     named: dict[str, Any] = {"agent": agent, "env": env.id, "from": parent and parent.name_in_commands}
     named["add_frames"] = added_frames
-    named |= options.as_flags(env.id) | {"env": env.id} | chosen | {"threads": machine.threads, "out": out.name}
+    named |= options.as_flags(env.id) | {"env": env.id} | chosen
+    named |= machine.model_dump(include={"threads", "precision"}, exclude_defaults=True) | {"out": out.name}
     if defence:
         named["robust"] = robust_flag
     words = ["train"]
@@ -77,7 +78,7 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
         words.append(Path(recipe).name)
     run = TrainingRun(
         agent, env, settings, parent, out, command_line(words, named), device, machine.threads,
-        defence=defence, tensorboard=machine.tensorboard, format=run_format,
+        precision=machine.precision, defence=defence, tensorboard=machine.tensorboard, format=run_format,
     )  # fmt: skip
     if parent is None or (settings.robust == "none" and (parent.agent != "own" or run_format == 1)):
         return run

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from tqdm import tqdm
 
 from robustbench_rl.agents.kinds import policy_of
@@ -18,9 +17,7 @@ from robustbench_rl.devices import count_cores, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.files import claim_folder, write_json
-from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.networks.network import CardNetwork
-from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.training.algorithms.distillation.learner import Distiller
 from robustbench_rl.training.algorithms.dqn import DQN
 from robustbench_rl.training.algorithms.iqn import IQN
@@ -34,6 +31,7 @@ from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.fresh import calibrate_batch_norm, fresh_network
 from robustbench_rl.training.hardening.guard import Guard
 from robustbench_rl.training.hardening.verdict import VERDICT_FILE, Baselines, card_note
+from robustbench_rl.training.hardware import Hardware
 from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
 from robustbench_rl.training.manifest import MANIFEST, checked_manifest
@@ -80,6 +78,7 @@ class TrainingRun:
     device: torch.device
     threads: int | None = 1  # None: as many as the network can use, and the other cores for the games
     _: KW_ONLY
+    precision: str = "auto"
     defence: Defence | None = None  # the user's own
     tensorboard: bool = False
     format: int = TRAIN_FORMAT  # whose defaults the settings have
@@ -89,9 +88,8 @@ class TrainingRun:
     def __call__(self) -> Generator[CurveRow]:
         require_room(self.env, self.settings)
         network = self.network()
-        threads = self.thread_count(network)
-        emulator_processes = 0 if self.threads else count_cores() - threads  # a core that also computes only slows both
-        with claim_folder(self.folder, MANIFEST), repeatable(threads), tiny_numbers_flushed():
+        hardware = self.hardware(network)
+        with claim_folder(self.folder, MANIFEST), repeatable(hardware.threads), tiny_numbers_flushed():
             identity: dict[str, Any] = {"format": self.format, "agent": self.agent, "env": self.env.plain()}
             identity |= {"parent": self.parent and self.parent.sha256}
             request = checked_manifest(
@@ -99,7 +97,7 @@ class TrainingRun:
             )
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
-            learner = run.learner(network, checkpoint.progress.steps, emulator_processes)
+            learner = run.learner(network, checkpoint.progress.steps, hardware)
             with closing(learner.envs):
                 write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 with closing(CurveFiles(self.folder, self.tensorboard)) as curves:
@@ -127,16 +125,14 @@ class TrainingRun:
                 calibrate_batch_norm(network, self.env, self.settings)
         return network
 
-    def thread_count(self, network: CardNetwork) -> int:
-        convs = len(network.architecture.convs)
-        if isinstance(network, OwnNetwork):
-            convs = sum(isinstance(layer, nn.Conv2d) for layer in network.module.modules())
-        large = bool(network.architecture.impala) or convs >= len(NATURE_CONVS)
-        return self.threads or (count_cores() if large and self.device.type == "cpu" else 1)
+    def hardware(self, network: CardNetwork) -> Hardware:
+        best = Hardware.best(network, self.settings, self.env, self.device, count_cores())
+        chosen = best._replace(threads=self.threads, emulator_processes=0) if self.threads else best
+        return chosen._replace(bfloat16=best.bfloat16 and self.precision == "auto")
 
-    def learner(self, network: CardNetwork, steps: int, emulator_processes: int = 0) -> Learner[Any]:
+    def learner(self, network: CardNetwork, steps: int, hardware: Hardware) -> Learner[Any]:
         kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
-        return kind(network, self.settings, Setup(self.env, self.device, steps, emulator_processes, self.defence))
+        return kind(network, self.settings, Setup(self.env, self.device, steps, hardware, self.defence))
 
     def _with_baselines(self, checkpoint: Checkpoint) -> "TrainingRun":
         """A parent without skill is nothing to be anchored to."""

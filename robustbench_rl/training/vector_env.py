@@ -43,9 +43,10 @@ class VectorEnv:
         rng: np.random.Generator,
         emulator_processes: int = 0,
         normaliser: RunningNormaliser | None = None,
+        here_too: bool = True,
     ) -> None:
         self._open = ExitStack()
-        self._envs = self._open.enter_context(open_envs(spec, count, emulator_processes, here_too=True))
+        self._envs = self._open.enter_context(open_envs(spec, count, emulator_processes, here_too))
         self._spec, self._settings, self._rng = spec, settings, rng
         self._max_steps = settings.max_steps or self._envs[0].max_steps
         self._returns, self._lengths, self._potentials = [0.0] * count, [0] * count, [0.0] * count
@@ -84,12 +85,18 @@ class VectorEnv:
         return Step(obs, reward, terminated, truncated)
 
     def step(self, actions: NDArray[Any]) -> Transitions:
+        self.start_step(actions)
+        return self.finish_step()
+
+    def start_step(self, actions: NDArray[Any]) -> None:
         if isinstance(box := self.action_space, Box) and box.clips:
             actions = actions.clip(box.low, box.high)
-        moves = list(enumerate(actions.tolist()))
-        for move in moves:
+        self._moves = list(enumerate(actions.tolist()))
+        for move in self._moves:
             self.announce(*move)
-        steps = [self.step_one(*move) for move in moves]
+
+    def finish_step(self) -> Transitions:
+        steps = [self.step_one(*move) for move in self._moves]
         next_obs = np.stack([step.obs for step in steps])
         ended = np.array([step.terminated or step.truncated for step in steps])
         self.obs = next_obs.copy()

@@ -50,7 +50,8 @@ class Director(EpisodeAttack):
         def state() -> dict[str, Tensor]:
             kept = {name: value for name, value in learned.items() if name.startswith(("features.", "usual_reward"))}
             progress = named("trials", trials) | {"played": torch.tensor([practice.steps, practice.games])}
-            return kept | progress | named("best", best) | learners[0].state() | learners[1].state()
+            to_go_on = learners[0].state() | learners[1].state() if len(trials) < len(_STAGE_ENDS) else {}
+            return kept | progress | named("best", best) | to_go_on
 
         saved_at = practice.steps
         for stage in range(len(trials), len(_STAGE_ENDS)):

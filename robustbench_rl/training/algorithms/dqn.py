@@ -64,7 +64,8 @@ class DQN(OffPolicyLearner[Q]):
     def update(self) -> None:
         settings = self.settings
         batch = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma, self.rng)
-        loss, regret = self.loss(Sample(*map(self.tensor, batch)), self.radius, self.kappa)
+        with self.precision():
+            loss, regret = self.loss(Sample(*map(self.tensor, batch)), self.radius, self.kappa)
         self.descend(loss)
         self.pace(regret)
 

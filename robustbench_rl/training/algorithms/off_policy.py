@@ -17,13 +17,19 @@ R = TypeVar("R", bound=ReplaySettings)
 
 
 class OffPolicyLearner(Learner[R]):
-    """Plays greedily with some exploration, and updates from stored steps."""
+    """Plays greedily with some exploration, and updates from stored steps.
+
+    The next actions are chosen before the updates, so that games in other processes step meanwhile.
+    """
+
+    PLAYS_WHILE_LEARNING = True
 
     def __init__(self, network: CardNetwork, settings: R, setup: Setup) -> None:
         super().__init__(network, settings, setup)
         self._exploration = RandomActions(self.envs, settings.explore_repeat, self.rng)
         # Checkpoints leave the buffer out, so a resumed run first refills part of it, uncounted.
         self._refill = min(self.steps, settings.buffer_size // 2)
+        self._announced: NDArray[np.int64] | None = None
 
     @abstractmethod
     def update(self) -> None:
@@ -49,9 +55,15 @@ class OffPolicyLearner(Learner[R]):
                 self.update()
 
     def _play(self) -> None:
+        action = self._announce() if self._announced is None else self._announced
+        self.remember(action, self.envs.finish_step())
+        self._announced = self._announce()
+
+    def _announce(self) -> NDArray[np.int64]:
         settings = self.settings
         share = schedules.linear(settings.explore_start, settings.explore_end, self.steps / settings.explore_steps)
         random = self._exploration.draw(share)
         with torch.no_grad():
             action = np.where(random < 0, self.greedy_actions(), random)
-        self.remember(action, self.envs.step(action))
+        self.envs.start_step(action)
+        return action

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017), with generalised advantage estimation."""
 
 import math
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from robustbench_rl.devices import repeatable
 from robustbench_rl.networks.network import ScoreNetwork
 from robustbench_rl.training.algorithms.distributions import Categorical, Gaussian
 from robustbench_rl.training.algorithms.intrinsic import Curiosity, IntrinsicReward, own_reward
@@ -95,13 +97,16 @@ class PPO(Learner[PPOSettings]):
         count = len(rollout.obs)
         for _ in range(self.settings.epochs):
             for rows in np.array_split(self.rng.permutation(count), max(count // self.settings.batch_size, 1)):
-                loss, regret = self._loss(rollout, rows)
+                with self.precision():
+                    loss, regret = self._loss(rollout, rows)
                 self.descend(loss)
                 self.pace(regret)
         self.steps += count
 
     def _collect(self) -> Rollout:
-        settings, played = self.settings, self._play()
+        settings = self.settings
+        with repeatable(1) if self.hardware.emulator_processes else nullcontext():  # they need the other cores
+            played = self._play()
         obs = played.obs.reshape(-1, *played.obs.shape[2:])
         reward = self._scaled(played.reward, played.ended) + settings.gamma * played.value_if_cut_off
         if self._curiosity:

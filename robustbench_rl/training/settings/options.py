@@ -1,6 +1,7 @@
 """What `train` takes beside the settings of a learner. Imports no torch."""
 
 from pathlib import Path
+from typing import Literal
 
 from robustbench_rl.schema import Record, UpToAThousand, bundled_files
 
@@ -13,6 +14,8 @@ class TrainingMachine(Record):
     """auto, cpu, cuda or cuda:N."""
     threads: UpToAThousand | None = None
     """CPU threads (default: every core for nature and impala; else one, and the other cores step Atari games)."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """With auto, plain training of nature and impala updates in bfloat16 on a CPU that has it."""
     tensorboard: bool = False
     """Also write the learning curve for TensorBoard."""
 

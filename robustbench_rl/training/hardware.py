@@ -1,0 +1,38 @@
+"""How a run uses its machine: the threads that compute, the processes that step games, and the precision."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import nn
+
+from robustbench_rl.devices import has_fast_bfloat16
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.names import family
+from robustbench_rl.networks.architecture import NATURE_CONVS
+from robustbench_rl.networks.network import CardNetwork, Network
+from robustbench_rl.networks.own import OwnNetwork
+from robustbench_rl.training.settings.learners import PPOSettings
+from robustbench_rl.training.settings.shared import Settings
+
+
+class Hardware(NamedTuple):
+    threads: int = 1
+    emulator_processes: int = 0  # beside this one
+    bfloat16: bool = False  # in the updates
+
+    @classmethod
+    def best(cls, network: CardNetwork, settings: Settings, env: EnvSpec, device: torch.device, cores: int) -> Self:
+        large = _is_large(network) and device.type == "cpu"
+        threads = cores if large else 1
+        # A core that also computes only slows both, but PPO plays and learns by turns.
+        playing_threads = 1 if isinstance(settings, PPOSettings) else threads
+        # bfloat16 cannot hold a small eps, and on a small network its casts cost all that it saves.
+        reduced = large and isinstance(network, Network) and settings.robust == "none" and has_fast_bfloat16(device)
+        return cls(threads, cores - playing_threads if family(env.id) == "atari" else 0, reduced)
+
+
+def _is_large(network: CardNetwork) -> bool:
+    convs = len(network.architecture.convs)
+    if isinstance(network, OwnNetwork):
+        convs = sum(isinstance(layer, nn.Conv2d) for layer in network.module.modules())
+    return bool(network.architecture.impala) or convs >= len(NATURE_CONVS)

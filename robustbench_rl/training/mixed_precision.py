@@ -1,0 +1,29 @@
+"""Updates in bfloat16. The weights, the scores, the values and the losses stay in float32."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustbench_rl.networks.network import Network
+
+
+@contextmanager
+def in_bfloat16(owner: nn.Module) -> Iterator[None]:
+    """For every Network within `owner`, on a CPU."""
+    networks = [each for each in owner.modules() if isinstance(each, Network)]
+    streams = [stream for network in networks for stream in (network.head, network.value) if stream is not None]
+    with ExitStack() as stack:
+        for stream in streams:
+            stack.enter_context(stream[-1].register_forward_hook(_again_in_float32))
+        with torch.autocast("cpu", torch.bfloat16):
+            yield
+
+
+def _again_in_float32(layer: Any, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+    """bfloat16 cannot hold the small gaps between scores."""
+    with torch.autocast("cpu", enabled=False):
+        return F.linear(inputs[0].float(), layer.weight, layer.bias)
