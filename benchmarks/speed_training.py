@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from robustbench_rl.devices import repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training.fresh import fresh_network
-from robustbench_rl.training.hardware import Hardware
 from robustbench_rl.training.learner import Setup
+from robustbench_rl.training.resources import Resources
 from robustbench_rl.training.run import LEARNERS, settings_for
 
 GAME, GAMES, STEPS = "PongNoFrameskip-v4", 8, 1024
@@ -32,12 +32,12 @@ def ours(agent: str, network: str, machine: Machine) -> Round:
     env = EnvSpec(id=GAME, preprocessing="sb3", frames=FRAMES[network])
     settings = settings_for(agent, env, None, {"network": network, "envs": GAMES, **OURS[agent]})
     weights = fresh_network(env, settings)
-    hardware = Hardware.best(weights, settings, env, machine.device, machine.cores)
-    learner = LEARNERS[agent](weights, settings, Setup(env, machine.device, hardware=hardware))
+    resources = Resources.best(weights, settings, env, machine.device, machine.cores)
+    learner = LEARNERS[agent](weights, settings, Setup(env, machine.device, resources=resources))
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.steps
-        with repeatable(hardware.threads), tiny_numbers_flushed():
+        with repeatable(resources.threads), tiny_numbers_flushed():
             while learner.steps < before + steps:
                 learner.advance()
         return learner.steps - before, math.nan

@@ -10,8 +10,8 @@ from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.curriculum.recipe import Schedule
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings
 from robustbench_rl.schema import read_toml
-from robustbench_rl.training.hardware import Hardware
 from robustbench_rl.training.request import prepare_run
+from robustbench_rl.training.resources import Resources
 from robustbench_rl.training.settings.learners import LEARNER_SETTINGS
 from robustbench_rl.training.settings.options import TrainingMachine
 from robustbench_rl.training.vector_env import Transitions
@@ -76,6 +76,6 @@ def test_dots_and_brackets_in_text_are_not_nesting():
 @pytest.mark.parametrize(("flags", "stored"), [({}, 1), ({"rewards": "raw"}, 7)])
 def test_dqn_clips_rewards_unless_told_not_to(flags, stored):
     run = prepare_run({"agent": "dqn", "env": "Catch", "envs": 1, "out": "run"} | flags)
-    learner, never = run.learner(run.network(), 0, Hardware()), np.array([False])
+    learner, never = run.learner(run.network(), 0, Resources()), np.array([False])
     learner.remember(learner.greedy_actions(), Transitions(np.float32([7]), never, never, learner.envs.obs))
     assert learner.replay.sample(1, 1, 0.9, learner.rng).reward.item() == stored

@@ -30,9 +30,9 @@ def training_seconds(run: TrainingRun) -> float | None:
         run, settings=settings.model_copy(update=brief | {"steps": 2**40, "eps_start": settings.eps, "lr": 1e-12})
     )
     network = run.network()
-    hardware = run.hardware(network)
-    with repeatable(hardware.threads), tiny_numbers_flushed():
-        learner = run.learner(network, 0, hardware)
+    resources = run.resources(network)
+    with repeatable(resources.threads), tiny_numbers_flushed():
+        learner = run.learner(network, 0, resources)
         with closing(learner.envs):
             while learner.steps <= filled or not learner.losses:  # the first update sets much up
                 learner.advance()

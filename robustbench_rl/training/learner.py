@@ -22,9 +22,9 @@ from robustbench_rl.training import schedules
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.defences.registry import adds_to_standard_loss
 from robustbench_rl.training.hardening.terms import Hardening
-from robustbench_rl.training.hardware import Hardware
 from robustbench_rl.training.mixed_precision import in_bfloat16
 from robustbench_rl.training.normalising import IN_DEVIATIONS, normaliser_of
+from robustbench_rl.training.resources import Resources
 from robustbench_rl.training.settings.shared import Settings
 from robustbench_rl.training.vector_env import VectorEnv
 
@@ -37,7 +37,7 @@ class Setup(NamedTuple):
     env: EnvSpec
     device: torch.device
     steps: int = 0  # taken before, if the run is resumed
-    hardware: Hardware = Hardware()
+    resources: Resources = Resources()
     defence: Defence | None = None  # the user's own, which `settings.robust` names
 
 
@@ -51,7 +51,7 @@ class Learner(ABC, Generic[S]):
     PLAYS_WHILE_LEARNING = False  # if not, this process has time to step its share of the games
 
     def __init__(self, network: CardNetwork, settings: S, setup: Setup) -> None:
-        env, device, steps, self.hardware, defence = setup
+        env, device, steps, self.resources, defence = setup
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
         if not isinstance(network, OwnNetwork):  # whose code may view a tensor in its usual layout
             channels_last(network)
@@ -70,7 +70,7 @@ class Learner(ABC, Generic[S]):
             )
         self.speed = 1.0  # a factor on the learning rate and the pace of eps, which the guard lowers
         self._updates = 0  # since the optimiser started
-        processes, here_too = self.hardware.emulator_processes, not self.PLAYS_WHILE_LEARNING
+        processes, here_too = self.resources.emulator_processes, not self.PLAYS_WHILE_LEARNING
         self.envs = VectorEnv(env, settings.envs, settings, self.rng, processes, normaliser, here_too)
         self.losses: list[float] = []
 
@@ -123,7 +123,7 @@ class Learner(ABC, Generic[S]):
 
     def precision(self) -> AbstractContextManager[None]:
         """The one in which to compute a loss."""
-        return in_bfloat16(self.saved) if self.hardware.bfloat16 else nullcontext()
+        return in_bfloat16(self.saved) if self.resources.bfloat16 else nullcontext()
 
     def descend(self, loss: Tensor, progress: float | None = None) -> None:
         """One update. The learning rate falls with `progress`, by default the share of the steps taken."""

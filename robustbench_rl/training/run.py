@@ -31,7 +31,6 @@ from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.fresh import calibrate_batch_norm, fresh_network
 from robustbench_rl.training.hardening.guard import Guard
 from robustbench_rl.training.hardening.verdict import VERDICT_FILE, Baselines, card_note
-from robustbench_rl.training.hardware import Hardware
 from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
 from robustbench_rl.training.manifest import MANIFEST, checked_manifest
@@ -39,6 +38,7 @@ from robustbench_rl.training.memory import require_room
 from robustbench_rl.training.normalising import with_frozen_normaliser
 from robustbench_rl.training.parents import parent_network
 from robustbench_rl.training.periodic import periodic_score
+from robustbench_rl.training.resources import Resources
 from robustbench_rl.training.settings.learners import learner_name
 from robustbench_rl.training.settings.options import TRAIN_FORMAT
 from robustbench_rl.training.settings.presets import resolve_settings
@@ -88,8 +88,8 @@ class TrainingRun:
     def __call__(self) -> Generator[CurveRow]:
         require_room(self.env, self.settings)
         network = self.network()
-        hardware = self.hardware(network)
-        with claim_folder(self.folder, MANIFEST), repeatable(hardware.threads), tiny_numbers_flushed():
+        resources = self.resources(network)
+        with claim_folder(self.folder, MANIFEST), repeatable(resources.threads), tiny_numbers_flushed():
             identity: dict[str, Any] = {"format": self.format, "agent": self.agent, "env": self.env.plain()}
             identity |= {"parent": self.parent and self.parent.sha256}
             request = checked_manifest(
@@ -97,7 +97,7 @@ class TrainingRun:
             )
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
-            learner = run.learner(network, checkpoint.progress.steps, hardware)
+            learner = run.learner(network, checkpoint.progress.steps, resources)
             with closing(learner.envs):
                 write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 with closing(CurveFiles(self.folder, self.tensorboard)) as curves:
@@ -125,14 +125,14 @@ class TrainingRun:
                 calibrate_batch_norm(network, self.env, self.settings)
         return network
 
-    def hardware(self, network: CardNetwork) -> Hardware:
-        best = Hardware.best(network, self.settings, self.env, self.device, count_cores())
+    def resources(self, network: CardNetwork) -> Resources:
+        best = Resources.best(network, self.settings, self.env, self.device, count_cores())
         chosen = best._replace(threads=self.threads, emulator_processes=0) if self.threads else best
         return chosen._replace(bfloat16=best.bfloat16 and self.precision == "auto")
 
-    def learner(self, network: CardNetwork, steps: int, hardware: Hardware) -> Learner[Any]:
+    def learner(self, network: CardNetwork, steps: int, resources: Resources) -> Learner[Any]:
         kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
-        return kind(network, self.settings, Setup(self.env, self.device, steps, hardware, self.defence))
+        return kind(network, self.settings, Setup(self.env, self.device, steps, resources, self.defence))
 
     def _with_baselines(self, checkpoint: Checkpoint) -> "TrainingRun":
         """A parent without skill is nothing to be anchored to."""

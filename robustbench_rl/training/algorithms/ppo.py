@@ -105,7 +105,7 @@ class PPO(Learner[PPOSettings]):
 
     def _collect(self) -> Rollout:
         settings = self.settings
-        with repeatable(1) if self.hardware.emulator_processes else nullcontext():  # they need the other cores
+        with repeatable(1) if self.resources.emulator_processes else nullcontext():  # they need the other cores
             played = self._play()
         obs = played.obs.reshape(-1, *played.obs.shape[2:])
         reward = self._scaled(played.reward, played.ended) + settings.gamma * played.value_if_cut_off

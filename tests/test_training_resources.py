@@ -7,10 +7,10 @@ from support import CPU
 import robustbench_rl as rb
 from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.training import hardware
+from robustbench_rl.training import resources
 from robustbench_rl.training.fresh import fresh_network
-from robustbench_rl.training.hardware import Hardware
 from robustbench_rl.training.learner import Setup
+from robustbench_rl.training.resources import Resources
 from robustbench_rl.training.run import LEARNERS, settings_for
 
 PONG, CATCH = EnvSpec(id="PongNoFrameskip-v4", preprocessing="bcl"), EnvSpec(id="Catch")
@@ -23,7 +23,7 @@ BRIEF = {
 def trained(agent, env, network, on, steps, **more):
     settings = settings_for(agent, env, None, {"network": network, **BRIEF["ppo" if "ppo" in agent else "dqn"], **more})
     with repeatable():
-        learner = LEARNERS[agent](fresh_network(env, settings), settings, Setup(env, CPU, hardware=on))
+        learner = LEARNERS[agent](fresh_network(env, settings), settings, Setup(env, CPU, resources=on))
         with closing(learner.envs):
             while learner.steps < steps:
                 learner.advance()
@@ -33,13 +33,13 @@ def trained(agent, env, network, on, steps, **more):
 
 @pytest.mark.parametrize("agent", BRIEF)
 def test_emulator_processes_change_no_weight(agent):
-    alone, beside = (trained(agent, PONG, "narrow", Hardware(emulator_processes=count), 32) for count in (0, 1))
+    alone, beside = (trained(agent, PONG, "narrow", Resources(emulator_processes=count), 32) for count in (0, 1))
     torch.testing.assert_close(beside.network.state_dict(), alone.network.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("agent", ["dqn", "iqn", "ppo", "rnd-ppo"])
 def test_an_update_in_bfloat16_goes_the_way_of_float32(agent):
-    exact, reduced = (trained(agent, CATCH, "impala", Hardware(bfloat16=on), 8) for on in (False, True))
+    exact, reduced = (trained(agent, CATCH, "impala", Resources(bfloat16=on), 8) for on in (False, True))
     gradients = [torch.cat([each.grad.flatten() for each in one.network.parameters()]) for one in (exact, reduced)]
     assert 0.98 < torch.cosine_similarity(*gradients, dim=0) < 1 - 1e-7
     obs = torch.rand(2, *reduced.network.architecture.obs_shape)
@@ -61,15 +61,15 @@ def test_an_update_in_bfloat16_goes_the_way_of_float32(agent):
     ],
 )
 def test_four_cores_with_bfloat16_are_shared_out(agent, env, chosen, expected, monkeypatch):
-    monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(resources, "has_fast_bfloat16", lambda device: True)
     settings = settings_for(agent, env, None, chosen)
-    assert Hardware.best(fresh_network(env, settings), settings, env, CPU, 4) == expected
+    assert Resources.best(fresh_network(env, settings), settings, env, CPU, 4) == expected
 
 
 def test_precision_fp32_trains_as_a_cpu_without_bfloat16_does(cli, monkeypatch):
     line = "train --agent ppo --env Catch --network impala --envs 2 --rollout-steps 8 --steps 16 --threads 1"
     for out, has_it, flags in (("without", False, ""), ("auto", True, ""), ("fp32", True, "--precision fp32")):
-        monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda device, has_it=has_it: has_it)
+        monkeypatch.setattr(resources, "has_fast_bfloat16", lambda device, has_it=has_it: has_it)
         cli(f"{line} {flags} --out {out}")
     without, auto, fp32 = map(rb.load_model, ("without", "auto", "fp32"))
     assert fp32.sha256 == without.sha256 != auto.sha256

@@ -15,7 +15,7 @@ from robustbench_rl.training.settings.learners import PPOSettings
 from robustbench_rl.training.settings.shared import Settings
 
 
-class Hardware(NamedTuple):
+class Resources(NamedTuple):
     threads: int = 1
     emulator_processes: int = 0  # beside this one
     bfloat16: bool = False  # in the updates
