@@ -10,10 +10,11 @@ from robustbench_rl.zoo.cards import read_card, zoo_cards
 
 ROOT = Path(__file__).parents[1]
 HEADLINES = (
-    ("pong-dqn", 10), ("pong-dqn-radial", 10), ("pong-dqn-radial-at", 20), ("pong-dqn-radial-at", 25),
-    ("pong-ppo-bcl", 10), ("pong-sticky", 10), ("pong-sticky-robust", 10), ("fruitbot-ppo", 10),
+    ("pong-dqn", 10), ("pong-dqn-radial", 10), ("pong-dqn-radial-at", 10), ("pong-dqn-radial-at", 20),
+    ("pong-ppo-bcl", 15), ("pong-sticky", 10), ("pong-sticky-robust", 10), ("fruitbot-ppo", 10),
     ("fruitbot-ppo-bcl-v", 10), ("fruitbot-ppo-bcl-v", 20), ("catch-dqn", 10), ("catch-dqn-bcl", 25),
 )  # fmt: skip
+HARDENED = (("pong-dqn-radial", 10), ("pong-ppo-bcl", 15), ("pong-dqn-radial-at", 20))
 MISSING = "not run"
 
 
@@ -35,6 +36,13 @@ def headlines(board: pd.DataFrame) -> Iterator[Sequence[str]]:
         yield f"`{model}`", str(eps), figure(board, model, "none", 0), *attacked
 
 
+def hardened(board: pd.DataFrame) -> Iterator[Sequence[str]]:
+    yield "Agent", "eps", "Clean", "`pgd`", "`ri-fgsm`", "`standard`"
+    for model, eps in HARDENED:
+        attacked = (figure(board, model, attack, eps) for attack in ("pgd", "ri-fgsm", "standard"))
+        yield f"`{model}`", str(eps), figure(board, model, "none", 0), *attacked
+
+
 def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
     def theirs(value: float | None) -> str:
         return "" if value is None else f"{value:g}".replace("-", "\N{MINUS SIGN}")
@@ -47,7 +55,7 @@ def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
             yield f"`{name}`", f"{eps:g}", *clean, theirs(card.published.attacked), figure(board, name, "standard", eps)
 
 
-QUOTED = {"README.md": headlines, "docs/published-agents.md": published}
+QUOTED = {"README.md": headlines, "docs/models.md": hardened, "docs/published-agents.md": published}
 
 
 def with_table(page: str, rows: Iterable[Sequence[str]]) -> str:
