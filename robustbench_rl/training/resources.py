@@ -15,6 +15,9 @@ from robustbench_rl.training.settings.learners import PPOSettings
 from robustbench_rl.training.settings.shared import Settings
 
 
+_FRAMES_FOR_EACH_THREAD = 128  # of a small network's batch. With fewer, threads wait more than they work.
+
+
 class Resources(NamedTuple):
     threads: int = 1
     emulator_processes: int = 0  # beside this one
@@ -23,12 +26,15 @@ class Resources(NamedTuple):
     @classmethod
     def best(cls, network: CardNetwork, settings: Settings, env: EnvSpec, device: torch.device, cores: int) -> Self:
         large = _is_large(network) and device.type == "cpu"
+        on_atari, by_turns = family(env.id) == "atari", isinstance(settings, PPOSettings)
         threads = cores if large else 1
+        if on_atari and by_turns and device.type == "cpu":
+            threads = max(threads, min(cores, settings.batch_size // _FRAMES_FOR_EACH_THREAD))
         # A core that also computes only slows both, but PPO plays and learns by turns.
-        playing_threads = 1 if isinstance(settings, PPOSettings) else threads
+        playing_threads = 1 if by_turns else threads
         # bfloat16 cannot hold a small eps, and on a small network its casts cost all that it saves.
         reduced = large and isinstance(network, Network) and settings.robust == "none" and has_fast_bfloat16(device)
-        return cls(threads, cores - playing_threads if family(env.id) == "atari" else 0, reduced)
+        return cls(threads, cores - playing_threads if on_atari else 0, reduced)
 
 
 def _is_large(network: CardNetwork) -> bool:

@@ -13,7 +13,7 @@ class TrainingMachine(Record):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     threads: UpToAThousand | None = None
-    """CPU threads (default: every core for nature and impala; else one, and the other cores step Atari games)."""
+    """CPU threads (default: every core for nature and impala; else few, and the other cores step Atari games)."""
     precision: Literal["auto", "fp32"] = "auto"
     """With auto, plain training of nature and impala updates in bfloat16 on a CPU that has it."""
     tensorboard: bool = False
