@@ -160,7 +160,8 @@ def test_perturb_once_attacks_each_step_once_and_trains_on_that(monkeypatch):
     learner = learner_from("catch-dqn", dqn.DQN, robust="at", eps=8, eps_start=8, perturb_once=True, learning_starts=8)
     for _ in range(5):
         learner.advance()
-    assert (len(learner.losses), sum(map(len, made))) == (10, 40)
+    assert (len(learner.losses), learner.steps) == (10, 40)
+    assert sum(map(len, made)) == learner.steps + learner.settings.envs  # each game's next step is chosen already
     batch = learner.replay.sample(16, 1, 0.9, learner.rng)
     distance = np.abs(batch.extras - batch.obs.reshape(16, -1) / 255).max(1)
     assert distance == pytest.approx(8 / 255, abs=1e-6)
