@@ -10,6 +10,7 @@ from torch import Tensor
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes, padded
 from robustbench_rl.accel.cuda_graphs import CudaGraph, has_graphs, in_a_graph
 from robustbench_rl.accel.frozen import search_copy
+from robustbench_rl.accel.narrow_layers import narrow_layers, store_by_columns
 from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
@@ -41,8 +42,7 @@ class Runner:
         for parameter in self.policy.parameters():
             parameter.requires_grad_(False)
         self.sample = torch.rand(_SAMPLE_ROWS, *obs_shape, generator=torch.Generator().manual_seed(0)).to(device)
-        # In-place layers of torch's own can change an input too, so only our networks are called directly.
-        self.calls = self.policy if card_network(policy) and is_all_ours(policy) else UserCalls(self.policy, name)
+        self.calls = self._calls_to(self.policy)
         self.search: Callable[[Tensor, State], Tensor] = self.calls.scores
         if weights := card_network(self.policy):
             channels_last(weights)
@@ -52,6 +52,13 @@ class Runner:
             self.uses_graphs = graphs and has_graphs(device)
             frozen = search_copy(network, search_dtype)
             self.search = lambda obs, state: frozen(obs)
+        elif device.type == "cpu" and narrow_layers(self.policy):
+            store_by_columns(twin := copy_of(self.policy))
+            self.search = self._calls_to(twin).scores
+
+    def _calls_to(self, policy: Policy) -> Policy | UserCalls:
+        """In-place layers of torch's own can change an input too, so only our networks are called directly."""
+        return policy if card_network(policy) and is_all_ours(policy) else UserCalls(policy, self.name)
 
     def initial_state(self, rows: int) -> State:
         with user_code(f"The policy {self.name}"):
