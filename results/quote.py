@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[1]
 HEADLINES = (
     ("pong-dqn", 10), ("pong-dqn-radial", 10), ("pong-dqn-radial-at", 10), ("pong-dqn-radial-at", 20),
     ("pong-ppo-bcl", 15), ("pong-sticky", 10), ("pong-sticky-robust", 10), ("fruitbot-ppo", 10),
-    ("fruitbot-ppo-bcl-v", 10), ("fruitbot-ppo-bcl-v", 20), ("catch-dqn", 10), ("catch-dqn-bcl", 25),
+    ("fruitbot-ppo-bcl-v", 10), ("fruitbot-ppo-bcl-v", 20), ("hopper-ppo-wocar", 0.075),
+    ("hopper-ppo-bcl", 0.075), ("catch-dqn", 10), ("catch-dqn-bcl", 25),
 )  # fmt: skip
 HARDENED = (("pong-dqn-radial", 10), ("pong-ppo-bcl", 15), ("pong-dqn-radial-at", 20))
 MISSING = "not run"
@@ -47,15 +48,30 @@ def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
     def theirs(value: float | None) -> str:
         return "" if value is None else f"{value:g}".replace("-", "\N{MINUS SIGN}")
 
-    yield "Agent", "eps", "Clean: theirs", "Ours", "Their strongest attack", "Our `standard`"
+    yield "Agent", "eps", "Clean: theirs", "Ours", "Attacked: theirs", "Their adversary, here", "Our `standard`"
     for name, path in zoo_cards().items():
         if (card := read_card(path)).published:
             eps = card.eps[0] if card.eps else 10
             clean = theirs(card.published.clean), figure(board, name, "none", 0)
-            yield f"`{name}`", f"{eps:g}", *clean, theirs(card.published.attacked), figure(board, name, "standard", eps)
+            adversary = figure(board, name, f"{name}-adversary", eps) if card.adversary else ""
+            attacked = theirs(card.published.attacked), adversary, figure(board, name, "standard", eps)
+            yield f"`{name}`", f"{eps:g}", *clean, *attacked
 
 
-QUOTED = {"README.md": headlines, "docs/models.md": hardened, "docs/published-agents.md": published}
+def hoppers(board: pd.DataFrame) -> Iterator[Sequence[str]]:
+    yield "Agent", "Clean", "`pgd`", "`director`"
+    for name in zoo_cards():
+        if name.startswith("hopper-"):
+            attacked = (figure(board, name, attack, 0.075) for attack in ("pgd", "director"))
+            yield f"`{name}`", figure(board, name, "none", 0), *attacked
+
+
+QUOTED = {
+    "README.md": headlines,
+    "docs/models.md": hardened,
+    "docs/published-agents.md": published,
+    "docs/continuous-control.md": hoppers,
+}
 
 
 def with_table(page: str, rows: Iterable[Sequence[str]]) -> str:

@@ -14,7 +14,6 @@ from robustbench_rl.networks.own import OwnNetwork
 from robustbench_rl.training.settings.learners import PPOSettings
 from robustbench_rl.training.settings.shared import Settings
 
-
 _FRAMES_FOR_EACH_THREAD = 128  # of a small network's batch. With fewer, threads wait more than they work.
 
 

@@ -37,8 +37,9 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "catch": {**_QUICK_GAME, "steps": 6_000, "steps_per_eps": 600, "envs": 32, "rollout_steps": 11, "epochs": 3}
         | {"lr": 2e-3, "entropy_weight": 0.1, "robust_share": 1},
         "gymnasium": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000},
-        "box": {"steps": 200_000, "steps_per_eps": 4_000_000, "rollout_steps": 128, "batch_size": 128, "epochs": 10}
-        | {"clip": 0.2, "lr": 3e-4, "lr_hold": 0.5, "robust_share": 1, "anchor": 0, "pace": False}
+        # A robust policy needs a new gait, however small eps is, so nothing holds it to its parent's.
+        "box": {"steps": 1_500_000, "steps_per_eps": 0, "envs": 32, "rollout_steps": 128, "batch_size": 512}
+        | {"epochs": 6, "clip": 0.2, "lr_hold": 0.5, "kappa": 0.8, "robust_share": 1, "anchor": 0, "pace": False}
         | {"ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.5, "guard_episodes": 10},
         "procgen": {"steps": 100_000, "steps_per_eps": 20_000, "envs": 64, "rollout_steps": 32, "epochs": 1}
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
