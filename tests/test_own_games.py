@@ -15,7 +15,7 @@ from support import dueling_state, episodes_in, start
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.base import EnvSpec, Repeats
 from robustbench_rl.envs.registry import make_env
 
 
@@ -144,6 +144,11 @@ def test_a_game_that_draws_elsewhere_is_made_to_repeat(make):
     assert_frame_equal(play(Watcher(), make, per_episode=True, episodes=3)[["trace"]], together[["trace"]][:3])
     assert together["trace"].nunique() > 8
     assert set(together["flags"]) == {""}
+
+
+def test_a_loaded_model_keeps_a_registered_game_free_of_the_cost_of_swapping_generators():
+    again = rb.load_model(rb.load_model("cartpole-muzero"))
+    assert again.env.source.repeats == Repeats.AS_IT_IS
 
 
 def test_a_game_that_cannot_be_made_to_repeat_is_flagged():

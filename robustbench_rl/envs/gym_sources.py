@@ -48,11 +48,12 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
     if factory is None and env_id.startswith("<"):
         raise UsageError(f"The game {env_id} was a function in another program. Pass it again as env=.")
     make = factory or (look_up(env_id)[0] if is_reference(env_id) else _registered(env_id))
+    registered = isinstance(make, partial) and make.func is _make
     source = GameSource(make, Repeats.WITH_OWN_GENERATORS)
     with closing(SeededGame(env_id, source)) as game:
-        found = fingerprint((None if isinstance(make, partial) and make.func is _make else make, game.env))
+        found = fingerprint((None if registered else make, game.env))
         first = _probe(game, 0)
-        users = is_users_module(type(game.env.unwrapped).__module__) or is_reference(env_id) or factory is not None
+        users = is_users_module(type(game.env.unwrapped).__module__) or not registered
         if not (users or game.generators.were_drawn_from()):
             source = replace(source, repeats=Repeats.AS_IT_IS)
         _probe(game, 1)

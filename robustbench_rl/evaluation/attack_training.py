@@ -46,7 +46,9 @@ def with_trained_attacks(
         jobs[cell] = replace(job, learned=learned)
         if not finished:
             unfinished.append(cell)
-    with tqdm(desc="Training attacks", total=len(unfinished), disable=not (show_progress and unfinished)) as bar:
+    hidden = not (show_progress and unfinished)
+    # A smoothed estimate would take the time since the last redraw for that of a whole training.
+    with tqdm(desc="Training attacks", total=len(unfinished), smoothing=0, disable=hidden) as bar:
         for index, (learned, finished) in pool.run([_Training(jobs[cell]) for cell in unfinished]):
             cell = unfinished[index]
             jobs[cell] = replace(jobs[cell], learned=learned)
