@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ARGS ?= --attack pgd --eps 10 20 25
 
-.PHONY: benchmark evaluate gpu-check lint results test
+.PHONY: benchmark evaluate gpu-check lint pytest results test
 
 evaluate: .venv/.installed
 	$(BIN)/evaluate $(ARGS)
@@ -19,10 +19,11 @@ benchmark: .venv/.dev-installed
 gpu-check: .venv/.dev-installed
 	$(BIN)/python benchmarks/gpu_check.py
 
-# Many tests start a process, and each would compile the package anew where Python writes no bytecode.
-test: lint .venv/.system-installed
-	$(BIN)/python -m compileall -q robustbench_rl
-	$(BIN)/pytest -n 2 --dist worksteal
+test: lint pytest
+
+# Many tests start a process, and each would compile its imports anew where Python writes no bytecode.
+pytest: .venv/.dev-installed .venv/.system-installed
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

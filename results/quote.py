@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from robustbench_rl import merge_results
 from robustbench_rl.zoo.cards import read_card, zoo_cards
 
 ROOT = Path(__file__).parents[1]
@@ -48,12 +49,13 @@ def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
     def theirs(value: float | None) -> str:
         return "" if value is None else f"{value:g}".replace("-", "\N{MINUS SIGN}")
 
+    adversaries = merge_results([ROOT / "results/adversaries"])
     yield "Agent", "eps", "Clean: theirs", "Ours", "Attacked: theirs", "Their adversary, here", "Our `standard`"
     for name, path in zoo_cards().items():
         if (card := read_card(path)).published:
             eps = card.eps[0] if card.eps else 10
             clean = theirs(card.published.clean), figure(board, name, "none", 0)
-            adversary = figure(board, name, f"{name}-adversary", eps) if card.adversary else ""
+            adversary = figure(adversaries, name, f"{name}-adversary", eps) if card.adversary else ""
             attacked = theirs(card.published.attacked), adversary, figure(board, name, "standard", eps)
             yield f"`{name}`", f"{eps:g}", *clean, *attacked
 
