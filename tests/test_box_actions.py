@@ -196,7 +196,8 @@ def test_each_loss_narrows_what_an_attacker_can_do_to_a_gaussian_policy(balancer
 
 def test_the_curriculum_takes_box_actions(balancer, cli):
     Path("brief.toml").write_text(
-        "format = 2\n[score]\nepisodes = 1\n[train]\nrollout_steps = 16\nguard = false\nguard_episodes = 2\n"
+        "format = 2\n[score]\nepisodes = 1\nattacks = ['fgsm']\n"
+        "[train]\nrollout_steps = 16\nguard = false\nguard_episodes = 2\n"
     )
     rb.run_curriculum(
         balancer, recipe="brief.toml", variant="ncl", loss="radial", eps=0.05, phase_steps=256, workers=1, out="run"
