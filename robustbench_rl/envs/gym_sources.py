@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium
 import numpy as np
@@ -48,7 +48,7 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
     if factory is None and env_id.startswith("<"):
         raise UsageError(f"The game {env_id} was a function in another program. Pass it again as env=.")
     make = factory or (look_up(env_id)[0] if is_reference(env_id) else _registered(env_id))
-    registered = isinstance(make, partial) and make.func is _make
+    registered = _is_registered(make)
     source = GameSource(make, Repeats.WITH_OWN_GENERATORS)
     with closing(SeededGame(env_id, source)) as game:
         found = fingerprint((None if registered else make, game.env))
@@ -101,8 +101,12 @@ def _make(spec: gymnasium.envs.registration.EnvSpec) -> GymEnv:
         raise UsageError(f"{spec.id} has the old Gym API. Subclass gymnasium.Env. {_NEW_API}") from None
 
 
+def _is_registered(make: object) -> TypeGuard[partial[GymEnv]]:
+    return isinstance(make, partial) and make.func is _make
+
+
 def _is_gymnasiums_own(make: Callable[[], object]) -> bool:
-    return isinstance(make, partial) and make.func is _make and str(make.args[0].entry_point).startswith("gymnasium.")
+    return _is_registered(make) and str(make.args[0].entry_point).startswith("gymnasium.")
 
 
 class SeededGame:
