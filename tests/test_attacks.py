@@ -102,6 +102,20 @@ def test_restarts_use_bounded_memory_and_stop_early():
     assert sum(calls) < 2000
 
 
+@pytest.mark.parametrize("steps", [29, 30])
+def test_rows_that_cycle_stop_early_and_end_where_they_would_have(steps, monkeypatch):
+    model = rb.load_model("pong-sticky")
+    obs = frames_of(model, 8, every=9)
+    runner, rows = runner_for(model.policy, obs), []
+    search_scores = runner.search_scores
+    runner.search_scores = lambda points, state: rows.append(len(points)) or search_scores(points, state)
+    stopping = perturb(f"pgd:steps={steps}", runner, obs, 10)
+    assert 2 * len(obs) < sum(rows) < 0.9 * steps * len(obs)
+    monkeypatch.setattr("robustbench_rl.attacks.cycles.own_network", lambda policy: None)
+    assert torch.equal(perturb(f"pgd:steps={steps}", runner, obs, 10), stopping)
+    assert not torch.equal(perturb(f"pgd:steps={steps + 1}", runner, obs, 10), stopping)
+
+
 @pytest.mark.parametrize("name", ["pong-dqn", "catch-dqn"])
 @pytest.mark.parametrize("eps", [1, 10])
 def test_the_tuned_path_is_as_strong_as_plain_float32(name, eps):

@@ -48,6 +48,15 @@ def test_an_episode_depends_only_on_its_seed(env_id):
     assert not np.array_equal(first, other)
 
 
+@pytest.mark.parametrize("game", ["Qbert", "Amidar"])
+def test_the_last_game_does_not_show_in_the_first_frame(game):
+    env = make_env(EnvSpec(id=f"{game}NoFrameskip-v4", preprocessing="standard"))
+    first = env.start(noops=1)
+    for step in range(60):
+        env.step(step % env.actions)
+    np.testing.assert_array_equal(env.start(noops=1), first)
+
+
 def test_sticky_actions_are_what_the_v5_id_means():
     actions = [2, 3] * 30
     plain, sticky = (play(make_env(EnvSpec(id=name)), 0, actions) for name in ("PongNoFrameskip-v4", "ALE/Pong-v5"))

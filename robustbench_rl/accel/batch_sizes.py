@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # The first is the size that the others must agree with.
-SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32), "cuda": (64, 16, 32, 128, 256, 1024)}
+SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32, 48, 64), "cuda": (64, 16, 32, 128, 256, 1024)}
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ def frame_key(obs: NDArray[Any]) -> bytes:
 class FrameCache(Generic[Value]):
     """When it is full, the entry that was used longest ago goes."""
 
-    def __init__(self) -> None:
-        self._entries = OrderedDict[Hashable, Value]()
+    def __init__(self, size: int | None = None) -> None:
+        self._entries, self._size = OrderedDict[Hashable, Value](), size or CACHE_ENTRIES
 
     def get(self, key: Hashable) -> Value | None:
         if (value := self._entries.get(key)) is not None:
@@ -29,5 +29,5 @@ class FrameCache(Generic[Value]):
 
     def put(self, key: Hashable, value: Value) -> None:
         self._entries[key] = value
-        if len(self._entries) > CACHE_ENTRIES:
+        if len(self._entries) > self._size:
             self._entries.popitem(last=False)

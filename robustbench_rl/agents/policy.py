@@ -90,11 +90,15 @@ class SampledPolicy(_Wrapper):
             raise UsageError(f"{type(policy).__name__} chooses its actions itself. Leave out --actions sampled.")
 
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
-        cumulative = self.scores(obs, state).softmax(1).cumsum(1)
-        action = (cumulative[:, :-1] <= rng.uniform(1) * cumulative[:, -1:]).sum(1)
+        action = sampled_action(self.scores(obs, state), rng)
         if self.remembers_by_act:
             return action, self.policy.act(obs, state, rng)[1]
         return action, self.policy.next_state(obs, state, action)
+
+
+def sampled_action(scores: Tensor, rng: Draws) -> Tensor:
+    cumulative = scores.softmax(1).cumsum(1)
+    return (cumulative[:, :-1] <= rng.uniform(1) * cumulative[:, -1:]).sum(1)
 
 
 class SeededPolicy(_Wrapper):

@@ -14,7 +14,15 @@ from robustbench_rl.accel.narrow_layers import narrow_layers, store_by_columns
 from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
-from robustbench_rl.agents.policy import Policy, SampledPolicy, State, acts_greedily, is_all_ours, own_network
+from robustbench_rl.agents.policy import (
+    Policy,
+    SampledPolicy,
+    State,
+    acts_greedily,
+    is_all_ours,
+    own_network,
+    sampled_action,
+)
 from robustbench_rl.agents.user_calls import UserCalls
 from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.errors import UsageError
@@ -146,9 +154,12 @@ class Runner:
 
     def act_unchecked(self, obs: Tensor, state: State, rng: Draws, scores: Tensor | None) -> tuple[Tensor, State]:
         """On the batch as it is, whose `scores` are known."""
-        if not acts_greedily(self.policy):
+        samples = isinstance(self.policy, SampledPolicy) and state is None
+        if not (samples or acts_greedily(self.policy)):
             return self.calls.act(obs, state, rng)
         assert scores is not None
+        if samples:
+            return sampled_action(scores, rng), None
         action = self.action_space.greedy(scores)
         return action, self.calls.next_state(obs, state, action)
 

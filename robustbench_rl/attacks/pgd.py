@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robustbench_rl.attacks.cycles import repeat_steps
 from robustbench_rl.attacks.restarts import RestartedAttack
 from robustbench_rl.attacks.victim import Victim, away_from_clean_action
 from robustbench_rl.threat_model import Ball
@@ -24,6 +25,10 @@ def pgd(
     return point
 
 
+def _away_from_clean_action(victim: Victim, ball: Ball, start: Tensor, step_size: Tensor, steps: int) -> Tensor:
+    return pgd(partial(victim.gradient, loss=away_from_clean_action(victim)), ball, start, step_size, steps)
+
+
 @dataclass(kw_only=True)
 class PGD(RestartedAttack):
     """Raises the cross-entropy of the clean action, or the distance from it in a box."""
@@ -36,6 +41,5 @@ class PGD(RestartedAttack):
         return ball.sample_in_place(uniform)
 
     def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
-        loss = away_from_clean_action(victim)
         step_size = self.step_size * ball.radius if self.relative else torch.full_like(ball.radius, self.step_size)
-        return pgd(partial(victim.gradient, loss=loss), ball, start, step_size, self.steps)
+        return repeat_steps(_away_from_clean_action, victim, ball, start, step_size, self.steps)

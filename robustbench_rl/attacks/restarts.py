@@ -45,7 +45,7 @@ class RestartedAttack(BuiltInAttack, Limited):
 
     @abstractmethod
     def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
-        """Where each row's search ends. It must draw nothing, and never look at a tensor's values."""
+        """Where each row's search ends. It must draw nothing, and in a graph never look at a tensor's values."""
 
     def random_start(self, ball: Ball, uniform: Tensor) -> Tensor:
         return ball.sample(uniform)

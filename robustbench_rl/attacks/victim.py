@@ -129,7 +129,7 @@ def refuse_nan_met(victim: Victim) -> None:
 def run_search(key: Hashable, search: Search, victim: Victim, ball: Ball, *others: Tensor) -> Tensor:
     """`search(victim, ball, *others)`, padded to a fixed batch size only once, and on a GPU as one CUDA graph.
 
-    The search must draw nothing and never look at a tensor's values. Equal keys must mean the same search.
+    The search must draw nothing, and in a graph never look at a tensor's values. Equal keys must mean the same search.
     """
     # A graph keeps the search, which must not keep the runner that keeps the graph.
     blank = replace(victim, _runner=weakref.proxy(victim._runner))
@@ -137,7 +137,8 @@ def run_search(key: Hashable, search: Search, victim: Victim, ball: Ball, *other
 
     def on_fixed_batch(clean_scores: Tensor, *tensors: Tensor) -> Tensor:
         state, tensors = (tensors[0], tensors[1:]) if has_state else (None, tensors)
-        padded = replace(blank, clean_scores=clean_scores, _state=state, _nan_check=[])
+        anything = torch.ones_like(clean_scores, dtype=torch.bool)
+        padded = replace(blank, clean_scores=clean_scores, possible=anything, _state=state, _nan_check=[])
         point = search(padded, Ball(*tensors[:ball_size]), *tensors[ball_size:])
         return point.masked_fill_(padded._nan_check[0].isnan(), torch.nan)
 

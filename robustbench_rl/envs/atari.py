@@ -15,6 +15,9 @@ from robustbench_rl.envs.names import atari_rom
 FRAME_SKIP = 4
 MAX_NOOPS = 30
 STICKY_PROBABILITY = 0.25
+_REPAINTING_FRAMES = 4
+# The emulator's states leave out some of its video chip. In these games, whole evaluations showed no effect of that.
+_EXACT_STATES = ("pong", "freeway")
 
 # Loading a ROM takes as long as 500 steps, so closed environments hand their emulators on.
 _idle: defaultdict[str, list[tuple[ALEInterface, ALEState]]] = defaultdict(list)
@@ -27,7 +30,17 @@ def _boot(rom: str) -> tuple[ALEInterface, ALEState]:
     ale.setFloat("repeat_action_probability", 0.0)
     ale.loadROM(str(roms.get_rom_path(rom)))
     ale.reset_game()
-    return ale, ale.cloneState()
+    power_on = ale.cloneState()
+    _switch_on(ale, power_on)  # the first time differs from all later ones
+    return ale, power_on
+
+
+def _switch_on(ale: ALEInterface, power_on: ALEState) -> None:
+    """A state omits the screen. Unless that is repainted, games such as Qbert first show what was played last."""
+    ale.restoreState(power_on)
+    for _ in range(_REPAINTING_FRAMES):
+        ale.act(Action.NOOP)
+    ale.restoreState(power_on)
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,8 @@ class Atari(Env):
         self._rom = atari_rom(spec.id)
         self._pipeline = PIPELINES[spec.preprocessing or "bcl"]
         self._sticky = spec.id.startswith("ALE/")
-        self.new_frames = 1.0 if self._sticky else 0.1  # games from the few starts soon run together
+        self.runs_together = not self._sticky
+        self.shares_steps = self.runs_together and self._rom in _EXACT_STATES
         self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
         self._buttons = self._ale.getMinimalActionSet()
         if (spec.actions or 0) > len(self._buttons):
@@ -64,7 +78,7 @@ class Atari(Env):
 
     def start(self, noops: int) -> Observation:
         """Begin a game with a given number of idle emulator frames."""
-        self._ale.restoreState(self._power_on)
+        _switch_on(self._ale, self._power_on)
         self._held = Action.NOOP
         for _ in range(noops):
             self._ale.act(Action.NOOP)

@@ -89,7 +89,8 @@ class Env(ABC):
     own_limit: int | None = None  # the steps after which the game itself ends an episode
     extra_inputs: int = 0  # the last channels of an image that each hold just one number
     typical_steps: int = 500  # only for estimating the time left
-    new_frames: float = 1.0  # likewise: the share of frames that a job has not met before
+    runs_together: bool = False  # likewise: whether games from different seeds soon show the same frames
+    shares_steps: bool = False  # whether they then have equal snapshots, and one may be played for all
     action_names: tuple[str, ...] = ()
     encoding = Encoding.to_unit((0.0,), (255.0,))  # from the game's own values to those that are attacked
 

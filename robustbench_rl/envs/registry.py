@@ -36,7 +36,8 @@ class EnvInfo(NamedTuple):
     max_steps: int
     own_limit: int | None
     typical_steps: int
-    new_frames: float
+    runs_together: bool
+    shares_steps: bool
     extra_inputs: int
     in_bytes: bool  # whether observations are whole pixel values
 
@@ -82,7 +83,8 @@ def describe(spec: EnvSpec) -> EnvInfo:
             max_steps=env.max_steps,
             own_limit=env.own_limit,
             typical_steps=env.typical_steps,
-            new_frames=env.new_frames,
+            runs_together=env.runs_together,
+            shares_steps=env.shares_steps,
             extra_inputs=env.extra_inputs,
             in_bytes=env.reset(0).dtype == "uint8",
         )

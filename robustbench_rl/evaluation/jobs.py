@@ -2,19 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robustbench_rl.accel.emulator_processes import open_envs
+from robustbench_rl.accel.shared_steps import open_sharing_envs
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.devices import repeatable
+from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
 from robustbench_rl.zoo.model import Model
 
 Learned = Mapping[str, Tensor]
+
+_NEW_FRAMES, _NEW_STEPS = 0.1, 0.35  # typical shares, where games run together
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,17 @@ class Job:
         return Runner(model.name, model.policy, env.obs_shape, env.action_space, self.device, search_dtype, self.graphs)
 
     @property
+    def shares_steps(self) -> bool:
+        """Only where it pays: each new step then needs a snapshot, which another process would have to send."""
+        meet = describe(self.model.env).shares_steps and self.model.policy.deterministic
+        return self.cache and meet and not self.emulator_processes
+
+    def open_games(self, count: int) -> AbstractContextManager[list[Env]]:
+        if self.shares_steps:
+            return open_sharing_envs(self.model.env, count)
+        return open_envs(self.model.env, count, self.emulator_processes)
+
+    @property
     def typical_steps(self) -> int:
         return min(describe(self.model.env).typical_steps, self.max_steps)
 
@@ -55,12 +72,18 @@ class Job:
     def new_frames(self) -> float:
         """Roughly the share of its steps that the cache cannot answer."""
         cached = self.cache and self.method.deterministic and self.model.policy.deterministic
-        return describe(self.model.env).new_frames if cached and self.model.policy.stateless else 1
+        meet = describe(self.model.env).runs_together
+        return _NEW_FRAMES if cached and meet and self.model.policy.stateless else 1
+
+    @property
+    def new_steps(self) -> float:
+        """Roughly the share of its steps that the game must really play."""
+        return _NEW_STEPS if self.shares_steps else 1
 
     @property
     def cost(self) -> float:
         """Rough work, in gradients. Stepping a game takes about as long as a few."""
-        return self.episodes * self.typical_steps * (self.new_frames * self.method.cost + 5)
+        return self.episodes * self.typical_steps * (self.new_frames * self.method.cost + 5 * self.new_steps)
 
 
 @dataclass(frozen=True)

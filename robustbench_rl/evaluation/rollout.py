@@ -5,13 +5,12 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import product
 
-from robustbench_rl.accel.emulator_processes import open_envs
 from robustbench_rl.accel.frame_cache import FrameCache
 from robustbench_rl.evaluation.episodes import Actor, Episode, EpisodeResult, InPlay, group_by_start, in_play
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.stepper import Move, Stepper, make
 
-BATCH_EPISODES = {"cpu": 32, "cuda": 128}
+BATCH_EPISODES = {"cpu": 64, "cuda": 128}
 LIVE_BATCHES = {"cpu": 1, "cuda": 2}  # with two, one batch's games are stepped while the other is attacked
 REPORT_SECONDS = 1.0
 # Most steps that episodes take from the cache while others wait for an attack. A GPU gains little from a fuller batch.
@@ -24,7 +23,7 @@ def roll_out(job: Job, actor: Actor) -> Iterator[EpisodeResult | InPlay]:
     waiting = deque(product(job.grid, group_by_start(spec, job.seeds, share=job.cache and actor.repeatable)))
     stepper, reported = Stepper(actor, FrameCache() if job.cache else None), time.monotonic()
     size, live, under_way = BATCH_EPISODES[kind], list[Episode](), list[Move]()
-    with open_envs(spec, min(len(waiting), size * LIVE_BATCHES[kind]), job.emulator_processes) as free:
+    with job.open_games(min(len(waiting), size * LIVE_BATCHES[kind])) as free:
         while waiting or live:
             while waiting and free:
                 eps, seeds = waiting.popleft()

@@ -41,7 +41,7 @@ class PlaySettings(Hardware):
     max_steps: UpToABillion | None = None
     """Cut episodes off after this many steps (default: the game's own limit, or 10000)."""
     cache: bool = True
-    """Reuse the outcome for frames and starts seen before. Never changes a row."""
+    """Reuse the outcome for frames, starts and states seen before. Never changes a row."""
 
     @model_validator(mode="after")
     def _unreserved(self) -> Self:

@@ -9,7 +9,6 @@ from itertools import product
 from torch import Tensor
 
 from robustbench_rl import seeds
-from robustbench_rl.accel.emulator_processes import open_envs
 from robustbench_rl.accel.frame_cache import FrameCache
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import Attack, BuiltInAttack
@@ -117,9 +116,7 @@ class JobSimulator(Simulator):
     def _start(self, games: Sequence[tuple[float, list[int]]]) -> list[Trajectory]:
         if len(games) > len(self._envs):
             self._open.close()
-            self._envs = self._open.enter_context(
-                open_envs(self._job.model.env, len(games), self._job.emulator_processes)
-            )
+            self._envs = self._open.enter_context(self._job.open_games(len(games)))
             self.has_snapshots = self._envs[0].has_snapshots
         envs = map(Branching, self._envs) if self._attack.needs_copies else self._envs
         self._current = [self._new_episode(env, *game) for game, env in zip(games, envs, strict=False)]

@@ -34,7 +34,8 @@ def expected_seconds(jobs: Sequence[Job]) -> list[float]:
             timed[key] = _timed(job)
         step, action, gradient = timed[key]
         deciding = action + (action + job.method.cost * gradient if job.method.cost else 0)
-        found.append(job.episodes * job.typical_steps * (step + _BOOKKEEPING_SECONDS + job.new_frames * deciding))
+        each_step = job.new_steps * step + _BOOKKEEPING_SECONDS + job.new_frames * deciding
+        found.append(job.episodes * job.typical_steps * each_step)
     return found
 
 
