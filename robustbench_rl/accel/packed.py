@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_rl.networks.space_to_depth import fold, fold_size, unfold
+from robustbench_rl.networks.space_to_depth import blocks_to_pixels, fold, fold_size, unfold, weight_in_blocks
 
 Backward = Callable[[Tensor], Tensor]  # from the gradient of a layer's outputs to that of its inputs
 
@@ -200,11 +200,10 @@ class PackedConv(_Weighted):
         # Rows and columns at the far edges that the stride never reaches.
         sides = zip(folded.shape[2:], self._padding, weight.shape[2:], self._stride, strict=True)
         unreached = [(side + 2 * pad - kernel) % stride for side, pad, kernel, stride in sides]
-        # A strided transpose is slow over many channels too, so it works on blocks of pixels.
         even = not any(side % 2 for side in weight.shape[2:])
         self._in_blocks = even and (self._stride, self._padding, unreached) == ([2, 2], [0, 0], [0, 0])
         if self._in_blocks:
-            weight = weight.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
+            weight = weight_in_blocks(weight)
         self._way_back = self._padding, unreached, _ONES if self._in_blocks else self._stride, _ONES, 1
         shape = [_TYPICAL_BATCH, *self._outputs(example).shape[1:]]
         self._backward_weight = _ops._reorder_convolution_transpose_weight(weight, *self._way_back, shape)
@@ -219,7 +218,5 @@ class PackedConv(_Weighted):
             gradient, self._backward_weight, None, *self._way_back, "none", [], ""
         )
         if self._in_blocks:
-            n, channels, height, width = gradient.shape
-            rows = gradient.permute(0, 2, 3, 1).unflatten(3, (2, -1)).transpose(2, 3)
-            return rows.reshape(n, 2 * height, 2 * width, channels // 4).permute(0, 3, 1, 2)
+            return blocks_to_pixels(gradient)
         return unfold(gradient, self._block) if self._block > 1 else gradient

@@ -61,6 +61,20 @@ def fold_size(layer: nn.Conv2d, images: Tensor) -> int:
     return block if even and layer.in_channels < 8 and geometry == ((block, block), (0, 0), (1, 1), 1) else 1
 
 
+def weight_in_blocks(weight: Tensor) -> Tensor:
+    """For a convolution of stride 2 with even sides, whose transpose is slow over many channels too.
+
+    An unstrided transpose with this weight gives the gradient of each 2x2 block, for `blocks_to_pixels`.
+    """
+    return weight.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
+
+
+def blocks_to_pixels(blocks: Tensor) -> Tensor:
+    n, channels, height, width = blocks.shape
+    rows = blocks.permute(0, 2, 3, 1).unflatten(3, (2, -1)).transpose(2, 3)
+    return rows.reshape(n, 2 * height, 2 * width, channels // 4).permute(0, 3, 1, 2)
+
+
 def convolve(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply `layer` with the given parameters in place of its own."""
     if (block := fold_size(layer, images)) > 1:
