@@ -3,7 +3,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ARGS ?= --attack pgd --eps 10 20 25
 
-.PHONY: benchmark evaluate gpu-check lint pytest results test
+QUICK_TESTS := attacks bounds certify checks evaluation fused_trunk groups inert_reader leaderboard losses \
+	merge_and_compare mistakes networks ranking shared_steps training_resources
+
+.PHONY: benchmark evaluate gpu-check lint pytest results test test-oldest
 
 evaluate: .venv/.installed
 	$(BIN)/evaluate $(ARGS)
@@ -24,6 +27,12 @@ test: lint pytest
 # Many tests start a process, and each would compile its imports anew where Python writes no bytecode.
 pytest: .venv/.dev-installed .venv/.system-installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
+
+test-oldest:
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet uv hypothesis markdown-it-py psutil pytest
+	.venv/oldest/bin/uv pip install --quiet --python .venv/oldest --resolution lowest-direct --editable .
+	.venv/oldest/bin/pytest -k 'not lirpa and not crown' $(QUICK_TESTS:%=tests/test_%.py)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

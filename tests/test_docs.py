@@ -13,6 +13,7 @@ from support import ROOT
 
 import robustbench_rl as rb
 from robustbench_rl.training.checkpoint import Checkpoint
+from robustbench_rl.zoo.cards import read_card, zoo_cards
 
 PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -97,6 +98,12 @@ def test_the_published_leaderboard_is_that_of_its_episodes():
         ["model", "attack", "eps", "episodes", "mean", "rank"],
     )
     pd.testing.assert_frame_equal(pd.DataFrame(table)[columns], stored[columns], check_dtype=False)
+
+
+def test_every_agent_of_the_zoo_has_met_standard_for_20_episodes():
+    board = pd.read_csv(ROOT / "results/leaderboard.csv").query("attack == 'standard' and episodes >= 20")
+    wanted = {(name, (read_card(path).eps or [10])[0]) for name, path in zoo_cards().items()}
+    assert wanted - set(zip(board["model"], board["eps"], strict=True)) == set()
 
 
 def test_the_notebook_runs_from_top_to_bottom(monkeypatch):

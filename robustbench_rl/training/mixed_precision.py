@@ -25,7 +25,8 @@ def in_bfloat16(owner: nn.Module) -> Iterator[None]:
                 network.trunk = nn.Sequential(*network.input_layers(), FusedTrunk(layers))
         for stream in streams:
             stack.enter_context(stream[-1].register_forward_hook(_again_in_float32))
-        with torch.autocast("cpu", torch.bfloat16):
+        # In PyTorch 2.6, a weight that was cached under no_grad gets no gradient afterwards.
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
             yield
 
 
