@@ -39,9 +39,10 @@ def headlines(board: pd.DataFrame) -> Iterator[Sequence[str]]:
 
 
 def hardened(board: pd.DataFrame) -> Iterator[Sequence[str]]:
+    sources = {"pgd": board, "ri-fgsm": merge_results([ROOT / "results/ri-fgsm"]), "standard": board}
     yield "Agent", "eps", "Clean", "`pgd`", "`ri-fgsm`", "`standard`"
     for model, eps in HARDENED:
-        attacked = (figure(board, model, attack, eps) for attack in ("pgd", "ri-fgsm", "standard"))
+        attacked = (figure(source, model, attack, eps) for attack, source in sources.items())
         yield f"`{model}`", str(eps), figure(board, model, "none", 0), *attacked
 
 
