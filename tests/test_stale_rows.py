@@ -136,6 +136,8 @@ def test_the_precision_really_used_is_recorded_and_kept_on_another_machine(monke
         cells = json.loads(Path(out, "run.json").read_text())["cells"]
         return [cell.get("precision") for cell in cells]
 
+    assert run(True, "small", 2) == [None, "fp32", "fp32", "fp32", "fp32"]
+    monkeypatch.setattr("robustbench_rl.networks.architecture.Architecture.is_large", True)
     assert run(False, "slow", 2) == [None, "fp32", "fp32", "fp32", "fp32"]
     assert (
         run(True, "moved", 2)

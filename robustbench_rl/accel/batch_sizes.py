@@ -21,13 +21,13 @@ class FixedBatchSizes:
     sizes: tuple[int, ...]  # rising
 
     @classmethod
-    def probe(cls, function: Callable[[Tensor], Tensor], sample: Tensor, coarse: bool = False) -> "FixedBatchSizes":
+    def probe(cls, function: Callable[[Tensor], Tensor], sample: Tensor, only: int | None = None) -> "FixedBatchSizes":
         """The sizes at which `function` gives each row of `sample` the same bits, in any position.
 
-        A `coarse` function rounds its sums to bfloat16. That hides another order of summing on nearly every row,
-        so no sample can show that two sizes agree, and it gets only one.
+        Rounding to bfloat16 hides another order of summing on nearly every row, so no sample can show that two sizes
+        agree. Such a function is tried at `only` one.
         """
-        base, *others = SIZES[sample.device.type]
+        base, *others = (only,) if only else SIZES[sample.device.type]
         expected = function(sample[torch.arange(base) % len(sample)])
 
         def agrees(size: int) -> bool:
@@ -38,7 +38,7 @@ class FixedBatchSizes:
             except torch.OutOfMemoryError:
                 return False
 
-        return cls(tuple(sorted([base, *filter(agrees, () if coarse else others)])) if agrees(base) else (1,))
+        return cls(tuple(sorted([base, *filter(agrees, others)])) if agrees(base) else (1,))
 
     def cover(self, rows: int) -> Iterator[tuple[slice, int]]:
         """Spans that cover a batch, each with the size to pad it to."""
@@ -58,6 +58,11 @@ class FixedBatchSizes:
             for span, size in self.cover(len(obs))
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def bfloat16_size(device: torch.device, impala: bool) -> int:
+    """A larger batch spreads the cost of each call, and wastes more on padding. IMPALA's rows are the dearer."""
+    return 16 if device.type == "cpu" and not impala else SIZES[device.type][0]
 
 
 def padded(values: Tensor | None, span: slice, size: int) -> Tensor | None:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from robustbench_rl.accel.batch_sizes import FixedBatchSizes, padded
+from robustbench_rl.accel.batch_sizes import FixedBatchSizes, bfloat16_size, padded
 from robustbench_rl.accel.cuda_graphs import CudaGraph, has_graphs, in_a_graph
 from robustbench_rl.accel.frozen import search_copy
 from robustbench_rl.accel.narrow_layers import narrow_layers, store_by_columns
@@ -54,12 +54,14 @@ class Runner:
         self.search: Callable[[Tensor, State], Tensor] = self.calls.scores
         if weights := card_network(self.policy):
             channels_last(weights)
-        self._search_dtype = search_dtype
+        self._only_size: int | None = None
         self.uses_graphs, self._graphs = False, dict[Hashable, CudaGraph]()
         if network := own_network(self.policy):
             self.uses_graphs = graphs and has_graphs(device)
             frozen = search_copy(network, search_dtype)
             self.search = lambda obs, state: frozen(obs)
+            if search_dtype != torch.float32:
+                self._only_size = bfloat16_size(device, bool(network.architecture.impala))
         elif device.type == "cpu" and narrow_layers(self.policy):
             store_by_columns(twin := copy_of(self.policy))
             self.search = self._calls_to(twin).scores
@@ -101,7 +103,7 @@ class Runner:
             return torch.cat([scores.detach(), gradient.flatten(1)], 1)
 
         with torch.enable_grad():
-            return FixedBatchSizes.probe(gradient, self.sample, coarse=self._search_dtype != torch.float32)
+            return FixedBatchSizes.probe(gradient, self.sample, self._only_size)
 
     def scores(self, obs: Tensor, state: State) -> Tensor:
         """Within a graph, it is for the caller to look for NaN."""

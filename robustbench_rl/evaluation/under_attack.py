@@ -76,7 +76,9 @@ class UnderAttack(Method):
         network = own_network(job.model.policy)
         if not (self.attack.needs_gradients and network) or network.architecture.head in BOX_HEADS:
             return "fp32"
-        worthwhile = fast_bfloat16 and _suits_bfloat16(job)
+        # On a CPU, bfloat16's single batch size costs a small network more than its arithmetic saves.
+        large_enough = job.device.type != "cpu" or network.architecture.is_large
+        worthwhile = fast_bfloat16 and large_enough and _suits_bfloat16(job)
         return self.precision if self.precision != "auto" else "bf16" if worthwhile else "fp32"
 
     def in_precision(self, precision: str) -> Method:

@@ -72,6 +72,11 @@ class Architecture(Record):
             raise ValueError('architecture.own goes with head = "plain" or "actor-critic".')
         return self
 
+    @property
+    def is_large(self) -> bool:
+        """Whether, on a CPU, its arithmetic outweighs the cost of calling its layers."""
+        return bool(self.impala) or len(self.convs) >= len(NATURE_CONVS)
+
     def encoder(self, outputs: int) -> "Architecture":
         """The same trunk, ending in one linear layer."""
         return self.model_copy(

@@ -39,7 +39,7 @@ class Resources(NamedTuple):
 
 
 def _is_large(network: CardNetwork) -> bool:
-    convs = len(network.architecture.convs)
     if isinstance(network, OwnNetwork):
         convs = sum(isinstance(layer, nn.Conv2d) for layer in network.module.modules())
-    return bool(network.architecture.impala) or convs >= len(NATURE_CONVS)
+        return bool(network.architecture.impala) or convs >= len(NATURE_CONVS)
+    return network.architecture.is_large
