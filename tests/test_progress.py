@@ -1,5 +1,6 @@
 """The estimate of the time that a run has left."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -27,3 +28,17 @@ def test_the_estimate_holds_when_some_episodes_end_early(monkeypatch, lengths):
         if gone > whole / 5:
             assert 1 / 1.5 < (gone + bar.seconds_left()) / whole < 1.5
             assert gone > 0.9 * whole or bar.seconds_left() > (whole - gone) / 2
+
+
+def test_short_episodes_shorten_the_estimate_for_their_own_game_alone(monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    first = Job(rb.load_model("pong-dqn"), UnderAttack(), (0,), range(20), 10_000, CPU)
+    step_seconds = first.cost / (first.episodes * first.typical_steps)
+    for model, length in (("pong-ppo", 200), ("freeway-dqn", first.typical_steps)):
+        bar = progress.ProgressBar([first, replace(first, model=rb.load_model(model))], workers=1, show=False)
+        bar.update(0, InPlay([0] * 20))
+        clock.now += step_seconds * 20 * 200
+        for seed in range(20):
+            bar.update(0, EpisodeResult(seed, length=200))
+        assert bar.seconds_left() == pytest.approx(step_seconds * 20 * length)

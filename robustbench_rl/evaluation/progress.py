@@ -2,8 +2,10 @@
 
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Self
 
 import pandas as pd
@@ -12,52 +14,71 @@ from tqdm import tqdm
 from robustbench_rl.eps import format_eps
 from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
 from robustbench_rl.evaluation.jobs import Job
-from robustbench_rl.evaluation.speed import expected_seconds
+from robustbench_rl.evaluation.speed import seconds_for_each_step
 from robustbench_rl.leaderboard.columns import Cell
 
 _SECONDS_BEFORE_TIMING = 5  # a shorter run needs no estimate
-_LEAST_GROWTH = 1.25  # of the length of an episode that has outlasted the others
-_TRUSTED_SHARE = 0.15  # of a job, after which its own pace counts for more than what was expected
+_LEAST_GROWTH = 1.3  # of the length of an episode that has outlasted the others
+_TRUSTED_SHARE = 0.05  # of a job or a run, after which its own pace counts for more than what was expected
 
 
 @dataclass
 class _JobProgress:
     job: Job
-    expected: float  # in any unit that all jobs share
-    share: float = 0.0  # done so far
-    seconds: float = 0.0  # that this took
+    step_cost: float  # expected, in any unit that all jobs share
+    played: int = 0  # steps
+    seconds: float = 0.0  # that they took
     started: float | None = None
+    in_play: Sequence[int] = ()  # their lengths
     ended: dict[tuple[float, int], int] = field(default_factory=dict)  # their lengths, by eps and seed
 
     def update(self, event: EpisodeResult | InPlay) -> None:
         now = time.monotonic()
         self.started = self.started or now
         if isinstance(event, InPlay):
-            self.share = self._share_of_steps(event.lengths)
+            self.in_play = event.lengths
+            self.played, self.seconds = sum(self.ended.values()) + sum(self.in_play), now - self.started
         else:
             self.ended[event.eps, event.seed] = event.length
-            if len(self.ended) == self.job.episodes:
-                self.share = 1
-        self.seconds = now - self.started
+            if self.done:
+                self.played, self.seconds = sum(self.ended.values()), now - self.started
 
-    def _share_of_steps(self, in_play: Sequence[int]) -> float:
-        job, ended = self.job, self.ended.values()
+    @property
+    def done(self) -> bool:
+        return len(self.ended) == self.job.episodes
+
+    def steps_left(self, usual_length: float) -> float:
+        job, ended, in_play = self.job, self.ended.values(), self.in_play
+        if self.done:
+            return 0
         # The first episodes to end are the shortest, and say little about the rest.
-        usual = sum(ended) / len(ended) if len(ended) > len(in_play) else job.typical_steps
+        usual = fmean(ended) if len(ended) > len(in_play) else usual_length
         to_come = sum(min(max(usual, _LEAST_GROWTH * length), job.max_steps) - length for length in in_play)
-        to_come += usual * max(job.episodes - len(ended) - len(in_play), 0)
-        played = sum(ended) + sum(in_play)
-        return played / max(played + to_come, 1)
+        return to_come + usual * max(job.episodes - len(ended) - len(in_play), 0)
 
-    def seconds_left(self, seconds_per_unit: float) -> float:
-        done = self.share + _TRUSTED_SHARE
-        whole = (self.seconds + _TRUSTED_SHARE * self.expected * seconds_per_unit) / done
-        return (1 - self.share) * whole
+    def seconds_left(self, steps_left: float, seconds_per_unit: float) -> float:
+        prior = _TRUSTED_SHARE * max(self.played + steps_left, 1)
+        return steps_left * (self.seconds + prior * self.step_cost * seconds_per_unit) / (self.played + prior)
+
+
+def _usual_lengths(jobs: Sequence[_JobProgress]) -> list[float]:
+    """Of each job's episodes: from finished jobs with its game and its method, or else with its game."""
+    by_method, by_game = defaultdict[tuple[str, str], list[float]](list), defaultdict[str, list[float]](list)
+    for each in jobs:
+        if each.done:
+            game, length = each.job.model.env.id, each.played / each.job.episodes
+            by_method[game, each.job.method.label].append(length)
+            by_game[game].append(length)
+    return [
+        fmean(by_method[job.model.env.id, job.method.label] or by_game[job.model.env.id] or [job.typical_steps])
+        for job in (each.job for each in jobs)
+    ]
 
 
 class ProgressBar:
     def __init__(self, jobs: Sequence[Job], workers: int, show: bool) -> None:
-        self._jobs, self._workers = [_JobProgress(job, job.cost) for job in jobs], workers
+        self._jobs = [_JobProgress(job, job.cost / (job.episodes * job.typical_steps)) for job in jobs]
+        self._workers = workers
         self._started, self._timed, self._next_refresh = time.monotonic(), False, 0.0
         self._interval = 0.5 if sys.stderr.isatty() else 30
         self._name_width = max((len(job.model.name) for job in jobs), default=0)
@@ -79,8 +100,8 @@ class ProgressBar:
         if self._bar.disable or time.monotonic() < self._next_refresh:
             return
         if not self._timed and time.monotonic() > self._started + _SECONDS_BEFORE_TIMING:
-            for each, seconds in zip(self._jobs, expected_seconds([each.job for each in self._jobs]), strict=True):
-                each.expected = seconds
+            for each, seconds in zip(self._jobs, seconds_for_each_step([each.job for each in self._jobs]), strict=True):
+                each.step_cost = seconds
             self._timed = True
         self._refresh()
         self._next_refresh = time.monotonic() + self._interval
@@ -93,10 +114,12 @@ class ProgressBar:
 
     def seconds_left(self) -> float:
         """The jobs so far show how far the timings are off. A job cannot be shared between workers."""
-        prior = 0.05 * sum(each.expected for each in self._jobs)
+        lengths = _usual_lengths(self._jobs)
+        to_come = [(each, each.steps_left(length)) for each, length in zip(self._jobs, lengths, strict=True)]
         taken = sum(each.seconds for each in self._jobs)
-        done = sum(each.share * each.expected for each in self._jobs)
-        left = [each.seconds_left((taken + prior) / (done + prior)) for each in self._jobs]
+        done = sum(each.played * each.step_cost for each in self._jobs)
+        prior = _TRUSTED_SHARE * (done + sum(steps * each.step_cost for each, steps in to_come))
+        left = [each.seconds_left(steps, (taken + prior) / (done + prior)) for each, steps in to_come]
         return max(sum(left) / self._workers, *left)
 
     def _refresh(self) -> None:

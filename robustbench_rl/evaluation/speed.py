@@ -14,6 +14,7 @@ from robustbench_rl.envs.registry import make_env
 from robustbench_rl.evaluation.jobs import Job
 
 _GAME_STEPS = 10
+_MOST_ROWS = 32  # a larger batch is little cheaper for each row
 _BOOKKEEPING_SECONDS = 5e-5  # for each step
 _GPU_GRADIENT_SECONDS = 1e-5  # only a start: the run's own pace soon corrects it
 
@@ -26,20 +27,20 @@ class _Seconds(NamedTuple):
     gradient: float
 
 
-def expected_seconds(jobs: Sequence[Job]) -> list[float]:
-    timed: dict[tuple[str, str], _Seconds] = {}
+def seconds_for_each_step(jobs: Sequence[Job]) -> list[float]:
+    timed: dict[tuple[str, str, int], _Seconds] = {}
     found = []
     for job in jobs:
-        if (key := (job.model.name, job.model.env.id)) not in timed:
-            timed[key] = _timed(job)
+        rows = min(job.episodes, _MOST_ROWS)
+        if (key := (job.model.name, job.model.env.id, rows)) not in timed:
+            timed[key] = _timed(job, rows)
         step, action, gradient = timed[key]
         deciding = action + (action + job.method.cost * gradient if job.method.cost else 0)
-        each_step = job.new_steps * step + _BOOKKEEPING_SECONDS + job.new_frames * deciding
-        found.append(job.episodes * job.typical_steps * each_step)
+        found.append(job.new_steps * step + _BOOKKEEPING_SECONDS + job.new_frames * deciding)
     return found
 
 
-def _timed(job: Job) -> _Seconds:
+def _timed(job: Job, rows: int) -> _Seconds:
     with closing(make_env(job.model.env)) as env:
         env.reset(job.seeds[0])
         started, rng, steps, ended = time.thread_time(), np.random.default_rng(0), 0, False
@@ -50,7 +51,7 @@ def _timed(job: Job) -> _Seconds:
         return _Seconds(step, _GPU_GRADIENT_SECONDS, _GPU_GRADIENT_SECONDS)
 
     runner = job.runner()
-    obs, state = runner.sample, runner.initial_state(rows := len(runner.sample))
+    obs, state = runner.sample[torch.arange(rows) % len(runner.sample)], runner.initial_state(rows)
 
     def act() -> None:
         with torch.no_grad():
