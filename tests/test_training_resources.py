@@ -53,12 +53,11 @@ def test_an_update_in_bfloat16_goes_the_way_of_float32(agent):
 @pytest.mark.parametrize(
     ("agent", "env", "chosen", "expected"),
     [
-        ("dqn", PONG, {"network": "small"}, (1, 3, True)),
-        ("dqn", PONG, {"network": "small", "robust": "at", "eps": 1}, (1, 3, False)),
+        ("dqn", PONG, {"network": "small"}, (1, 3, False)),
         ("dqn", PONG, {"network": "nature"}, (4, 0, True)),
         ("ppo", PONG, {"network": "nature"}, (4, 3, True)),
-        ("ppo", PONG, {"network": "small", "batch_size": 256}, (2, 3, True)),
-        ("ppo", PONG, {"network": "small", "batch_size": 64}, (1, 3, True)),
+        ("ppo", PONG, {"network": "small", "batch_size": 256}, (2, 3, False)),
+        ("ppo", PONG, {"network": "small", "batch_size": 64}, (1, 3, False)),
         ("ppo", CATCH, {"batch_size": 256}, (1, 0, False)),
         ("ppo", CATCH, {"network": "impala"}, (4, 0, True)),
         ("ppo", CATCH, {"network": "impala", "robust": "at", "eps": 1}, (4, 0, False)),

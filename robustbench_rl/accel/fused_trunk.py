@@ -1,7 +1,7 @@
 """A trunk of convolutions and dense layers, each with its ReLU, as one bfloat16 node of the graph, for training.
 
-Autocast gains little on a small network. It folds frames before casting them, copies at each ReLU, and sends
-gradients back in a layout that the convolutions must undo.
+Autocast is slower: it folds frames before casting them, copies at each ReLU, and sends gradients back in a layout
+that the convolutions must undo.
 """
 
 from collections.abc import Callable, Sequence

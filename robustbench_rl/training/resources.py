@@ -31,10 +31,8 @@ class Resources(NamedTuple):
             threads = max(threads, min(cores, settings.batch_size // _FRAMES_FOR_EACH_THREAD))
         # A core that also computes only slows both, but PPO plays and learns by turns.
         playing_threads = 1 if by_turns else threads
-        # bfloat16 cannot hold a small eps, and on small frames its casts cost all that it saves.
-        worthwhile = large or (on_atari and device.type == "cpu" and bool(network.architecture.convs))
-        plain = isinstance(network, Network) and settings.robust == "none"
-        reduced = worthwhile and plain and has_fast_bfloat16(device)
+        # bfloat16 cannot hold a small eps, and a small network gains little speed from it.
+        reduced = large and isinstance(network, Network) and settings.robust == "none" and has_fast_bfloat16(device)
         return cls(threads, cores - playing_threads if on_atari else 0, reduced)
 
 

@@ -15,7 +15,7 @@ class TrainingMachine(Record):
     threads: UpToAThousand | None = None
     """CPU threads (default: every core for nature and impala; else few, and the other cores step Atari games)."""
     precision: Literal["auto", "fp32"] = "auto"
-    """With auto, plain training on Atari, or of nature and impala, updates in bfloat16 on a CPU that has it."""
+    """With auto, plain training of nature and impala updates in bfloat16 on a CPU that has it."""
     tensorboard: bool = False
     """Also write the learning curve for TensorBoard."""
 
