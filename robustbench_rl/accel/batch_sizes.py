@@ -62,7 +62,9 @@ class FixedBatchSizes:
 
 def bfloat16_size(device: torch.device, impala: bool) -> int:
     """A larger batch spreads the cost of each call, and wastes more on padding. IMPALA's rows are the dearer."""
-    return 16 if device.type == "cpu" and not impala else SIZES[device.type][0]
+    if device.type != "cpu":
+        return SIZES["cuda"][0]
+    return 8 if impala else 16
 
 
 def padded(values: Tensor | None, span: slice, size: int) -> Tensor | None:

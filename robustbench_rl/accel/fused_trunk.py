@@ -29,10 +29,10 @@ class FusedTrunk(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         parameters = (each for layer in self.layers for each in (layer.weight, layer.bias))
-        return _Apply.apply(images, self.layers, *parameters)
+        return _FusedLayers.apply(images, self.layers, *parameters)
 
 
-class _Apply(torch.autograd.Function):
+class _FusedLayers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, layers: Sequence[Layer], *_: Tensor) -> Tensor:
         values, ctx.steps = images.bfloat16(), []

@@ -10,7 +10,8 @@ from robustbench_rl.leaderboard.columns import Cell
 
 _FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
 _QUICK_SHARE = 0.05  # of all the work
-_SLACK = 0.25  # a job stays whole, to share its cache, up to this much more than one worker's share
+_SLACK = 0.25  # a job stays whole up to this much more than one worker's share
+_SLACK_WITH_CACHE = 0.5  # each part would attack many of the same frames
 
 
 def share_out(cells: Iterable[tuple[Cell, Job]], workers: int) -> list[tuple[Cell, Job]]:
@@ -21,12 +22,16 @@ def share_out(cells: Iterable[tuple[Cell, Job]], workers: int) -> list[tuple[Cel
         first, shared = joined.get(key, (cell, None))
         joined[key] = first, replace(job, grid=shared.grid + job.grid) if shared else job
     total = sum(job.cost for _, job in joined.values())
-    wanted = [math.ceil(workers * job.cost / total - _SLACK) for _, job in joined.values()]
+    wanted = [math.ceil(workers * job.cost / total - _slack(job)) for _, job in joined.values()]
     if workers in wanted:  # one job takes every worker, and most would idle through a whole one after it
         wanted = [workers] * len(wanted)
     pairs = zip(joined.values(), wanted, strict=True)
     jobs = [(cell, part) for (cell, job), count in pairs for part in _parts(job, count)]
     return _in_order(jobs)
+
+
+def _slack(job: Job) -> float:
+    return _SLACK_WITH_CACHE if job.new_frames < 1 else _SLACK
 
 
 def _in_order(jobs: list[tuple[Cell, Job]]) -> list[tuple[Cell, Job]]:
