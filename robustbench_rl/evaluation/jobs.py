@@ -81,9 +81,13 @@ class Job:
         return _NEW_STEPS if self.shares_steps else 1
 
     @property
-    def cost(self) -> float:
+    def step_cost(self) -> float:
         """Rough work, in gradients. Stepping a game takes about as long as a few."""
-        return self.episodes * self.typical_steps * (self.new_frames * self.method.cost + 5 * self.new_steps)
+        return self.new_frames * self.method.cost + 5 * self.new_steps
+
+    @property
+    def cost(self) -> float:
+        return self.episodes * self.typical_steps * self.step_cost
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,7 @@ def _usual_lengths(jobs: Sequence[_JobProgress]) -> list[float]:
 
 class ProgressBar:
     def __init__(self, jobs: Sequence[Job], workers: int, show: bool) -> None:
-        self._jobs = [_JobProgress(job, job.cost / (job.episodes * job.typical_steps)) for job in jobs]
-        self._workers = workers
+        self._jobs, self._workers = [_JobProgress(job, job.step_cost) for job in jobs], workers
         self._started, self._timed, self._next_refresh = time.monotonic(), False, 0.0
         self._interval = 0.5 if sys.stderr.isatty() else 30
         self._name_width = max((len(job.model.name) for job in jobs), default=0)
