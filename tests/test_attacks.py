@@ -8,9 +8,13 @@ from support import flip_rate, frames_of, perturb, plain_pgd, runner_for
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.attacks.losses import input_gradient, log_odds_against
+from robustbench_rl.accel import packed
+from robustbench_rl.attacks.losses import LogOddsAgainst, input_gradient, log_odds_against
 from robustbench_rl.attacks.options import AttackOptions
 from robustbench_rl.attacks.registry import ATTACKS, resolve_attacks
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.networks.architecture import Architecture
+from robustbench_rl.networks.network import Network
 
 GRADIENT_ATTACKS = [
     "fgsm",
@@ -43,6 +47,29 @@ def test_our_loss_climbs_as_the_cross_entropy_does():
     ours = input_gradient(policy, lambda z: log_odds_against(z, action), obs)
     theirs = input_gradient(policy, lambda z: nn.functional.cross_entropy(z, action, reduction="none"), obs)
     torch.testing.assert_close(nn.functional.normalize(ours), nn.functional.normalize(theirs))
+
+
+@given(actions=st.integers(1, 18), rows=st.integers(1, 40), confidence=st.sampled_from([0, 0.01, 1, 1000]))
+def test_the_loss_knows_the_gradient_that_autograd_finds(actions, rows, confidence):
+    scores, loss = confidence * torch.randn(rows, actions), LogOddsAgainst(torch.randint(actions, (rows,)))
+    assert torch.equal(loss.gradient(scores), input_gradient(torch.clone, loss, scores))
+
+
+@pytest.mark.parametrize("trunk", [{"convs": ((8, 4, 2), (6, 3, 2)), "inputs": "centred"}, {"impala": (4, 6)}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_search_without_autograd_finds_the_same_bits(trunk, dtype):
+    obs = torch.rand(8, 3, 16, 16)
+    network = Network(Architecture(obs_shape=obs.shape[1:], actions=4, head="plain", hidden=(16,), **trunk))
+    runner = runner_for(network, obs, dtype)
+    obs = obs[torch.arange(runner._search_sizes.sizes[-1]) % len(obs)]
+    scores = runner.scores(obs, None)
+    victim, loss = Victim(scores, torch.ones_like(scores).bool(), runner, None), LogOddsAgainst(scores.argmax(1))
+    assert (runner.search_chain(len(obs)) is not None) == packed.available(dtype)
+    assert runner.search_chain(len(obs) + 1) is None
+    found, expected = victim.scores_and_gradient(obs, loss), victim.scores_and_gradient(obs, loss.__call__)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert found[1].any()
+    assert not obs.requires_grad
 
 
 @given(attack=st.sampled_from(GRADIENT_ATTACKS), eps=st.floats(0, 255), seed=st.integers(0, 1000))
@@ -107,8 +134,8 @@ def test_rows_that_cycle_stop_early_and_end_where_they_would_have(steps, monkeyp
     model = rb.load_model("pong-sticky")
     obs = frames_of(model, 8, every=9)
     runner, rows = runner_for(model.policy, obs), []
-    search_scores = runner.search_scores
-    runner.search_scores = lambda points, state: rows.append(len(points)) or search_scores(points, state)
+    gradient = Victim.gradient
+    monkeypatch.setattr(Victim, "gradient", lambda self, at, loss: rows.append(len(at)) or gradient(self, at, loss))
     stopping = perturb(f"pgd:steps={steps}", runner, obs, 10)
     assert 2 * len(obs) < sum(rows) < 0.9 * steps * len(obs)
     monkeypatch.setattr("robustbench_rl.attacks.cycles.own_network", lambda policy: None)

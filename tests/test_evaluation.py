@@ -11,6 +11,7 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.accel import frame_cache
+from robustbench_rl.accel.packed import Chain
 from robustbench_rl.agents import runner
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.registry import make_env
@@ -227,12 +228,14 @@ def test_the_gpu_agrees_with_the_cpu():
 
 
 def test_a_bfloat16_search_runs_at_one_batch_size_and_changes_no_row_with_the_cache(monkeypatch):
-    sizes, search_copy = set(), runner.search_copy
+    sizes, search_copy = [], runner.search_copy
 
     def watched(network, dtype):
         copy = search_copy(network, dtype)
         if dtype == torch.bfloat16:
-            copy.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+            method = "run" if isinstance(copy[0], Chain) else "forward"
+            first_layer = getattr(copy[0], method)
+            setattr(copy[0], method, lambda obs: sizes.append(len(obs)) or first_layer(obs))
         return copy
 
     monkeypatch.setattr(runner, "search_copy", watched)
@@ -240,4 +243,5 @@ def test_a_bfloat16_search_runs_at_one_batch_size_and_changes_no_row_with_the_ca
     cached, plain = (rb.evaluate("catch-dqn", eps=10, cache=cache, **settings) for cache in (True, False))
     assert cached.equals(plain)
     assert cached["flips"].sum() > 0
-    assert len(sizes) == 1
+    assert len(sizes) > 20
+    assert len(set(sizes)) == 1

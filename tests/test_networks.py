@@ -35,6 +35,8 @@ def test_the_folded_convolution_is_the_plain_one(channels, kernel, stride, side)
 )
 def test_the_search_copy_has_the_networks_gradients(shape):
     network, obs = Network(Architecture(obs_shape=(3, 16, 16), actions=4, **shape)), torch.rand(5, 3, 16, 16)
+    for centre in network.input_layers():
+        centre.fit(obs * torch.tensor([0.1, 1, 3])[:, None, None], usual=obs[0])
     action = network(obs).argmax(1)
     gradients = [
         input_gradient(net, lambda z: log_odds_against(z, action), obs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_rl.accel import packed
-from robustbench_rl.networks.layers import Residual
+from robustbench_rl.networks.layers import Centre, Residual
 from robustbench_rl.networks.network import Network, channels_last
 
 
@@ -84,6 +84,10 @@ def _packed_if_known(layers: list[nn.Module], example: Tensor) -> Iterator[packe
             yield packed.PackedResidual(body)
         elif isinstance(layer, nn.MaxPool2d):
             yield packed.PackedPool(layer)
+        elif isinstance(layer, Centre):
+            yield packed.PackedCentre(layer)
+        elif isinstance(layer, _Cast):
+            yield packed.PackedCast(layer.dtype)
         elif isinstance(layer, nn.ReLU):
             yield packed.PackedReLU()
         else:

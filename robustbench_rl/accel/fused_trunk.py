@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.networks.space_to_depth import blocks_to_pixels, fold, fold_size, unfold, weight_in_blocks
+from robustbench_rl.networks.space_to_depth import (
+    blocks_to_pixels,
+    fold,
+    fold_size,
+    transposes_in_blocks,
+    unfold,
+    weight_in_blocks,
+)
 
 Layer = nn.Conv2d | nn.Linear
 # From the gradient before a layer's ReLU to those of its weight, its bias and, if asked for, its inputs.
@@ -68,7 +75,7 @@ def _convolve(layer: nn.Conv2d, images: Tensor) -> tuple[Tensor, Backward]:
     weight, stride = layer.weight.bfloat16(), list(layer.stride)
     if (block := fold_size(layer, images)) > 1:
         images, weight, stride = fold(images, block), fold(weight, block), _ONES
-    in_blocks = stride == [2, 2] and not any(side % 2 for side in (*weight.shape[2:], *images.shape[2:]))
+    in_blocks = transposes_in_blocks(images, weight, stride, _ZEROS)
 
     def backward(gradient: Tensor, to_inputs: bool) -> tuple[Tensor, Tensor, Any]:
         geometry = [len(weight)], stride, _ZEROS, _ONES, False, _ZEROS, 1

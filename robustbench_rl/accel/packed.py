@@ -9,7 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_rl.networks.space_to_depth import blocks_to_pixels, fold, fold_size, unfold, weight_in_blocks
+from robustbench_rl.networks.layers import Centre
+from robustbench_rl.networks.space_to_depth import (
+    blocks_to_pixels,
+    fold,
+    fold_size,
+    transposes_in_blocks,
+    unfold,
+    weight_in_blocks,
+)
 
 Backward = Callable[[Tensor], Tensor]  # from the gradient of a layer's outputs to that of its inputs
 
@@ -92,6 +100,23 @@ class PackedResidual(Packed):
     def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         outputs, backward = self._body.run(inputs)
         return outputs + inputs, lambda gradient: backward(gradient) + gradient
+
+
+class PackedCast(Packed):
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        before = inputs.dtype
+        return inputs.to(self._dtype), lambda gradient: gradient.to(before)
+
+
+class PackedCentre(Packed):
+    def __init__(self, layer: Centre) -> None:
+        self._shift, self._scale = layer.shift, layer.scale.expand_as(layer.shift).contiguous()
+
+    def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
+        return torch.addcmul(self._shift, inputs, self._scale), self._scale.mul
 
 
 class PackedReLU(Packed):
@@ -200,8 +225,7 @@ class PackedConv(_Weighted):
         # Rows and columns at the far edges that the stride never reaches.
         sides = zip(folded.shape[2:], self._padding, weight.shape[2:], self._stride, strict=True)
         unreached = [(side + 2 * pad - kernel) % stride for side, pad, kernel, stride in sides]
-        even = not any(side % 2 for side in weight.shape[2:])
-        self._in_blocks = even and (self._stride, self._padding, unreached) == ([2, 2], [0, 0], [0, 0])
+        self._in_blocks = transposes_in_blocks(folded, weight, self._stride, self._padding)
         if self._in_blocks:
             weight = weight_in_blocks(weight)
         self._way_back = self._padding, unreached, _ONES if self._in_blocks else self._stride, _ONES, 1
@@ -214,7 +238,7 @@ class PackedConv(_Weighted):
         return _ops._convolution_pointwise.default(inputs, self._forward_weight, self._bias, *geometry, *self._epilogue)
 
     def _transposed(self, gradient: Tensor) -> Tensor:
-        gradient = _ops._convolution_transpose_pointwise(
+        gradient = _ops._convolution_transpose_pointwise.default(
             gradient, self._backward_weight, None, *self._way_back, "none", [], ""
         )
         if self._in_blocks:

@@ -11,6 +11,7 @@ from robustbench_rl.accel.batch_sizes import FixedBatchSizes, bfloat16_size, pad
 from robustbench_rl.accel.cuda_graphs import CudaGraph, has_graphs, in_a_graph
 from robustbench_rl.accel.frozen import search_copy
 from robustbench_rl.accel.narrow_layers import narrow_layers, store_by_columns
+from robustbench_rl.accel.packed import Chain
 from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
@@ -55,11 +56,14 @@ class Runner:
         if weights := card_network(self.policy):
             channels_last(weights)
         self._only_size: int | None = None
+        self._chain: Chain | None = None
         self.uses_graphs, self._graphs = False, dict[Hashable, CudaGraph]()
         if network := own_network(self.policy):
             self.uses_graphs = graphs and has_graphs(device)
             frozen = search_copy(network, search_dtype)
             self.search = lambda obs, state: frozen(obs)
+            if len(frozen) == 1 and isinstance(frozen[0], Chain):
+                self._chain = frozen[0]
             if search_dtype != torch.float32:
                 self._only_size = bfloat16_size(device, bool(network.architecture.impala))
         elif device.type == "cpu" and narrow_layers(self.policy):
@@ -118,6 +122,10 @@ class Runner:
     def search_scores(self, obs: Tensor, state: State) -> Tensor:
         """Scores up to a constant for each row, perhaps in reduced precision."""
         return self._search_sizes.map(self.search, obs, state)
+
+    def search_chain(self, rows: int) -> Chain | None:
+        """`search_scores` with a backward pass of its own, if every layer has one and the batch needs no padding."""
+        return self._chain if self._chain and rows in self._search_sizes.sizes else None
 
     def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
         """`loop(*rows)`, which calls `search_scores` often, padded only once."""

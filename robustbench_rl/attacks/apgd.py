@@ -103,7 +103,7 @@ Goal = Callable[[Victim, Tensor], Loss]
 
 
 def against_action(victim: Victim, start_number: Tensor) -> Loss:
-    return partial(losses.log_odds_against, action=victim.action)
+    return losses.LogOddsAgainst(victim.action)
 
 
 def by_margin(victim: Victim, start_number: Tensor) -> Loss:

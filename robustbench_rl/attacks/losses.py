@@ -1,6 +1,7 @@
 """What attacks raise. Each gives [B]. Those for discrete actions ignore a constant added to a row of scores."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,9 +12,14 @@ _TINY = 1e-12
 
 
 def input_gradient(scores: Callable[[Tensor], Tensor], loss: Loss, obs: Tensor) -> Tensor:
+    return scores_and_input_gradient(scores, loss, obs)[1]
+
+
+def scores_and_input_gradient(scores: Callable[[Tensor], Tensor], loss: Loss, obs: Tensor) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
         obs = obs.detach().requires_grad_()
-        return torch.autograd.grad(loss(scores(obs)).sum(), obs)[0]
+        found = scores(obs)
+        return found.detach(), torch.autograd.grad(loss(found).sum(), obs)[0]
 
 
 def log_odds_against(scores: Tensor, action: Tensor) -> Tensor:
@@ -22,9 +28,26 @@ def log_odds_against(scores: Tensor, action: Tensor) -> Tensor:
     The gradient points the same way as the cross-entropy's, so sign steps are the same. It does
     not round to zero when the policy is very sure of itself, as the cross-entropy's does.
     """
-    chosen = action[:, None]
-    others = scores.scatter(1, chosen, torch.finfo(scores.dtype).min)
-    return others.logsumexp(1) - scores.gather(1, chosen).squeeze(1)
+    return _others(scores, action).logsumexp(1) - scores.gather(1, action[:, None]).squeeze(1)
+
+
+@dataclass(frozen=True)
+class LogOddsAgainst:
+    """As a `Loss` that knows its gradient, since on a small batch autograd takes a quarter of a step's time."""
+
+    action: Tensor
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        return log_odds_against(scores, self.action)
+
+    def gradient(self, scores: Tensor) -> Tensor:
+        """What autograd gives, bit for bit."""
+        others = _others(scores, self.action)
+        return (others - others.logsumexp(1, keepdim=True)).exp_().scatter_(1, self.action[:, None], -1.0)
+
+
+def _others(scores: Tensor, action: Tensor) -> Tensor:
+    return scores.scatter(1, action[:, None], torch.finfo(scores.dtype).min)
 
 
 def one_hot(action: Tensor, scores: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from robustbench_rl.accel.cuda_graphs import in_a_graph
 from robustbench_rl.accel.early_exit import LONGEST_GRAPH
 from robustbench_rl.agents.policy import Policy, State
 from robustbench_rl.agents.runner import Runner, nan_if_broken
-from robustbench_rl.attacks.losses import Loss, input_gradient, log_odds_against, squared_distance
+from robustbench_rl.attacks.losses import LogOddsAgainst, Loss, scores_and_input_gradient, squared_distance
 from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.effects import effects_of
@@ -64,15 +64,16 @@ class Victim:
 
     def scores_and_gradient(self, obs: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
         """As `gradient`, after the scores that `loss` saw."""
-        found = []
-
-        def scores(point: Tensor) -> Tensor:
-            found.append(self._runner.search_scores(point, self._state))
-            return found[0]
-
-        gradient = input_gradient(scores, loss, self._threat.as_shown(obs))
+        point = self._threat.as_shown(obs).detach()
+        if isinstance(loss, LogOddsAgainst) and (chain := self._runner.search_chain(len(point))):
+            with torch.no_grad():
+                scores, way_back = chain.run(point)
+                gradient = way_back(loss.gradient(scores))
+        else:
+            search = partial(self._runner.search_scores, state=self._state)
+            scores, gradient = scores_and_input_gradient(search, loss, point)
         self._watch_for_nan(gradient)
-        return found[0].detach(), gradient
+        return scores, gradient
 
     def rows(self, index: Tensor) -> "Victim":
         """The victim for some of the rows. Repeat an index to try several candidates at once."""
@@ -109,7 +110,7 @@ def away_from_clean_action(victim: Victim) -> Loss:
     """Its cross-entropy, or the squared distance from it."""
     action = victim.action
     if not has_box_actions(victim):
-        return partial(log_odds_against, action=action)
+        return LogOddsAgainst(action)
     # From just beside it, or the clean observation would have no gradient. A search then starts towards 0.
     beside = action + _NUDGE * torch.ones_like(action).copysign(action)
     return lambda scores: squared_distance(box_action(victim, scores), beside)

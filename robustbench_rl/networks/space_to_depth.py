@@ -61,11 +61,14 @@ def fold_size(layer: nn.Conv2d, images: Tensor) -> int:
     return block if even and layer.in_channels < 8 and geometry == ((block, block), (0, 0), (1, 1), 1) else 1
 
 
-def weight_in_blocks(weight: Tensor) -> Tensor:
-    """For a convolution of stride 2 with even sides, whose transpose is slow over many channels too.
+def transposes_in_blocks(images: Tensor, weight: Tensor, stride: list[int], padding: list[int]) -> bool:
+    """Whether `weight_in_blocks` applies. The transpose at stride 2 is slow over many channels too."""
+    even = not any(side % 2 for side in (*images.shape[2:], *weight.shape[2:]))
+    return even and (stride, padding) == ([2, 2], [0, 0])
 
-    An unstrided transpose with this weight gives the gradient of each 2x2 block, for `blocks_to_pixels`.
-    """
+
+def weight_in_blocks(weight: Tensor) -> Tensor:
+    """An unstrided transpose with this weight gives the gradient of each 2x2 block, for `blocks_to_pixels`."""
     return weight.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
 
 
