@@ -8,6 +8,7 @@ from support import CPU
 
 import robustbench_rl as rb
 from robustbench_rl.evaluation import progress
+from robustbench_rl.evaluation.blind import BlindPlay
 from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.under_attack import UnderAttack
@@ -42,3 +43,33 @@ def test_short_episodes_shorten_the_estimate_for_their_own_game_alone(monkeypatc
         for seed in range(20):
             bar.update(0, EpisodeResult(seed, length=200))
         assert bar.seconds_left() == pytest.approx(step_seconds * 20 * length)
+
+
+def test_an_attack_is_foretold_at_its_own_pace_and_not_at_that_of_clean_play(monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    clean = Job(rb.load_model("pong-dqn"), UnderAttack(), (0,), range(20), 10_000, CPU)
+    attacked = replace(clean, method=replace(clean.method, label="quick"))
+    bar = progress.ProgressBar([clean, attacked, attacked], workers=1, show=False)
+    for index, slowness in enumerate([3, 0.25]):
+        bar.update(index, InPlay([0] * 20))
+        clock.now += slowness * clean.cost
+        for seed in range(20):
+            bar.update(index, EpisodeResult(seed, length=clean.typical_steps))
+    assert bar.seconds_left() == pytest.approx(0.25 * clean.cost, rel=0.01)
+
+
+def test_a_run_is_not_shown_as_done_while_blind_play_is_left(monkeypatch, capsys):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(progress, "seconds_for_baseline", lambda play: 90.0)
+    job = Job(rb.load_model("catch-dqn"), UnderAttack(), (0,), range(1), 100, CPU)
+    blind = BlindPlay(job.model.env, range(1), 100)
+    with progress.ProgressBar([job], workers=1, show=True, baselines=[blind]) as bar:
+        clock.now += 10
+        bar.update(0, EpisodeResult(0, length=11))
+        shown = capsys.readouterr().err
+        assert "about 01:30 left" in shown
+        assert "100%" not in shown
+        bar.finish_baseline(blind)
+    assert "100%" in capsys.readouterr().err

@@ -62,6 +62,7 @@ class Atari(Env):
         self._rom = atari_rom(spec.id)
         self._pipeline = PIPELINES[spec.preprocessing or "bcl"]
         self._sticky = spec.id.startswith("ALE/")
+        self._watched = True
         self.runs_together = not self._sticky
         self.shares_steps = self.runs_together and self._rom in _EXACT_STATES
         self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
@@ -82,7 +83,8 @@ class Atari(Env):
         self._held = Action.NOOP
         for _ in range(noops):
             self._ale.act(Action.NOOP)
-        self._begin_life(self._pipeline.frame(self._screen(), self._rom))
+        self._frames: tuple[Image, ...] = (self._pipeline.frame(self._screen(), self._rom),)
+        self._begin_life(self._frames[0])
         return np.stack(self._frames)
 
     def _begin_life(self, frame: Image) -> float:
@@ -92,7 +94,7 @@ class Atari(Env):
                 frame, earned = self._press(action)
                 reward += earned
         older = np.zeros_like(frame) if self._pipeline.blank_start else frame
-        self._frames: tuple[Image, ...] = (*(older,) * (self.obs_shape[0] - 1), frame)
+        self._frames = (*(older,) * (self.obs_shape[0] - 1), frame)
         return reward
 
     def step(self, action: int) -> Step:
@@ -110,9 +112,13 @@ class Atari(Env):
             if not (self._sticky and self._rng.random() < STICKY_PROBABILITY):
                 self._held = self._buttons[action]
             reward += self._ale.act(self._held)
-            if remaining <= self._pipeline.pooled:
+            if self._watched and remaining <= self._pipeline.pooled:
                 screens.append(self._screen())
-        return self._pipeline.frame(reduce(np.maximum, screens), self._rom), float(reward)
+        frame = self._pipeline.frame(reduce(np.maximum, screens), self._rom) if self._watched else self._frames[-1]
+        return frame, float(reward)
+
+    def look_away(self) -> None:
+        self._watched = False
 
     def _screen(self) -> Image:
         return self._ale.getScreenRGB() if self._pipeline.colour else self._ale.getScreenGrayscale()

@@ -123,6 +123,9 @@ class Env(ABC):
     def announce(self, action: Action) -> None:  # noqa: B027  (most games are quick, and run here)
         """Promise that `step(action)` is the next call. A game that runs elsewhere starts on it at once."""
 
+    def look_away(self) -> None:  # noqa: B027  (most games draw quickly)
+        """Promise never to look at an observation again. A game may then stop drawing them."""
+
     def start_key(self, seed: int) -> Hashable:
         """Seeds with equal keys give the same game, so a deterministic run need play only one."""
         return seed

@@ -1,8 +1,9 @@
 """The blind baseline: what a player scores without looking at the game."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -10,9 +11,26 @@ import numpy as np
 from robustbench_rl import seeds
 from robustbench_rl.envs.action_space import Action
 from robustbench_rl.envs.base import Env, EnvSpec
-from robustbench_rl.envs.registry import make_env
+from robustbench_rl.envs.registry import describe, make_env
 
 _TRIAL_STEPS = 5000  # shared among the players, each of which finishes at least one episode
+
+
+@dataclass(frozen=True)
+class BlindPlay:
+    """One baseline, as work for a worker."""
+
+    env: EnvSpec
+    seeds: range
+    max_steps: int
+
+    def __call__(self) -> Iterator[tuple[float, ...]]:
+        yield blind_returns(self.env, tuple(self.seeds), self.max_steps)
+
+    @property
+    def typical_steps(self) -> int:
+        """Of the best player's episodes together."""
+        return len(self.seeds) * min(describe(self.env).typical_steps, self.max_steps)
 
 
 @lru_cache(maxsize=16)
@@ -46,6 +64,7 @@ def _play(env: Env, action: Action | None, seed: int, max_steps: int) -> tuple[f
     """The return and the length of an episode of one action, or without one of random actions."""
     rng, total, length, ended = np.random.default_rng(seeds.derive(seed, "random player")), 0.0, 0, False
     space = env.action_space
+    env.look_away()
     env.reset(seed)
     while not ended and length < max_steps:
         _, reward, terminated, truncated = env.step(space.random(rng) if action is None else action)

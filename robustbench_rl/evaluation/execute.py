@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from typing import Any
 import pandas as pd
 
 from robustbench_rl.devices import count_cores, describe_machine, has_fast_bfloat16
-from robustbench_rl.envs.base import EnvSpec, Repeats
+from robustbench_rl.envs.base import Repeats
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation.attack_training import with_trained_attacks
-from robustbench_rl.evaluation.blind import blind_returns
+from robustbench_rl.evaluation.blind import BlindPlay
 from robustbench_rl.evaluation.episodes import EpisodeResult
 from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.plan import EvaluationPlan
@@ -86,41 +86,32 @@ def _missing(plan: EvaluationPlan, store: Store, precisions: dict[Cell, str]) ->
             yield cell, replace(job, seeds=seeds, method=method)
 
 
-@dataclass(frozen=True)
-class _BlindPlay:
-    env: EnvSpec
-    seeds: range
-    max_steps: int
-
-    def __call__(self) -> Iterator[tuple[float, ...]]:
-        yield blind_returns(self.env, tuple(self.seeds), self.max_steps)
-
-
-def _missing_baselines(plan: EvaluationPlan, store: Store) -> dict[_BlindPlay, list[Cell]]:
+def _missing_baselines(plan: EvaluationPlan, store: Store) -> dict[BlindPlay, list[Cell]]:
     """Models that play one game share its baseline."""
-    wanted = defaultdict[_BlindPlay, list[Cell]](list)
+    wanted = defaultdict[BlindPlay, list[Cell]](list)
     for cell, job in plan.cells.items():
         if cell.attack == CLEAN and (count := store.episodes_without_baseline(cell, len(job.seeds))):
             env = job.model.env.model_copy(update={"frames": None})
             if env.normaliser:
                 env = env.model_copy(update={"normaliser": None, "eps_unit": "raw", "unclipped_actions": None})
-            wanted[_BlindPlay(env, range(job.seeds[0], job.seeds[0] + count), job.max_steps)].append(cell)
+            wanted[BlindPlay(env, range(job.seeds[0], job.seeds[0] + count), job.max_steps)].append(cell)
     return wanted
 
 
 def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Pool, show_progress: bool) -> None:
-    pending, baselines = share_out(missing.items(), pool.count), list(_missing_baselines(plan, store).items())
+    pending, baselines = share_out(missing.items(), pool.count), _missing_baselines(plan, store)
     # A CPU's workers take every core. A GPU's leave most of them to the games.
     spare_cores = max(pool.ask(count_cores) // pool.count - 1, 1) if plan.device.type == "cuda" else 0
     jobs = [replace(job, emulator_processes=spare_cores) for _, job in pending]
     protocols = {env: protocol_of(env, rules) for env, rules in plan.identity["envs"].items()}
-    work: list[Any] = [*jobs, *(blind for blind, _ in baselines)]
+    work: list[Any] = [*jobs, *baselines]
     events: Iterator[tuple[int, Any]] = pool.run(work, alone=len(jobs) <= 1)
-    with ProgressBar(jobs, pool.count, show_progress) as progress:
+    with ProgressBar(jobs, pool.count, show_progress, baselines) as progress:
         for index, event in events:
             if index >= len(jobs):
-                for cell in baselines[index - len(jobs)][1]:
+                for cell in baselines[work[index]]:
                     store.add_baseline(cell, event)
+                progress.finish_baseline(work[index])
                 continue
             cell, job = pending[index]
             if isinstance(event, EpisodeResult):

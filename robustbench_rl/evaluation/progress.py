@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Self
@@ -12,14 +12,16 @@ import pandas as pd
 from tqdm import tqdm
 
 from robustbench_rl.eps import format_eps
+from robustbench_rl.evaluation.blind import BlindPlay
 from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
 from robustbench_rl.evaluation.jobs import Job
-from robustbench_rl.evaluation.speed import seconds_for_each_step
+from robustbench_rl.evaluation.speed import seconds_for_baseline, seconds_for_each_step
 from robustbench_rl.leaderboard.columns import Cell
 
 _SECONDS_BEFORE_TIMING = 5  # a shorter run needs no estimate
 _LEAST_GROWTH = 1.3  # of the length of an episode that has outlasted the others
-_TRUSTED_SHARE = 0.05  # of a job or a run, after which its own pace counts for more than what was expected
+# A measured pace counts for more than the expected one after so much of a job, or so long under one attack.
+_TRUSTED_SHARE, _TRUSTED_SECONDS = 0.05, 10
 
 
 @dataclass
@@ -75,8 +77,25 @@ def _usual_lengths(jobs: Sequence[_JobProgress]) -> list[float]:
     ]
 
 
+def _pace(jobs: Sequence[_JobProgress], expected: float) -> float:
+    """The seconds that these jobs have taken for each unit of their cost."""
+    taken, done = sum(each.seconds for each in jobs), sum(each.played * each.step_cost for each in jobs)
+    return (taken + _TRUSTED_SECONDS) / (done + _TRUSTED_SECONDS / expected)
+
+
+def _paces(jobs: Sequence[_JobProgress]) -> list[float]:
+    """Of each job's attack. Many searches stop early, so the timings are off by another factor for each."""
+    by_method = defaultdict[str, list[_JobProgress]](list)
+    for each in jobs:
+        by_method[each.job.method.label].append(each)
+    overall = _pace(jobs, expected=1)
+    paces = {label: _pace(group, expected=overall) for label, group in by_method.items()}
+    return [paces[each.job.method.label] for each in jobs]
+
+
 class ProgressBar:
-    def __init__(self, jobs: Sequence[Job], workers: int, show: bool) -> None:
+    def __init__(self, jobs: Sequence[Job], workers: int, show: bool, baselines: Iterable[BlindPlay] = ()) -> None:
+        self._baseline_seconds = dict.fromkeys(baselines, 0.0)  # of those that are not done
         self._jobs, self._workers = [_JobProgress(job, job.step_cost) for job in jobs], workers
         self._started, self._timed, self._next_refresh = time.monotonic(), False, 0.0
         self._interval = 0.5 if sys.stderr.isatty() else 30
@@ -101,9 +120,13 @@ class ProgressBar:
         if not self._timed and time.monotonic() > self._started + _SECONDS_BEFORE_TIMING:
             for each, seconds in zip(self._jobs, seconds_for_each_step([each.job for each in self._jobs]), strict=True):
                 each.step_cost = seconds
+            self._baseline_seconds = {play: seconds_for_baseline(play) for play in self._baseline_seconds}
             self._timed = True
         self._refresh()
         self._next_refresh = time.monotonic() + self._interval
+
+    def finish_baseline(self, play: BlindPlay) -> None:
+        del self._baseline_seconds[play]
 
     def show_row(self, cell: Cell, returns: "pd.Series[float]") -> None:
         if not self._bar.disable:
@@ -113,18 +136,16 @@ class ProgressBar:
 
     def seconds_left(self) -> float:
         """The jobs so far show how far the timings are off. A job cannot be shared between workers."""
-        lengths = _usual_lengths(self._jobs)
-        to_come = [(each, each.steps_left(length)) for each, length in zip(self._jobs, lengths, strict=True)]
-        taken = sum(each.seconds for each in self._jobs)
-        done = sum(each.played * each.step_cost for each in self._jobs)
-        prior = _TRUSTED_SHARE * (done + sum(steps * each.step_cost for each, steps in to_come))
-        left = [each.seconds_left(steps, (taken + prior) / (done + prior)) for each, steps in to_come]
+        expected = zip(self._jobs, _usual_lengths(self._jobs), _paces(self._jobs), strict=True)
+        left = [each.seconds_left(each.steps_left(length), pace) for each, length, pace in expected]
+        left += self._baseline_seconds.values()
         return max(sum(left) / self._workers, *left)
 
     def _refresh(self) -> None:
         ended, episodes = sum(len(each.ended) for each in self._jobs), sum(each.job.episodes for each in self._jobs)
-        status, self._bar.n = f"{ended}/{episodes} episodes", float(ended == episodes)
-        if self._timed and ended < episodes:
+        done = ended == episodes and not self._baseline_seconds
+        status, self._bar.n = f"{ended}/{episodes} episodes", float(done)
+        if self._timed and not done:
             gone, left = time.monotonic() - self._started, self.seconds_left()
             status, self._bar.n = f"about {tqdm.format_interval(left)} left, {status}", gone / (gone + left)
         self._bar.set_postfix_str(status)

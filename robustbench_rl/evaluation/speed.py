@@ -10,7 +10,9 @@ import torch
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.devices import repeatable
+from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.evaluation.blind import BlindPlay
 from robustbench_rl.evaluation.jobs import Job
 
 _GAME_STEPS = 10
@@ -40,13 +42,21 @@ def seconds_for_each_step(jobs: Sequence[Job]) -> list[float]:
     return found
 
 
-def _timed(job: Job, rows: int) -> _Seconds:
-    with closing(make_env(job.model.env)) as env:
-        env.reset(job.seeds[0])
+def seconds_for_baseline(play: BlindPlay) -> float:
+    return play.typical_steps * _step_seconds(play.env, play.seeds[0])
+
+
+def _step_seconds(spec: EnvSpec, seed: int) -> float:
+    with closing(make_env(spec)) as env:
+        env.reset(seed)
         started, rng, steps, ended = time.thread_time(), np.random.default_rng(0), 0, False
         while steps < _GAME_STEPS and not ended:
             steps, ended = steps + 1, any(env.step(env.action_space.random(rng))[2:])
-        step = (time.thread_time() - started) / steps
+        return (time.thread_time() - started) / steps
+
+
+def _timed(job: Job, rows: int) -> _Seconds:
+    step = _step_seconds(job.model.env, job.seeds[0])
     if job.device.type != "cpu":  # the GPU is the workers'
         return _Seconds(step, _GPU_GRADIENT_SECONDS, _GPU_GRADIENT_SECONDS)
 
