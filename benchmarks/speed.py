@@ -7,53 +7,61 @@ import argparse
 import math
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
 import plain
 import speed_attacks as attacks
 import speed_training as training
-from timing import Machine, Timing, measure
+from timing import Contestant, Machine, Timing, measure
 
 from robustbench_rl.devices import choose_device, count_cores, has_fast_bfloat16
 
 IMPALA = "fruitbot-ppo-bcl-v"
 
 
-def show(title: str, ours: Timing, others: dict[str, Timing]) -> None:
-    """Each ratio is of the medians. Its range holds our slowest repeat against their fastest, and the reverse."""
+def show(title: str, timings: dict[str, list[Timing]]) -> None:
+    """A ratio is the median of those of each round, with their range."""
     print(title)
-    for name, timing in {"ours": ours, **others}.items():
-        rate = statistics.median(timing.rates)
-        line = f"  {name:22}{rate:9.1f} a second  {timing.gigabytes:4.2f} GB"
-        line += "" if math.isnan(timing.flip_rate) else f"  flip rate {timing.flip_rate:.2f}"
-        if timing is not ours:
-            low, high = min(ours.rates) / max(timing.rates), max(ours.rates) / min(timing.rates)
-            line += f"  ours is {statistics.median(ours.rates) / rate:.2f}x ({low:.2f} to {high:.2f})"
+    for name, rounds in timings.items():
+        _, flip_rate, gigabytes = rounds[-1]
+        line = f"  {name:22}{median_rate(rounds):9.1f} a second  {gigabytes:4.2f} GB"
+        line += "" if math.isnan(flip_rate) else f"  flip rate {flip_rate:.2f}"
+        if name != "ours":
+            ratios = [ours.rate / theirs.rate for ours, theirs in zip(timings["ours"], rounds, strict=True)]
+            line += f"  ours is {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         print(line, flush=True)
 
 
+def median_rate(rounds: list[Timing]) -> float:
+    return statistics.median(each.rate for each in rounds)
+
+
 def pgd(machine: Machine) -> None:
-    peak = statistics.median(measure(attacks.matrix_multiply, machine, apart=True).rates)
     for name, batch in (("nature", 1), (IMPALA, 64)):
-        ours = measure(partial(attacks.our_pgd, name), machine, apart=True)
-        others = {
-            f"plain, batch {batch}": measure(partial(attacks.plain_pgd, name, batch), machine),
-            "foolbox": measure(partial(attacks.foolbox_pgd, name), machine),
+        contestants = {
+            "ours": Contestant(partial(attacks.our_pgd, name), apart=True),
+            f"plain, batch {batch}": Contestant(partial(attacks.plain_pgd, name, batch)),
+            "foolbox": Contestant(partial(attacks.foolbox_pgd, name)),
+            "peak": Contestant(attacks.matrix_multiply, apart=True),
         }
-        show(f"PGD-30 on {name}, frames", ours, others)
-        share = statistics.median(ours.rates) * attacks.pgd_operations(name) / peak
+        timings = measure(contestants, machine)
+        peak = median_rate(timings.pop("peak"))
+        show(f"PGD-30 on {name}, frames", timings)
+        share = median_rate(timings["ours"]) * attacks.pgd_operations(name) / peak
         print(f"  ours reaches {share:.0%} of the matrix-multiply peak, {peak / 1e9:.0f} GFLOP/s")
 
 
 def evaluations(machine: Machine) -> None:
+    machine = replace(machine, repeats=math.ceil(machine.repeats / 3))  # these rounds are long
+
     def run(name: str, attack: str, baselines: dict[str, tuple[plain.Perturb, int]], **settings: object) -> None:
         """Each baseline plays its own number of steps."""
-        ours = measure(partial(attacks.our_evaluation, name, attack, settings), machine)
-        others = {
-            key: measure(partial(attacks.plain_evaluation, name, *way), machine) for key, way in baselines.items()
-        }
-        show(f"Evaluating {name} under {attack} with {settings or 'defaults'}, steps", ours, others)
+        ours = Contestant(partial(attacks.our_evaluation, name, attack, settings))
+        others = {key: Contestant(partial(attacks.plain_evaluation, name, *way)) for key, way in baselines.items()}
+        title = f"Evaluating {name} under {attack} with {settings or 'defaults'}, steps"
+        show(title, measure({"ours": ours, **others}, machine))
 
     run("nature", "pgd", {"plain": (plain.pgd, 30)}, cache=False, skip_certified=False, max_steps=250)
     if machine.device.type == "cuda":
@@ -65,17 +73,17 @@ def evaluations(machine: Machine) -> None:
 
 
 def bounds(machine: Machine) -> None:
+    backends = {"ours": "interval", "auto_LiRPA": "lirpa-ibp"}
     for name in ("nature", IMPALA):
-        ours, theirs = (measure(partial(attacks.bounds, name, way), machine) for way in ("interval", "lirpa-ibp"))
-        show(f"Interval bounds on {name}, frames", ours, {"auto_LiRPA": theirs})
+        contestants = {key: Contestant(partial(attacks.bounds, name, backend)) for key, backend in backends.items()}
+        show(f"Interval bounds on {name}, frames", measure(contestants, machine))
 
 
 def learners(machine: Machine) -> None:
+    ways = {"ours": training.ours, "Stable-Baselines3": training.stable_baselines}
     for agent, network in product(("dqn", "ppo"), training.FRAMES):
-        ours, theirs = (
-            measure(partial(way, agent, network), machine) for way in (training.ours, training.stable_baselines)
-        )
-        show(f"Training {agent} with the {network} network, steps", ours, {"Stable-Baselines3": theirs})
+        contestants = {key: Contestant(partial(way, agent, network)) for key, way in ways.items()}
+        show(f"Training {agent} with the {network} network, steps", measure(contestants, machine))
 
 
 PARTS: dict[str, Callable[[Machine], None]] = {part.__name__: part for part in (pgd, evaluations, bounds, learners)}
@@ -86,7 +94,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--cores", type=int, default=count_cores())
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=9, help="Whole evaluations get a third as many.")
     args = parser.parse_args()
     machine = Machine(args.cores, choose_device(args.device), args.repeats)
     print(f"{machine.device}, {machine.cores} cores, bfloat16: {has_fast_bfloat16(machine.device)}")
