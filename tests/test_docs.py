@@ -100,12 +100,10 @@ def test_the_published_leaderboard_is_that_of_its_episodes():
     pd.testing.assert_frame_equal(pd.DataFrame(table)[columns], stored[columns], check_dtype=False)
 
 
-def test_the_board_names_each_agent_that_has_not_met_standard_for_20_episodes():
+def test_every_agent_of_the_zoo_has_met_standard_for_20_episodes():
     board = pd.read_csv(ROOT / "results/leaderboard.csv").query("attack == 'standard' and episodes >= 20")
     wanted = {(name, (read_card(path).eps or [10])[0]) for name, path in zoo_cards().items()}
-    missing = {name for name, _ in wanted - set(zip(board["model"], board["eps"], strict=True))}
-    admission = "".join(re.findall(r".* only clean rows", (ROOT / "results/README.md").read_text(encoding="utf-8")))
-    assert missing == set(re.findall(r"`(.+?)`", admission))
+    assert wanted - set(zip(board["model"], board["eps"], strict=True)) == set()
 
 
 def test_the_notebook_runs_from_top_to_bottom(monkeypatch):
