@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 
-from robustbench_rl.leaderboard.statistics import Floats, interval_of, resampled_runs
+from robustbench_rl.leaderboard.statistics import Floats, describe_groups, interval_of, resampled_runs, unseen_margins
 
 EPISODES = 20
 Simulate = Callable[[np.random.Generator, int], Floats]  # [runs, EPISODES], with a true mean of 0
@@ -24,7 +25,9 @@ def coverage(simulate: Simulate, runs: int, trials: int) -> float:
     rng, covered = np.random.default_rng(0), 0
     for _ in range(trials):
         returns = simulate(rng, runs)
-        low, high = interval_of(returns.mean() + resampled_runs(list(returns)))
+        own = describe_groups(pd.Series(returns.ravel()), pd.Series(np.arange(runs).repeat(EPISODES)))
+        margins = unseen_margins(*own[["mean", "ci_low", "ci_high"]].to_numpy().T)
+        low, high = interval_of(returns.mean(), resampled_runs(list(returns)), margins)
         covered += low <= 0 <= high
     return covered / trials
 

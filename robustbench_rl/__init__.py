@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from robustbench_rl.attacks.base import Attack
     from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
     from robustbench_rl.attacks.victim import Victim
+    from robustbench_rl.envs.gym_ids import register_games
     from robustbench_rl.envs.pushblock_gym import PushBlockEnv
     from robustbench_rl.results_api import compare, merge_results
     from robustbench_rl.training.algorithms.intrinsic import IntrinsicReward
@@ -39,6 +40,7 @@ __all__ = [
     "evaluate",
     "load_model",
     "merge_results",
+    "register_games",
     "run_curriculum",
     "train",
 ]
@@ -62,6 +64,7 @@ _HOMES = {
     "evaluate": "api",
     "load_model": "api",
     "merge_results": "results_api",
+    "register_games": "envs.gym_ids",
     "run_curriculum": "training_api",
     "train": "training_api",
 }

@@ -45,7 +45,7 @@ def load_model(source: Source, *, name: str | None = None, **options: Any) -> Mo
 def evaluate(
     model: Source | Iterable[Source] | None = None,
     *,
-    attack: str | AnyAttack | Iterable[str | AnyAttack] = "pgd",
+    attack: str | AnyAttack | Iterable[str | AnyAttack] = "standard",
     eps: Grid | None = None,
     out: Folder | None = None,
     per_episode: bool = False,
@@ -107,8 +107,8 @@ def watch(model: Source, *, attack: str, out: Path, eps: float | str | None = No
 
 
 def _attacks(requests: str | AnyAttack | Iterable[str | AnyAttack], settings: Mapping[str, Any]) -> list[NamedAttack]:
-    checkpoints = _pick(LoadOptions, settings).checkpoints
-    return resolve_attacks([opened(each, checkpoints) for each in _many(requests)], _pick(AttackOptions, settings))
+    options = _pick(LoadOptions, settings)
+    return resolve_attacks([opened(each, options) for each in _many(requests)], _pick(AttackOptions, settings))
 
 
 def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, Any]) -> list[Model]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from robustbench_rl.eps import as_typed
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -21,7 +23,7 @@ def command_line(words: Iterable[str], values: Mapping[str, Any]) -> str:
     return shlex.join(line)
 
 
-def check_command(folder: Path, eps: float) -> str:
+def check_command(folder: Path, eps: float, unit: str | None) -> str:
     """What evaluates a run's model: under our strongest attacks, if it was trained for an eps."""
-    attack = ["--attack", "standard", "--eps", f"{eps:g}"] if eps else []
+    attack = ["--attack", "standard", "--eps", as_typed(eps, unit)] if eps else []
     return shlex.join(["evaluate", "--model", str(folder / "model.toml"), *attack])

@@ -4,11 +4,12 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from typing import Any
 
 import torch
+from torch import nn
 
 from robustbench_rl.errors import UsageError
 
@@ -56,25 +57,53 @@ def count_cores() -> int:
 def repeatable(threads: int = 1) -> Iterator[None]:
     """True float32 and a fixed thread count: either one changes how sums are rounded."""
     cudnn = torch.backends.cudnn
-    wanted = [*_true_float32(), (cudnn, "enabled", True), (cudnn, "deterministic", True), (cudnn, "benchmark", False)]
-    with ExitStack() as undo:
+    with without_autocast(), ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        for backend, flag, value in wanted:
-            if (before := getattr(backend, flag)) != value:
-                undo.callback(setattr, backend, flag, before)
-                setattr(backend, flag, value)
+        _use_true_float32(undo)
+        for flag, value in (("enabled", True), ("deterministic", True), ("benchmark", False)):
+            undo.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+            setattr(cudnn, flag, value)
         yield
 
 
-def _true_float32() -> list[tuple[Any, str, object]]:
-    """Once a process has set `fp32_precision`, which PyTorch 2.9 added, even reading `allow_tf32` fails."""
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """A caller's autocast would put policies and their bounds in half precision."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def _use_true_float32(undo: ExitStack) -> None:
+    """PyTorch 2.9 added `fp32_precision`. `cudnn.flags` fails unless the older `allow_tf32` agrees with it."""
     backends: Any = torch.backends
     if not hasattr(backends, "fp32_precision"):
-        return [(backends.cuda.matmul, "allow_tf32", False), (backends.cudnn, "allow_tf32", False)]
-    on_gpus = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+        for backend in (backends.cuda.matmul, backends.cudnn):
+            undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+            backend.allow_tf32 = False
+        return
+    cudnn_rnn = type(backends.cudnn.conv)("cuda", "rnn")  # in 2.9 and 2.10, a submodule can hide `cudnn.rnn`
+    on_gpus = backends.cuda.matmul, backends.cudnn.conv, cudnn_rnn
     on_cpus = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
-    return [(each, "fp32_precision", "ieee") for each in (*on_gpus, *on_cpus) if each.fp32_precision != "none"]
+    reduced = [each for each in (*on_gpus, *on_cpus) if each.fp32_precision != "none"]
+    for each in reduced:
+        undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+    allowed = True  # the default, which a caller who sets only `fp32_precision` has left as it was
+    with suppress(RuntimeError):
+        allowed = backends.cudnn.allow_tf32
+    undo.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+    backends.cudnn.allow_tf32 = False
+    for each in reduced:
+        each.fp32_precision = "ieee"
+
+
+def allow_recurrent_gradients(module: nn.Module) -> None:
+    """cuDNN refuses a backward pass through an RNN in evaluation mode. Without dropout, both modes compute the same."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.train().dropout = 0.0
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Perturbation sizes as users write them: by default in units of 1/255."""
 
-import logging
 import re
 from collections.abc import Iterable
 from typing import Annotated
@@ -8,8 +7,6 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from robustbench_rl.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 DEFAULT_GRID = (10, 20, 25)
 MAX_EPS_IN_UNITS = 10**9
@@ -27,18 +24,26 @@ def parse_eps(value: str | float) -> float:
     return float(format_eps(abs(eps)))
 
 
-def parse_typed_eps(value: str | float) -> float:
-    """`parse_eps`, with a notice for a value that may have been meant on the [0, 1] scale."""
-    eps = parse_eps(value)
-    if 0 < eps < 1 and "/" not in str(value):
-        log.warning(f"eps {eps:g} means {eps:g}/255. For {eps:g} of the full range, write {eps * 255:g}.")
-    return eps
-
-
 def parse_grid(values: Iterable[str | float], unit: str | None) -> list[float]:
     """`unit` is None for 1/255 of the range. Values may also be joined by commas."""
     pieces = [piece for value in values for piece in _split(value)]
-    return sorted({parse_typed_eps(piece) if unit is None else _parse_in_unit(piece, unit) for piece in pieces})
+    if unit is not None:
+        return sorted({_parse_in_unit(piece, unit) for piece in pieces})
+    grid = sorted(set(map(parse_eps, pieces)))
+    # Papers give eps on the [0, 1] scale too. A value above 1 shows that this grid is not on it.
+    for piece in pieces if grid and grid[-1] <= 1 else ():
+        if 0 < (eps := parse_eps(piece)) < 1 and "/" not in str(piece):
+            meant = round(eps * 255) if abs(eps * 255 - round(eps * 255)) < 0.02 * eps * 255 else eps * 255
+            raise UsageError(
+                f"eps {eps:g} is ambiguous, since eps is in units of 1/255. For {eps:g} of the full range, write "
+                f"{as_typed(meant, None)}. For {eps:g} of one pixel value, write {eps:g}/255."
+            )
+    return grid
+
+
+def as_typed(eps: float, unit: str | None) -> str:
+    """As a command must give it."""
+    return format_eps(eps) + "/255" * (unit in (None, "255") and 0 < eps < 1)
 
 
 def _split(value: str | float) -> list[str | float]:

@@ -16,6 +16,10 @@ class UnboundedError(UsageError):
     """A game's observations have no range."""
 
 
+class FalseCertificateError(UsageError):
+    """An attack has done what a certificate rules out."""
+
+
 class RunError(RuntimeError):
     """A run that had started cannot go on. What it had finished is kept."""
 

@@ -4,8 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
+from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.user_code import look_up, user_code
 
 
@@ -17,8 +16,7 @@ class Made(NamedTuple):
 
 def call_factory(reference: str) -> Made:
     # Seeded, so that a factory with untrained layers gives the same agent each time.
-    with torch.random.fork_rng(devices=[]), user_code(reference, loading=True):
-        torch.manual_seed(0)
+    with GlobalGenerators(0).in_use(), user_code(reference, loading=True):
         factory, module = look_up(reference)
         value = factory()
     where, function = reference.rsplit(":", 1)

@@ -61,6 +61,11 @@ def change_between(old: Fingerprint | None, new: Fingerprint | None) -> str | No
     return None
 
 
+def is_same_behaviour(first: Fingerprint | None, second: Fingerprint | None) -> bool:
+    """Whether both were probed, and gave the very same outputs."""
+    return bool(first and second and any(first.get("probe", ())) and first["probe"] == second.get("probe"))
+
+
 def changes_between(old: Mapping[str, Fingerprint], new: Mapping[str, Fingerprint]) -> list[str]:
     return [f"{name}: {change}" for name in new if (change := change_between(old.get(name), new[name]))]
 
@@ -111,17 +116,17 @@ def _opened(thing: Any) -> tuple[str | bytes, Iterable[object]]:
         return thing.__name__, _used_by(thing) if is_users_module(thing.__module__) else _wrapped_by(thing)
     if isinstance(thing, type):
         members = {name: item for name, item in vars(thing).items() if name not in _CLASS_TRIVIA | _NOT_BEHAVIOUR}
-        return thing.__name__, (*thing.__bases__, members) if is_users_module(thing.__module__) else ()
+        return thing.__name__, (*thing.__bases__, members) if is_users_module(_module_of(thing)) else ()
     if isinstance(thing, ModuleType):
         return "module", ()
-    return getattr(thing, "__name__", "") if type(thing).__module__ == "builtins" else "", _attributes_of(thing)
+    return getattr(thing, "__name__", "") if _module_of(type(thing)) == "builtins" else "", _attributes_of(thing)
 
 
 def _attributes_of(thing: Any) -> list[object]:
     """All of a user's object. Of a library's layer or wrapper, its settings and what it holds."""
-    kind, state = type(thing), getattr(thing, "__dict__", {})
+    kind, state = type(thing), _state_of(thing)
     attributes = {name: value for name, value in state.items() if name not in _NOT_BEHAVIOUR}
-    if is_users_module(kind.__module__) or isinstance(thing, SimpleNamespace) or kind.__name__ == "Namespace":
+    if is_users_module(_module_of(kind)) or isinstance(thing, SimpleNamespace) or kind.__name__ == "Namespace":
         return [kind, attributes]
     if "_modules" in state:
         held = ("_modules", "_parameters", "_buffers")
@@ -135,14 +140,27 @@ def _attributes_of(thing: Any) -> list[object]:
     return [kind, *_wrapped_by(thing)]
 
 
+def _module_of(kind: type) -> str:
+    """Some classes of C extensions name none."""
+    return getattr(kind, "__module__", None) or "builtins"
+
+
+def _state_of(thing: object) -> Mapping[str, Any]:
+    """Their objects may also answer a question for an attribute with any error."""
+    try:
+        return vars(thing)
+    except Exception:
+        return {}
+
+
 def _is_setting(value: object) -> bool:
     return isinstance(value, (*_PLAIN, tuple, FunctionType, MethodType, partial)) or is_users_module(
-        type(value).__module__
+        _module_of(type(value))
     )
 
 
 def _wrapped_by(decorator: object) -> list[object]:
-    return [inner] if (inner := getattr(decorator, "__dict__", {}).get("__wrapped__")) else []
+    return [inner] if (inner := _state_of(decorator).get("__wrapped__")) else []
 
 
 def _used_by(function: FunctionType) -> list[object]:

@@ -30,10 +30,12 @@ class GlobalGenerators:
             _restore(outside)
 
     def were_drawn_from(self) -> bool:
+        if self._states is None:
+            return False
         untouched = GlobalGenerators(self._seed)
         with untouched.in_use():
             pass
-        return _as_bytes(self._states or []) != _as_bytes(untouched._states or [])
+        return _as_bytes(self._states) != _as_bytes(untouched._states or [])
 
 
 def _torch_generators() -> list[Any]:

@@ -1,5 +1,6 @@
 """The exported functions that only read results, and so need no torch."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,13 +9,15 @@ import pandas as pd
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.leaderboard import comparison
-from robustbench_rl.leaderboard.groups import Globs, describe_methods, members, with_returns
+from robustbench_rl.leaderboard.groups import Globs, describe_methods, members, refuse_copies, with_returns
 from robustbench_rl.leaderboard.merging import merge
 from robustbench_rl.leaderboard.method_tables import GROUPS, SCORES
 from robustbench_rl.leaderboard.report import write_merged
 from robustbench_rl.leaderboard.scores import across_games
 from robustbench_rl.leaderboard.sources import read_results
 from robustbench_rl.leaderboard.tables import REMARKS
+
+log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 
@@ -33,7 +36,12 @@ def merge_results(
     results = merge([read_results(Path(path)) for path in paths])
     leaderboard = results.leaderboard()
     group_of, rows = members(group, leaderboard["model"].unique()), with_returns(leaderboard, results.episodes)
-    leaderboard.attrs[GROUPS] = describe_methods(rows, group_of).to_dict("records")
+    refuse_copies(rows, group_of, results.provenance)
+    groups, reasons = describe_methods(rows, group_of)
+    for reason in reasons:
+        log.warning(reason)
+    leaderboard.attrs[GROUPS] = groups.to_dict("records")
+    leaderboard.attrs[REMARKS] = [*leaderboard.attrs[REMARKS], *reasons]
     leaderboard.attrs[SCORES] = across_games(rows, results.episodes, group_of).to_dict("records")
     if out is not None:
         write_merged(Path(out), results, leaderboard)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 PIXEL_MAX = 255
 
+_constants: dict[object, Tensor] = {}  # never emptied, since graphs read their memory
+
 
 class Ball(NamedTuple):
     """For each row of a batch, the valid observations within `radius` of `centre` in the L-infinity norm."""
@@ -25,6 +27,11 @@ class Ball(NamedTuple):
 
     def project(self, point: Tensor) -> Tensor:
         return point.clamp(self.low, self.high)
+
+    def is_beyond_radius(self, point: Tensor) -> Tensor:
+        """[B], by more than rounding. A point that only leaves the valid range is not."""
+        room = self.radius * (1 + 1e-3) + 1e-6 * (1 + self.centre.abs())
+        return ((point - self.centre).abs() > room).flatten(1).any(1)
 
     def steepest_step(self, point: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
         """The move of that size which most raises a function with this gradient, projected."""
@@ -54,7 +61,7 @@ class ThreatModel:
         return (math.floor(eps) if self.whole_pixels else eps) / self.eps_per_unit
 
     def ball(self, obs: Tensor, radius: Tensor | float) -> Ball:
-        least, most = (obs.new_tensor(end) if isinstance(end, tuple) else end for end in (self.low, self.high))
+        least, most = (constant_like(obs, end) if isinstance(end, tuple) else end for end in (self.low, self.high))
         low, high = (obs - radius).clamp_(min=least), (obs + radius).clamp_(max=most)
         if self.may_leave_range:
             low, high = low.minimum(obs), high.maximum(obs)
@@ -63,6 +70,13 @@ class ThreatModel:
     def as_shown(self, obs: Tensor) -> Tensor:
         """With `whole_pixels`, the nearest observations that a screen can show."""
         return (obs.detach() * PIXEL_MAX).round_().div_(PIXEL_MAX) if self.whole_pixels else obs
+
+
+def constant_like(like: Tensor, values: tuple[float, ...]) -> Tensor:
+    """It is copied to the device only once, since a CUDA graph cannot capture that. Never write to it."""
+    if (key := (values, like.dtype, like.device)) not in _constants:
+        _constants[key] = like.new_tensor(values)
+    return _constants[key]
 
 
 def _as_tensor(value: Tensor | float, like: Tensor) -> Tensor:

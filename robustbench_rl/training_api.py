@@ -54,8 +54,7 @@ def run_curriculum(
     """
     plan = make_plan(_given(settings | {"from": parent, "out": out, "robust": robust, "recipe": recipe}))
     result = follow_plan(plan, progress)
-    target = plan.recipe.target
-    log.log(logging.INFO if result.best_eps >= target else logging.WARNING, conclusion(result, target, plan.folder))
+    log.log(logging.INFO if result.succeeded(plan.recipe.target) else logging.WARNING, conclusion(result, plan))
     return trained_model(plan.folder, plan.parent.env, plan.parent)
 
 

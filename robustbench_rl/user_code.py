@@ -41,7 +41,16 @@ def is_installed(file: Path) -> bool:
     """Whether it is a library's, ours included."""
     file = file.resolve()
     libraries = Path(os.__file__).resolve().parent, Path(__file__).resolve().parent
-    return bool({"site-packages", "dist-packages"} & set(file.parts)) or any(map(file.is_relative_to, libraries))
+    if {"site-packages", "dist-packages"} & set(file.parts) or any(map(file.is_relative_to, libraries)):
+        return True
+    return any(file.relative_to(folder).parts[0] in _installed_in(folder) for folder in file.parents)
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """The files and packages that pip has put there, as `pip install --target` does."""
+    records = folder.glob("*.dist-info/RECORD") if str(folder) in map(os.path.realpath, sys.path) else ()
+    return {re.split("[/,]", line)[0] for record in records for line in record.read_text(errors="replace").splitlines()}
 
 
 def is_users_module(name: str | None) -> bool:

@@ -15,7 +15,7 @@ from support import episodes_in
 import robustbench_rl as rb
 from robustbench_rl.cli.main import main
 
-RELEASES = ["ec22a32"]
+RELEASES = ["ec22a32", "3cad5d6"]
 
 
 @pytest.fixture(params=RELEASES)

@@ -160,7 +160,7 @@ class Unseeded(gymnasium.Env):
 
 def test_lookahead_refuses_a_game_that_ignores_its_seed():
     gymnasium.register("Unseeded-v0", Unseeded, max_episode_steps=40)
-    with pytest.raises(rb.UsageError, match="plays differently from the same seed"):
+    with pytest.raises(rb.UsageError, match="does not repeat from its seed"):
         rows(nn.Linear(2, 2), env="Unseeded-v0", eps=255, episodes=1)
 
 

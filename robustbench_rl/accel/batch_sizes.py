@@ -5,6 +5,7 @@ changed bit into another action, so results would depend on the cache, the worke
 We therefore run only batch sizes that were seen to agree bit for bit, and pad up to them.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+log = logging.getLogger(__name__)
+
+_REPEATS = 3
 # The first is the size that the others must agree with.
 SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32, 48, 64), "cuda": (64, 16, 32, 128, 256, 1024)}
 
@@ -38,7 +42,15 @@ class FixedBatchSizes:
             except torch.OutOfMemoryError:
                 return False
 
-        return cls(tuple(sorted([base, *filter(agrees, others)])) if agrees(base) else (1,))
+        if agrees(base):
+            return cls(tuple(sorted([base, *filter(agrees, others)])))
+        if all(torch.equal(function(sample[torch.arange(base) % len(sample)]), expected) for _ in range(_REPEATS)):
+            return cls((1,))  # a row's result depends on its place
+        log.warning(
+            "This policy's kernels round differently each time they run, so its rows may not repeat exactly. "
+            "torch.use_deterministic_algorithms(True), or --device cpu, may mend that."
+        )
+        return cls((base,))
 
     def cover(self, rows: int) -> Iterator[tuple[slice, int]]:
         """Spans that cover a batch, each with the size to pad it to."""

@@ -69,6 +69,7 @@ class _RemoteEnv(Env):
         super().__init__(spec)
         info = describe(spec)
         self.actions, self.obs_shape, self.own_limit = info.actions, info.obs_shape, info.own_limit
+        self.may_draw = info.may_draw
         self._process, self._number = process, process.ask(None, "make", spec)
         self._announced: int | None = None
 
@@ -81,6 +82,9 @@ class _RemoteEnv(Env):
     def step(self, action: int) -> Step:
         ticket, self._announced = self._announced, None
         return self._process.call(self._number, "step", action) if ticket is None else self._process.answer(ticket)
+
+    def redraw(self, seed: int) -> None:
+        self._process.call(self._number, "redraw", seed)
 
     def snapshot(self) -> Any:
         return self._process.call(self._number, "snapshot")

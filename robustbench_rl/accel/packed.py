@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.layers import Centre
 from robustbench_rl.networks.space_to_depth import (
     blocks_to_pixels,
@@ -35,8 +36,7 @@ def available(dtype: torch.dtype = torch.float32) -> bool:
     """
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # elsewhere they are no faster
         return False
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(0)
+    with GlobalGenerators(0).in_use(), torch.enable_grad():
         first, conv, linear = nn.Conv2d(3, 8, 3, 1, 1), nn.Conv2d(8, 4, 3, 2, 1), nn.Linear(4 * 3 * 3, 2)
         nn.ModuleList([first, conv, linear]).to(dtype).requires_grad_(False)
         pool, images = nn.MaxPool2d(3, 2, 1), torch.rand(3, 3, 12, 12).to(dtype).requires_grad_()

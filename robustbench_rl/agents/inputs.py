@@ -1,4 +1,4 @@
-"""Giving a policy its inputs in another range or layout than the attacker works on."""
+"""Fitting a policy to the evaluator: its inputs' range and layout, the form of its scores, and action masks."""
 
 import numpy as np
 import torch
@@ -6,8 +6,10 @@ from torch import Tensor, nn
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
+from robustbench_rl.agents.outputs import Reading, Scores
 from robustbench_rl.agents.policy import ModulePolicy, Policy, State, acts_greedily, is_hooked
 from robustbench_rl.envs.encoding import Encoding, RawForm
+from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.layers import Centre, Rearrange
 
 
@@ -68,3 +70,46 @@ class _Behind(Policy):
 class _ActingBehind(_Behind):
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
         return self.policy.act(self.inputs(obs), state, rng)
+
+
+def read_as(reading: Reading, policy: Policy) -> Policy:
+    """The policy, giving plain scores."""
+    if reading == Reading():
+        return policy
+    if type(policy) is ModulePolicy:
+        return ModulePolicy(Scores(policy.module, reading))
+    return (_Read if acts_greedily(policy) else _ActingRead)(reading, policy)
+
+
+class _Read(_Behind):
+    def __init__(self, reading: Reading, policy: Policy) -> None:
+        super().__init__(nn.Sequential(), policy)
+        self.reading = reading
+
+    def scores(self, obs: Tensor, state: State) -> Tensor:
+        return self.reading.scores_from(lambda: self.policy.scores(obs, state))
+
+
+class _ActingRead(_Read, _ActingBehind):
+    pass
+
+
+class Masked(Policy):
+    """Each observation ends with a 1 for each action that is allowed. The others get the score minus infinity."""
+
+    def __init__(self, policy: Policy, actions: int) -> None:
+        super().__init__()
+        if not acts_greedily(policy):
+            raise UsageError("A policy with its own act() cannot be held to action masks. Pass --no-masks.")
+        self.policy, self.actions = policy, actions
+
+    def scores(self, obs: Tensor, state: State) -> Tensor:
+        mask = obs[:, -self.actions :]
+        ruled_out = mask < mask.amax(1, keepdim=True) / 2  # so a mask that allows nothing rules nothing out
+        return self.policy.scores(obs[:, : -self.actions], state).masked_fill(ruled_out, -torch.inf)
+
+    def next_state(self, obs: Tensor, state: State, action: Tensor) -> State:
+        return self.policy.next_state(obs[:, : -self.actions], state, action)
+
+    def initial_state(self) -> State:
+        return self.policy.initial_state()

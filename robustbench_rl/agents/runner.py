@@ -25,6 +25,7 @@ from robustbench_rl.agents.policy import (
     sampled_action,
 )
 from robustbench_rl.agents.user_calls import UserCalls
+from robustbench_rl.devices import allow_recurrent_gradients
 from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.network import channels_last
@@ -48,6 +49,8 @@ class Runner:
     ) -> None:
         self.name, self.action_space, self.device = name, action_space, device
         self.policy = copy_of(policy).to(device).eval()
+        if device.type == "cuda":
+            allow_recurrent_gradients(self.policy)
         for parameter in self.policy.parameters():
             parameter.requires_grad_(False)
         self.sample = torch.rand(_SAMPLE_ROWS, *obs_shape, generator=torch.Generator().manual_seed(0)).to(device)

@@ -35,6 +35,7 @@ class Trajectory:
     """The attack's own, at first None. A continuation starts with the same object."""
     _obs: Observation = field(repr=False)
     _episode: Any = field(repr=False)
+    _plan: tuple[Any, ...] = field(repr=False, default=())  # how each step was attacked, if it was only tried
 
     @property
     def obs(self) -> Tensor:
@@ -43,10 +44,16 @@ class Trajectory:
 
 
 class Simulator(ABC):
-    """Plays the agent in its game. Every frame is held to the threat model, and every action is the agent's own."""
+    """Plays the agent in its game. Every frame is held to the threat model, and every action is the agent's own.
+
+    An attack that needs copies gets no sight of the future. Its continuations are played under other random draws
+    of the game and the agent, and the attacks of the one that it chooses are then repeated in the real game.
+    """
 
     has_snapshots: bool
     """Whether the game can save its state. If not, going back means playing it again from its start."""
+    attack_seed: int
+    """Seed with this whatever the attack draws or learns."""
     learned: Mapping[str, Tensor]
     """What `EpisodeAttack.train` last yielded for this agent and eps. Empty before that."""
 
@@ -88,7 +95,7 @@ class EpisodeAttack(ABC):
 
     @abstractmethod
     def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> Sequence[Trajectory]:
-        """For each unfinished episode, the continuation that really happens. It is called until all have ended."""
+        """For each unfinished episode, the continuation to follow. It is called until all have ended."""
 
     def train(self, simulator: Simulator) -> Iterator[Mapping[str, Tensor]]:
         """Optional: learn against one agent at one eps, before it is scored.

@@ -8,6 +8,7 @@ from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
 from robustbench_rl.attacks.limits import Limited, unless_discrete
 from robustbench_rl.attacks.steering import Steer
+from robustbench_rl.envs.base import Repeats
 from robustbench_rl.envs.registry import EnvInfo
 
 # Where going back means replaying the game, a stretch lasts at least this share of it, so that the cost stays linear.
@@ -25,6 +26,8 @@ class Lookahead(EpisodeAttack, Limited):
         self.cost = 5.0 * self.steps + 30  # several strategies, each stepping the game
 
     def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
+        if env.spec.source and env.spec.source.repeats == Repeats.NEVER:
+            return f"It needs copies of the game, and {env.spec.id} does not repeat from its seed. Use effect."
         return unless_discrete(env, "needs a list of actions to try", "director")
 
     def strategies(self, effects: Sequence[int]) -> list[Attack | None]:

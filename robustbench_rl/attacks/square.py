@@ -14,7 +14,13 @@ from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import BuiltInAttack, per_row
 from robustbench_rl.attacks.losses import margin
-from robustbench_rl.attacks.victim import Victim, away_from_clean_action, has_box_actions, run_search_with_exits
+from robustbench_rl.attacks.victim import (
+    Victim,
+    attack_seed_of,
+    away_from_clean_action,
+    has_box_actions,
+    run_search_with_exits,
+)
 from robustbench_rl.threat_model import Ball
 
 Patch = tuple[EllipsisType, slice, slice]
@@ -49,7 +55,7 @@ class Square(BuiltInAttack):
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         obs = ball.centre
         image_shape = tuple(obs.shape[1:]) if obs.ndim == 4 else (1, 1, obs[0].numel())
-        stripes, patches = _draw(image_shape, self.steps, obs.device)
+        stripes, patches = _draw(image_shape, self.steps, attack_seed_of(victim), obs.device)
         obs_shape, is_box = obs.shape[1:], has_box_actions(victim)
         enough = math.inf if is_box else 0
 
@@ -79,12 +85,14 @@ class Square(BuiltInAttack):
 
 
 @lru_cache(maxsize=4)
-def _draw(shape: tuple[int, ...], steps: int, device: torch.device) -> tuple[Tensor, list[tuple[Patch, Tensor]]]:
+def _draw(
+    shape: tuple[int, ...], steps: int, seed: int, device: torch.device
+) -> tuple[Tensor, list[tuple[Patch, Tensor]]]:
     """Which stripes are bright, and each patch with its bright channels.
 
     Every observation gets the same, so outcomes can be cached.
     """
-    (channels, height, width), fixed, patches = shape, torch.Generator().manual_seed(0), []
+    (channels, height, width), fixed, patches = shape, torch.Generator().manual_seed(seed), []
     stripes = torch.rand(channels, 1, width, generator=fixed).to(device) < 0.5
     for query in range(1, steps):
         area = _FIRST_AREA * height * width / 2 ** bisect.bisect(_HALVINGS, query / steps)

@@ -17,7 +17,7 @@ from robustbench_rl.attacks.base import BuiltInAttack, per_row
 from robustbench_rl.attacks.bpda import BPDA
 from robustbench_rl.attacks.limits import Limited, unless_discrete
 from robustbench_rl.attacks.losses import margin
-from robustbench_rl.attacks.victim import Victim, policy_behind, run_search_with_exits
+from robustbench_rl.attacks.victim import Victim, attack_seed_of, policy_behind, run_search_with_exits
 from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.threat_model import Ball
 
@@ -67,7 +67,7 @@ class Steer(BuiltInAttack, Limited):
         # Where the best score is the action, reaching the target is all that matters.
         stops_at_target = self.target is not None and acts_greedily(policy_behind(victim))
         # Noise wakes units that the clean observation leaves dead. It is always the same, so outcomes can be cached.
-        uniform = torch.rand(ball.centre.shape[1:], generator=torch.Generator().manual_seed(0))
+        uniform = torch.rand(ball.centre.shape[1:], generator=torch.Generator().manual_seed(attack_seed_of(victim)))
         start = ball.sample(uniform.to(ball.centre.device))
         search, key = partial(self._search, stops_at_target), ("steer", stops_at_target)
         return run_search_with_exits(key, self.steps, search, victim, ball, start, self._wanted_actions(victim))

@@ -33,6 +33,7 @@ class Victim:
     _state: State
     _env: EnvSpec | None = None
     _threat: ThreatModel = field(default_factory=ThreatModel)
+    _attack_seed: int = 0
     # Summed on the device and looked at once, after the attack, so that a GPU never has to wait.
     _nan_check: list[Tensor] = field(default_factory=list)
 
@@ -91,6 +92,11 @@ Search = Callable[..., Tensor]  # from a victim, a ball and other tensors of as 
 
 def ball_around(victim: Victim, obs: Tensor, radius: Tensor) -> Ball:
     return victim._threat.ball(obs, radius)
+
+
+def attack_seed_of(victim: Victim) -> int:
+    """For what an attack draws once and uses on every observation."""
+    return victim._attack_seed
 
 
 def policy_behind(victim: Victim) -> Policy:

@@ -16,7 +16,7 @@ class ActionRange:
 
     @torch.no_grad()
     def __init__(self, runner: Runner, backend: str) -> None:
-        self._bounds, self._space = bounds_on(runner, backend), runner.action_space
+        self.bounds, self._space = bounds_on(runner, backend), runner.action_space
         obs = torch.cat([runner.sample, -runner.sample])[4:12]
         real = runner.scores(obs, None)[:, None]
         if not torch.allclose(self._ends(obs, obs), real, 0, ROUNDING_MARGIN * (1 + float(real.abs().max()))):
@@ -24,11 +24,13 @@ class ActionRange:
         self._batch_sizes = FixedBatchSizes((len(obs),))
 
     def _ends(self, lower: Tensor, upper: Tensor) -> Tensor:
-        return torch.stack(self._bounds.scores(Interval(lower, upper)), 1)
+        return torch.stack(self.bounds.scores(Interval(lower, upper)), 1)
 
     def farthest(self, ball: Ball, action: Tensor) -> Tensor:
         """[B, A]: in each entry, the end of the possible range that lies farther from `action`."""
         lower, upper = self._batch_sizes.map(self._ends, *Interval.enclosing(ball)).unbind(1)
+        proved = lower.isfinite() & upper.isfinite()  # a bound that has overflowed proves nothing
+        lower, upper = lower.where(proved, -torch.inf), upper.where(proved, torch.inf)
         margin = ROUNDING_MARGIN * (1 + action.abs())
         lower, upper = self._space.greedy(lower - margin), self._space.greedy(upper + margin)
         return lower.where(action - lower > upper - action, upper)

@@ -62,10 +62,13 @@ class Certifier:
                 raise UnsupportedError(f"Bounds on {runner.name} disagree with its real output.")
 
     def possible(self, ball: Ball, scores: Tensor) -> Tensor:
-        """[B, A]: False for each action that some other action beats everywhere in the ball."""
+        """[B, A]: False for each action that some other action beats everywhere in the ball.
+
+        A bound that has overflowed proves nothing.
+        """
         lead = self._batch_sizes.map(self._leads, *Interval.enclosing(ball))
         margin = ROUNDING_MARGIN * (1 + scores.abs().amax(1))
-        return ~(lead > margin[:, None, None]).any(1)
+        return ~(lead.isfinite() & (lead > margin[:, None, None])).any(1)
 
 
 def _least_leads(gaps: Callable[[Interval], Interval], lower: Tensor, upper: Tensor) -> Tensor:

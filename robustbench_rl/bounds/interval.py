@@ -154,6 +154,8 @@ _RULES: dict[type, Callable[[Any, Interval], Interval]] = {
     **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d), _batch_norm),
 }
 
+_LEAST_SOFTPLUS_THRESHOLD = 20  # torch's default, at which the drop is too small for float32
+
 
 def knows(layer: nn.Module) -> bool:
     return type(layer) in _RULES
@@ -163,6 +165,8 @@ def rule_for(layer: nn.Module) -> Callable[[Any, Interval], Interval]:
     name = type(layer).__name__
     if not knows(layer) or any(getattr(layer, key, 0) < 0 for key in ("negative_slope", "alpha", "beta")):
         raise UnsupportedError(f"Interval bounds cannot pass through the layer {name}.")
+    if isinstance(layer, nn.Softplus) and layer.threshold < _LEAST_SOFTPLUS_THRESHOLD:
+        raise UnsupportedError("Interval bounds cannot pass through a Softplus with a low threshold, where it drops.")
     if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and (layer.training or layer.running_mean is None):
         raise UnsupportedError(f"Interval bounds cannot pass through a {name} that uses the batch's own statistics.")
     _refuse_own_hooks(layer)

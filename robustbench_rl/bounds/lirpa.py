@@ -12,6 +12,35 @@ from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.networks.layers import Centre, Gate
 from robustbench_rl.networks.space_to_depth import Conv
 
+# The library's operations whose rules we have found sound. Among the others, those for division, powers and softmax
+# are not.
+_SOUND = {
+    "Input", "Params", "Buffers", "Constant", "Shape", "Identity", "Linear", "MatMul", "Conv", "BatchNormalization",
+    "Relu", "LeakyRelu", "Tanh", "Sigmoid", "Abs", "Add", "Sub", "Neg", "Mul", "MaxPool", "AveragePool",
+    "GlobalAveragePool", "ReduceMean", "ReduceSum", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat",
+    "Transpose", "Gather", "Slice", "Pad",
+}  # fmt: skip
+_SOUND_BY_A_CONSTANT = {"Linear", "MatMul", "Conv"}  # only their first input may depend on the observation
+
+
+def _refuse_unsound(bounded: Any) -> None:
+    varying = set[str]()  # the nodes that depend on the observation
+    while new := [node for node in bounded._modules.values() if node.name not in varying and _varies(node, varying)]:
+        varying |= {node.name for node in new}
+        for node in new:
+            kind = type(node).__name__.removeprefix("Bound")
+            if kind not in _SOUND or (kind == "LeakyRelu" and not 0 <= node.alpha <= 1):
+                raise UnsupportedError(f"auto_LiRPA's rule for this network's {kind} is not known to be sound.")
+    for node in bounded._modules.values():
+        kind = type(node).__name__.removeprefix("Bound")
+        if kind in _SOUND_BY_A_CONSTANT and any(each.name in varying for each in node.inputs[1:]):
+            raise UnsupportedError(f"auto_LiRPA's rule for a {kind} with varying weights is not known to be sound.")
+
+
+def _varies(node: Any, varying: set[str]) -> bool:
+    kind = type(node).__name__
+    return kind == "BoundInput" or (kind != "BoundShape" and any(each.name in varying for each in node.inputs))
+
 
 class LirpaBounds(Bounds):
     """It shares the module's parameters, so it follows training."""
@@ -34,6 +63,8 @@ class LirpaBounds(Bounds):
                 warnings.simplefilter("ignore")
                 self._actions = module(example).shape[1]
                 self.gaps(Interval.around(example, 0.004))
+        except UnsupportedError:
+            raise
         except Exception as error:  # the library has no error type of its own
             raise UnsupportedError(
                 f"auto_LiRPA's {method} cannot bound this network ({type(error).__name__}: {error})."
@@ -60,9 +91,11 @@ class LirpaBounds(Bounds):
         point = self._library.BoundedTensor((lower + upper) / 2, limits)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            least, _ = self._bounded(lower).compute_bounds(
-                x=(point,), C=weights.repeat(len(lower), 1, 1), method=self._method, bound_upper=False
-            )
+            bounded, mixes = self._bounded(lower), weights.repeat(len(lower), 1, 1)
+            try:
+                least, _ = bounded.compute_bounds(x=(point,), C=mixes, method=self._method, bound_upper=False)
+            except AssertionError:  # the library asserts that its bounds have not overflowed
+                least = torch.full_like(mixes[..., 0], -torch.inf)
         return least
 
     def _bounded(self, example: Tensor) -> Any:
@@ -70,6 +103,7 @@ class LirpaBounds(Bounds):
         if len(example) not in self._by_batch_size:
             trained = {id(each) for each in self._module.parameters() if each.requires_grad}
             bounded = self._library.BoundedModule(self._module, example.detach(), device=example.device)
+            _refuse_unsound(bounded)
             bounded.eval()
             for node in bounded.modules():
                 if id(getattr(node, "param", None)) in trained:

@@ -64,6 +64,17 @@ def _add(operation: Any, left: Any, right: Any) -> Interval:
     return _rising(operation, left, right)  # takes no `alpha`, which may be negative
 
 
+def _negate(operation: Any, value: Interval) -> Interval:
+    return Interval(-value.upper, -value.lower)
+
+
+def _rising_unless_set(operation: Callable[..., Tensor], value: Interval, *args: Any, **kwargs: Any) -> Interval:
+    """For activations that a negative slope or factor would turn down."""
+    if any(not isinstance(each, int | float) or each < 0 for each in (*args, *kwargs.values())):
+        raise TypeError("it may fall")
+    return _rising(operation, value, *args, **kwargs)
+
+
 def _shape(operation: Callable[..., Any], value: Interval, *args: Any) -> Any:
     if operation is getattr and args[0] not in ("shape", "ndim", "device", "dtype"):
         raise TypeError(f"it reads .{args[0]}")
@@ -77,7 +88,9 @@ _RULES: dict[Any, Rule] = {
     **dict.fromkeys((torch.flatten, torch.reshape, torch.cat, torch.mean, torch.sum, operator.getitem), _rising),
     **dict.fromkeys(("relu", "tanh", "sigmoid", "mean", "sum", "amax", "float", "contiguous", "clone"), _rising),
     **dict.fromkeys(("view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze"), _rising),
-    **dict.fromkeys(("expand", "expand_as"), _rising),
+    **dict.fromkeys(("expand", "expand_as", torch.exp, "exp", torch.log, "log", torch.clamp, "clamp"), _rising),
+    **dict.fromkeys((F.leaky_relu, F.elu), _rising_unless_set),
+    **dict.fromkeys((operator.neg, torch.neg, "neg"), _negate),
     **dict.fromkeys((operator.add, torch.add, "add"), _add),
     **dict.fromkeys((operator.sub, torch.sub, "sub"), _subtract),
     **dict.fromkeys((operator.mul, torch.mul, "mul"), _multiply),
@@ -88,6 +101,8 @@ _RULES: dict[Any, Rule] = {
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if type(m) is nn.Softmax:  # traced through, since a final one is passed over
+            return False
         return (knows(m) and type(m) is not nn.Sequential) or super().is_leaf_module(m, module_qualified_name)
 
 

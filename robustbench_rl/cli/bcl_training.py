@@ -5,7 +5,7 @@ from pathlib import Path
 
 from robustbench_rl.cli.aliases import on_procgen
 from robustbench_rl.cli.flags import Arguments
-from robustbench_rl.eps import parse_eps
+from robustbench_rl.eps import as_typed, parse_eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.threat_model import PIXEL_MAX
 from robustbench_rl.training.manifest import stored_format
@@ -41,6 +41,8 @@ def _set_eps(arguments: Arguments) -> None:
         # They write 1/255 as 3.92e-3.
         step = 1 if increment is None else round(increment * PIXEL_MAX, 2)
         arguments["eps"] = parse_eps(arguments.get("eps_start", 0)) + step
+        if arguments["eps"] < 1:
+            arguments["eps"] = as_typed(arguments["eps"], None)
         arguments.setdefault("robust", "at")
 
 
@@ -49,7 +51,7 @@ def _set_folder(arguments: Arguments) -> None:
     if "out" in arguments and (models or logs or name):
         raise UsageError("--out and their flags for folders both say where to keep the run. Give only one.")
     if name is None and "from" in arguments:
-        name = f"{Path(arguments['from']).stem}-eps{arguments.get('eps', 0)}"
+        name = f"{Path(arguments['from']).stem}-eps{str(arguments.get('eps', 0)).removesuffix('/255')}"
     if name or models or logs:
         arguments.setdefault("out", Path(models or logs or "runs", name or "run"))
 

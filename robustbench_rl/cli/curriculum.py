@@ -40,4 +40,4 @@ def run(arguments: Arguments) -> None:
         check_presumption(plan)
         print(describe_time(plan))
     else:
-        print(conclusion(follow_plan(plan, show_progress=True), plan.recipe.target, plan.folder))
+        print(conclusion(follow_plan(plan, show_progress=True), plan))

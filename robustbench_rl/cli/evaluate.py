@@ -38,7 +38,7 @@ def configure(parser: Parser) -> None:
         "--attack", nargs="+", action="extend", metavar="A",
         help="The suites standard and bcl; fgsm, pgd, ri-fgsm, ri-fgsm-multi, ri-fgsm-multi-t, apgd-ce, apgd-margin, "
         "apgd-t, minbest, minq, mad, critic, effect, lookahead, director, square, random or none; a suite file; "
-        "file.py:factory; or a learned adversary, as hopper-ppo-adversary or FILE.model. Default: pgd.",
+        "file.py:factory; or a learned adversary, as hopper-ppo-adversary or FILE.model. Default: standard.",
     )  # fmt: skip
     add_shared_flags(parser)
     parser.add_record("playing", EvalSettings)

@@ -64,4 +64,5 @@ def run(arguments: Arguments) -> None:
     job.to_the_end(show_progress=True)
     if verdict := Verdict.read(job.folder):
         print(verdict)
-    print(f"Wrote the model and curve.csv to {job.folder}. To check it: {check_command(job.folder, job.settings.eps)}")
+    check = check_command(job.folder, job.settings.eps, job.env.eps_unit)
+    print(f"Wrote the model and curve.csv to {job.folder}. To check it: {check}")

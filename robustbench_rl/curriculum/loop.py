@@ -69,6 +69,7 @@ class Curriculum:
     outcomes: list[Outcome] = field(default_factory=list, init=False)
     best: str = field(default=PARENT, init=False)
     best_eps: float = field(default=0, init=False)  # the highest at which `best` was seen to meet the thresholds
+    under_standard: float | None = field(default=None, init=False)  # the return of `best` at `best_eps`, at the end
 
     def run(self) -> Iterator[Outcome]:
         """Yields each phase as it ends, by when `best` is up to date."""
@@ -122,6 +123,16 @@ class Curriculum:
     def _meets(self, clean: float, attacked: float) -> bool:
         thresholds = clean >= self.needed[0] - _TOLERANCE and attacked >= self.needed[1] - _TOLERANCE
         return thresholds and self.beats_blind(clean) and attacked > self.blind
+
+    def succeeded(self, target: float) -> bool:
+        return self.best_eps >= target and self.withstands_standard is not False
+
+    @property
+    def withstands_standard(self) -> bool | None:
+        if self.under_standard is None:
+            return None
+        (clean,) = self.trainer.score([(self.best, 0)])
+        return self._meets(clean, self.under_standard)
 
     def beats_blind(self, clean: float) -> bool:
         return clean > self.blind + self.blind_noise

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from robustbench_rl import seeds
+from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.curriculum.loop import Phase
 from robustbench_rl.curriculum.recipe import CurriculumMachine, Recipe
 from robustbench_rl.curriculum.variants import Stage
 from robustbench_rl.evaluation.jobs import Method
 from robustbench_rl.evaluation.selection import distinct_starts
 from robustbench_rl.training.defences.base import Defence
+from robustbench_rl.training.defences.networks import DefenceNetworks
 from robustbench_rl.training.defences.registry import own_learner
+from robustbench_rl.training.manifest import as_stored
 from robustbench_rl.training.run import TrainingRun, settings_for
 from robustbench_rl.training.settings.learners import LEARNER_SETTINGS
 from robustbench_rl.training.settings.shared import Settings
@@ -66,15 +69,17 @@ class CurriculumPlan:
         return self.settings(Phase(1, loss, self.recipe.start, self.recipe.target, ""), 1)
 
     def training_run(self, settings: Settings, parent: Model, name: str) -> TrainingRun:
+        # Each run starts from the networks that the defence came with, whichever process it is in.
+        learns = self.defence and DefenceNetworks(self.defence).learnt_parameters()
         return TrainingRun(
             self.agent,
             parent.env,
-            settings,
+            as_stored(self.folder / name, settings, ()),
             parent,
             (self.folder / name).absolute(),
             self.command,
             self.device,
-            defence=self.defence,
+            defence=copy_of(self.defence) if learns else self.defence,
             tensorboard=self.machine.tensorboard,
             format=self.recipe.format,
         )

@@ -13,17 +13,16 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.settings import Hardware
 from robustbench_rl.schema import Record, UpToAThousand, UpToATrillion, bundled_files, read_recipe
 from robustbench_rl.training.defences.registry import DEFENCES, adds_to_standard_loss
+from robustbench_rl.training.settings.options import Reporting
 from robustbench_rl.training.settings.shared import Robust
 
-RECIPE_FORMAT = 2  # of curriculum.json too. Format 2 has the anchored defaults of training, and a wider grid.
-_WIDE_INCREMENT = 5  # the pacing takes the small steps
+RECIPE_FORMAT = 2  # of curriculum.json too. Only a folder that was started in format 1 keeps its defaults.
 Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-distill", "bcl-radial-distill"]
 _SET_BY_THE_CURRICULUM = ("robust", "eps", "eps_start", "seed")
 
 
-class CurriculumMachine(Hardware):
-    tensorboard: bool = False
-    """Also write each run's learning curve for TensorBoard."""
+class CurriculumMachine(Reporting, Hardware):
+    pass
 
 
 class Thresholds(Record):
@@ -55,8 +54,8 @@ class Schedule(Record):
     """The eps to reach, in 1/255 or in the parent's own unit."""
     start: Eps = 0
     """The eps that the parent is already trained for."""
-    increment: Annotated[Eps, Field(ge=0.01)] = 1
-    """Spacing of the eps grid, beyond any `grid` that the recipe lists (default: 5, or 1 in format 1)."""
+    increment: Annotated[Eps, Field(ge=0.01)] = 5
+    """Spacing of the eps grid, beyond any `grid` that the recipe lists (default: 5)."""
     switch_at: Eps | None = None
     """Two-stage variants: leave RADIAL after this eps even if it has not failed."""
     loss: Robust = "at"
@@ -76,7 +75,7 @@ class Schedule(Record):
 
 
 class Recipe(Schedule):
-    format: Literal[1, 2] = 1
+    format: Literal[1, 2] = 2
     description: str = ""
     parent: Annotated[str | None, Field(alias="from")] = None
     env: str | None = None
@@ -104,8 +103,6 @@ class Recipe(Schedule):
         for key, value in special.get(name.replace("-", "_"), {}).items():
             both_tables = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if both_tables else value
-        if values.get("format") == 2:
-            values.setdefault("increment", _WIDE_INCREMENT)
         recipe = cls.parse(values | dict(flags), source)
         if "phase_steps" not in flags:
             return recipe

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from robustbench_rl.command_lines import check_command
 from robustbench_rl.curriculum.loop import PARENT, Curriculum, Outcome, Run
+from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.curriculum.trainer import run_name
 from robustbench_rl.files import write_atomically
 from robustbench_rl.leaderboard.csv_files import write_table
@@ -31,18 +32,28 @@ def headline(outcome: Outcome) -> str:
     return f"{title}: run {winner.number} of {len(outcome.runs)} kept, {scores}.{skipped}"
 
 
-def conclusion(curriculum: Curriculum, target: float, folder: Path) -> str:
+def conclusion(curriculum: Curriculum, plan: CurriculumPlan) -> str:
+    target, folder, eps = plan.recipe.target, plan.folder, curriculum.best_eps
     phases, failed = len(curriculum.outcomes), sum(not outcome.met for outcome in curriculum.outcomes)
-    if curriculum.best_eps >= target:
-        verdict = f"It meets the thresholds at eps {target:g} on the selection seeds."
+    scored_under = " and ".join(method.label for method in plan.methods)
+    if not eps:
+        found = "No phase met them."
+    elif curriculum.under_standard is None:
+        found = f"Its runs passed under {scored_under} up to eps {eps:g}. It was not played under standard."
     else:
-        reached = f"it meets them at eps {curriculum.best_eps:g}" if curriculum.best_eps else "no phase met them"
-        verdict = f"The curriculum FAILED to meet the thresholds at eps {target:g}; {reached}."
+        found = (
+            f"Under standard at eps {eps:g} it scores {curriculum.under_standard:.2f} on the selection seeds, "
+            f"and the threshold is {curriculum.needed[1]:.2f}."
+        )
+    if not curriculum.succeeded(target):
+        verdict = f"The curriculum FAILED to meet the thresholds at eps {target:g}. {found}"
+    else:
+        verdict = f"It meets the thresholds at eps {target:g}. {found}" if curriculum.withstands_standard else found
     parent, best = curriculum.trainer.score([(PARENT, 0), (curriculum.best, 0)])
     return (
         f"{phases} phases trained, {failed} failed. The best model is {curriculum.best}, saved in {folder}.\n"
         f"Its clean return is {best:.2f}, its parent's {parent:.2f} and blind play's {curriculum.blind:.2f}.\n"
-        f"{verdict}\nTo check it: {check_command(folder, target)}"
+        f"{verdict}\nTo check it: {check_command(folder, target, plan.parent.env.eps_unit)}"
     )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.command_lines import command_line
 from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.curriculum.recipe import RECIPE_FORMAT, CurriculumMachine, Recipe, bundled_recipes, recipe_values
@@ -14,11 +13,10 @@ from robustbench_rl.curriculum.run import MANIFEST
 from robustbench_rl.curriculum.variants import stages_of
 from robustbench_rl.devices import choose_device, repeatable
 from robustbench_rl.envs.names import game
-from robustbench_rl.envs.registry import describe
 from robustbench_rl.eps import parse_grid
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.jobs import Job, Method
-from robustbench_rl.evaluation.under_attack import under_attack
+from robustbench_rl.evaluation.selection import attack_methods
 from robustbench_rl.evaluation.under_bounds import UnderBounds
 from robustbench_rl.files import read_json
 from robustbench_rl.leaderboard.columns import GREEDY_WORST_CASE
@@ -55,16 +53,18 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
         str(source) if isinstance(source, int | float | list | dict) else source,
         options.model_copy(update={"env": env if callable(env) else env and str(env)}),
     )
-    if "eps" in flags:
-        parse_grid([flags["eps"]], parent.env.eps_unit)
     asked = flags.get("agent") or values.get("agent")
     agent = agent_for(parent, asked and str(asked))
     parent_network(parent, agent)
 
     if not reference:
         values = _default_values(f"{game(parent.env.id)}-{agent}", flags)
-    if out and (not reference or reference.lower() in bundled_recipes()):
-        values = _as_stored(Path(out), values)
+    typed = flags.get("eps", values.get("eps", values.get("grid")))
+    if typed is not None:
+        parse_grid(typed if isinstance(typed, list) else [typed], parent.env.eps_unit)
+    values |= {"format": RECIPE_FORMAT}
+    if out:
+        values = _as_stored(Path(out), values, is_ours=not reference or reference.lower() in bundled_recipes())
     if named_robust := "robust" in flags:
         flags["loss"] = flags.pop("robust")
     loss = resolve_defence(flags.get("loss", values.get("loss", "at")))
@@ -92,26 +92,27 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
 
 def _default_values(name: str, flags: Values) -> Values:
     """The bundled recipe for the parent's game and agent. One that distils serves only if nothing else is asked."""
-    values: Values = recipe_values(name) if name in bundled_recipes() else {"format": RECIPE_FORMAT}
+    values: Values = recipe_values(name) if name in bundled_recipes() else {}
     distils = "distill" in values.get("variant", "")
     wants_another = "distill" not in str(flags["variant"]) if "variant" in flags else "eps" in flags
     if distils and wants_another:
-        return {"format": RECIPE_FORMAT, **({} if "eps" in flags else {"eps": values["grid"][-1]})}
+        return {} if "eps" in flags else {"eps": values["grid"][-1]}
     return values
 
 
-def _as_stored(folder: Path, values: Values) -> Values:
-    """Our own recipes have changed with their format, so a folder in an older one goes on with the one it stored."""
+def _as_stored(folder: Path, values: Values, is_ours: bool) -> Values:
+    """A folder in an older format keeps that format's defaults. Our own recipes have changed, so it keeps its own."""
     stored = read_json(folder / MANIFEST, RECIPE_FORMAT)
-    if stored is None or stored["format"] >= values["format"]:
+    if stored is None or stored["format"] == RECIPE_FORMAT:
         return values
+    if not is_ours:
+        return {"increment": 1} | values | {"format": stored["format"]}
     return {key: value for key, value in stored.items() if key not in ("parent", "env", "fingerprints")}
 
 
 def _methods(recipe: Recipe, parent: Model) -> list[Method]:
     names = [name for name in recipe.score.attacks if name != GREEDY_WORST_CASE]
-    attacks = [named for named in resolve_attacks(names) if named.is_for(describe(parent.env).action_space)]
-    methods: list[Method] = [under_attack(named.label, named.attack) for named in attacks]
+    methods = attack_methods(parent.env, names)
     if GREEDY_WORST_CASE in recipe.score.attacks:
         methods.append(UnderBounds(GREEDY_WORST_CASE, "interval", worst=True))
     if not methods:

@@ -64,6 +64,9 @@ def follow_plan(plan: CurriculumPlan, show_progress: bool) -> Curriculum:
                     log.warning(f"{outcome.winner.model}: {verdict}")
             publish()
         publish()
+        if machine.final_attack and curriculum.best_eps:
+            log.info(f"Playing the best model under standard at eps {curriculum.best_eps:g}.")
+            curriculum.under_standard = trainer.score_under_standard(curriculum.best, curriculum.best_eps)
     return curriculum
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from tqdm import tqdm
@@ -13,7 +14,7 @@ from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.eps import format_eps
 from robustbench_rl.errors import DivergedError
 from robustbench_rl.evaluation.jobs import Method
-from robustbench_rl.evaluation.selection import selection_score
+from robustbench_rl.evaluation.selection import selection_score, standard_score
 from robustbench_rl.files import read_json, write_atomically, write_json
 from robustbench_rl.training.loop import CHECKPOINT_FILE
 from robustbench_rl.training.parents import trained_model
@@ -51,6 +52,10 @@ class _Score:
         yield min(selection_score(self.model, self.seeds, self.device, method, self.eps) for method in methods)
 
 
+def _standard_score(model: Model, seeds: Sequence[int], device: torch.device, eps: float) -> Iterator[float]:
+    yield standard_score(model, seeds, device, eps)
+
+
 def run_name(phase: int, run: int) -> str:
     return f"phase-{phase:02}/run-{run}"
 
@@ -64,6 +69,7 @@ class FolderTrainer:
         self.width = workers.count
         stored = read_json(plan.folder / "scores.json", SCORES_FORMAT)
         self.scores: dict[str, dict[str, float]] = stored["returns"] if stored else {}  # by model, then eps
+        self._under_standard: dict[str, dict[str, float]] = stored.get("standard", {}) if stored else {}
 
     def model(self, name: str) -> Model:
         parent = self._plan.parent
@@ -102,5 +108,18 @@ class FolderTrainer:
         for index, value in self._workers.run(jobs):
             name, eps = wanted[index]
             self.scores.setdefault(name, {})[format_eps(eps)] = value
-            write_json(self._folder / "scores.json", {"format": SCORES_FORMAT, "returns": self.scores})
+            self._save_scores()
         return [self.scores[name][format_eps(eps)] for name, eps in requests]
+
+    def score_under_standard(self, name: str, eps: float) -> float:
+        known = self._under_standard.setdefault(name, {})
+        if format_eps(eps) not in known:
+            job = partial(_standard_score, self.model(name), self._plan.seeds, self._plan.device, eps)
+            for _, value in self._workers.run([job]):
+                known[format_eps(eps)] = value
+            self._save_scores()
+        return known[format_eps(eps)]
+
+    def _save_scores(self) -> None:
+        scores = {"returns": self.scores, "standard": self._under_standard}
+        write_json(self._folder / "scores.json", {"format": SCORES_FORMAT, **scores})

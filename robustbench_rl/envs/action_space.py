@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robustbench_rl.errors import UsageError
+from robustbench_rl.threat_model import constant_like
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,7 +112,7 @@ class Box(ActionSpace):
         return tuple((high - low).tolist())
 
     def greedy(self, scores: Tensor) -> Tensor:
-        return scores.clamp(scores.new_tensor(self.low), scores.new_tensor(self.high)) if self.clips else scores
+        return scores.clamp(constant_like(scores, self.low), constant_like(scores, self.high)) if self.clips else scores
 
     def checked(self, action: Tensor, rows: int, policy_name: str) -> Tensor:
         shape = rows, len(self.low)
@@ -122,7 +123,7 @@ class Box(ActionSpace):
         return self.greedy(action.reshape(shape).float())
 
     def differ(self, first: Tensor, second: Tensor) -> Tensor:
-        return ((first - second).abs() > FLIP_SHARE * first.new_tensor(self.widths)).any(1)
+        return ((first - second).abs() > FLIP_SHARE * constant_like(first, self.widths)).any(1)
 
     def regret(self, clean_scores: Tensor, clean_action: Tensor, action: Tensor) -> Tensor:
         """The output tells only how far the action has moved."""

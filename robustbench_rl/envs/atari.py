@@ -61,7 +61,7 @@ class Atari(Env):
         super().__init__(spec)
         self._rom = atari_rom(spec.id)
         self._pipeline = PIPELINES[spec.preprocessing or "bcl"]
-        self._sticky = spec.id.startswith("ALE/")
+        self._sticky = self.may_draw = spec.id.startswith("ALE/")
         self._watched = True
         self.runs_together = not self._sticky
         self.shares_steps = self.runs_together and self._rom in _EXACT_STATES
@@ -116,6 +116,9 @@ class Atari(Env):
                 screens.append(self._screen())
         frame = self._pipeline.frame(reduce(np.maximum, screens), self._rom) if self._watched else self._frames[-1]
         return frame, float(reward)
+
+    def redraw(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
 
     def look_away(self) -> None:
         self._watched = False

@@ -39,6 +39,9 @@ class GameSource:
     make: Callable[[], Any] = field(compare=False)
     repeats: Repeats
     fingerprint: dict[str, Any] = field(default_factory=dict, hash=False)
+    drew_in_steps: bool = False  # whether it was seen to draw random numbers after a reset
+    reshaped_by: str | None = None  # the wrappers that may give it other rewards, beyond scaling or clipping its own
+    has_masks: bool = False
 
 
 class EnvSpec(Record):
@@ -48,7 +51,7 @@ class EnvSpec(Record):
     preprocessing: Preprocessing | None = None
     """Atari only: how screens become observations."""
     frames: FrameCount | None = None
-    """Atari only: how many frames are stacked, if not as many as the preprocessing has."""
+    """How many frames are stacked: on Atari if not as many as the preprocessing has, elsewhere as by VecFrameStack."""
     low: tuple[float, ...] | None = None
     """Gymnasium only: the values that map to 0."""
     high: tuple[float, ...] | None = None
@@ -67,6 +70,14 @@ class EnvSpec(Record):
     """If not 1/255 of the range: the game's own units, or the normaliser's standard deviations."""
     unclipped_actions: Literal[True] | None = None
     """Box actions reach the game even beyond its bounds, where its control cost sees them."""
+    score: Literal["game", "wrapped"] | None = None
+    """Gymnasium only: whose rewards count, where wrappers give other rewards than the game beneath them."""
+    masks: Literal[True] | None = None
+    """Gymnasium only: each observation ends with the game's action mask, which no attacker can touch."""
+    time_feature: Literal[True] | None = None
+    """Gymnasium only: each frame ends with the share of the time limit that is left."""
+    contact_forces: Literal[False] | None = None
+    """The old Ant only: its contact forces and their cost are 0, as in some releases of mujoco-py."""
     source: Annotated[InstanceOf[GameSource] | None, Field(exclude=True, repr=False)] = None
 
     @property
@@ -91,6 +102,7 @@ class Env(ABC):
     typical_steps: int = 500  # only for estimating the time left
     runs_together: bool = False  # likewise: whether games from different seeds soon show the same frames
     shares_steps: bool = False  # whether they then have equal snapshots, and one may be played for all
+    may_draw: bool = False  # whether a step may draw random numbers that `redraw` can replace
     action_names: tuple[str, ...] = ()
     encoding = Encoding.to_unit((0.0,), (255.0,))  # from the game's own values to those that are attacked
 
@@ -126,6 +138,9 @@ class Env(ABC):
     def look_away(self) -> None:  # noqa: B027  (most games draw quickly)
         """Promise never to look at an observation again. A game may then stop drawing them."""
 
+    def redraw(self, seed: int) -> None:  # noqa: B027  (most games draw only at the reset)
+        """Give the rest of the episode other random draws. The game's state stays as it is."""
+
     def start_key(self, seed: int) -> Hashable:
         """Seeds with equal keys give the same game, so a deterministic run need play only one."""
         return seed
@@ -140,6 +155,10 @@ class Env(ABC):
     def outline(self) -> list[tuple[float, float, float, float, float]]:
         """To draw a game that shows vectors: strokes (x, y, x, y, half the width), with the ground at y = 0."""
         return []
+
+    def reward_to_learn_from(self, reward: float) -> float:
+        """For the last step, whose true reward is given. A user's wrappers may scale or shape it for training."""
+        return reward
 
     def potential(self) -> float:
         """How promising the state is. Training may add its changes to the reward; evaluation never does."""

@@ -29,7 +29,22 @@ class Branching(Env):
         self._tried: dict[Branch, tuple[Step, Any]] = {(): self._with_snapshot(Step(obs, 0.0, False))}
         self._branch: Branch = ()
         self._real: Branch | None = ()  # where the game itself stands; None if on no branch that is left
+        self._other_draws: int | None = None
         return obs
+
+    def use_draws(self, seed: int | None) -> None:
+        """Go back to the last `keep`. From there the game draws from this seed, or with None its own draws again."""
+        self._branch = ()
+        if not self._env.may_draw:
+            return
+        unspoilt = self._real == () and self._other_draws is None
+        self._tried, self._other_draws, self._real = {(): self._tried[()]}, seed, () if unspoilt else None
+        if unspoilt:
+            self._redraw()
+
+    def _redraw(self) -> None:
+        if self._other_draws is not None:
+            self._env.redraw(self._other_draws)
 
     def announce(self, action: Action) -> None:
         if (*self._branch, action) not in self._tried:
@@ -72,9 +87,14 @@ class Branching(Env):
         (expected, snapshot), self._real = self._tried[branch], branch
         if self._env.has_snapshots:
             self._env.restore(snapshot)
+            if not branch:  # later snapshots hold the other draws already
+                self._redraw()
             return
         obs = self._env.reset(self._seed)
-        for action in (*self._kept, *branch):
+        for action in self._kept:
+            obs = self._env.step(action).obs
+        self._redraw()
+        for action in branch:
             obs = self._env.step(action).obs
         if not np.array_equal(obs, expected.obs):
             raise UsageError(

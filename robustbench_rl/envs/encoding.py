@@ -11,6 +11,9 @@ from robustbench_rl.schema import Record
 
 Values = NDArray[np.float64]
 
+# The deviation of an entry that was always 0 in training. Today's MuJoCo fills some, and the agent must still see 0.
+NEVER_VARIED = 1e30
+
 
 class Encoding(NamedTuple):
     """clip((raw - shift) / scale, low, high). `shift` and `scale` are one number, or one for each entry of a vector."""
@@ -52,6 +55,11 @@ class Normaliser(Record):
     @property
     def encoding(self) -> Encoding:
         return Encoding(self.mean, self.deviation, -self.clip, self.clip)
+
+    def repeated_to(self, size: int) -> "Normaliser":
+        """For a stack of frames, each of which it normalised on its own."""
+        count = size // len(self.mean)
+        return self.model_copy(update={"mean": self.mean * count, "deviation": self.deviation * count})
 
 
 class RawForm(NamedTuple):

@@ -11,7 +11,8 @@ from robustbench_rl.envs import robots
 from robustbench_rl.envs.action_space import Action, ActionSpace, Box, Discrete
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
 from robustbench_rl.envs.encoding import Encoding, RawForm
-from robustbench_rl.envs.gym_sources import SeededGame, find_source
+from robustbench_rl.envs.gym_frames import Frames
+from robustbench_rl.envs.gym_sources import SeededGame, find_source, nearest_allowed
 from robustbench_rl.errors import UnboundedError, UsageError
 
 # CartPole leaves its velocities unbounded; these limits hold what it reaches before it falls.
@@ -22,28 +23,37 @@ _UNBOUNDED = 1e30  # some spaces write "no bound" as the largest float32
 class Gym(Env):
     """Images are put channels first, and anything else is flattened. An image is uint8, unless `channels` is given."""
 
+    may_draw = True  # a few steps of trial could miss a draw that comes late
+
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__(spec.model_copy(update={"source": (source := spec.source or find_source(spec.id))}))
-        self._game = SeededGame(spec.id, source)
+        self._game = SeededGame(spec.id, source, contact_forces=spec.contact_forces is None)
         env = self._game.env
-        self.space = env.observation_space
+        if source.reshaped_by and spec.score is None:
+            raise UsageError(
+                f"The wrappers of {spec.id} ({source.reshaped_by}) give other rewards than the game beneath them. "
+                "If that is shaping, pass --score game. If they define the task, pass --score wrapped."
+            )
         self._their_actions = env.action_space
         self._action_space, self.actions = _action_space(spec, env.action_space)
         if env.spec and env.spec.max_episode_steps:
             self.own_limit = self.typical_steps = env.spec.max_episode_steps
+        self._frames = Frames(spec, env.observation_space, self.own_limit) if spec.frames or spec.time_feature else None
+        self.space = self._frames.space if self._frames else env.observation_space
         could_be_image = isinstance(self.space, spaces.Box) and len(self.space.shape) in (2, 3)
         if spec.channels and not could_be_image:
             raise UsageError(f"--channels is for images, and {spec.id} observes {self.space}. Leave it out.")
-        if spec.inputs == "raw" and not isinstance(self.space, spaces.Box):
-            kind = type(self.space).__name__
-            raise UsageError(
-                f"--inputs raw needs a Box, and {spec.id} observes a {kind}. Wrap it in FlattenObservation."
-            )
         self._is_image = could_be_image and (self.space.dtype == np.uint8 or spec.channels is not None)
         self.raw, self.encoding = self._as_image() if self._is_image else self._as_vector()
         self._encode = self.encoding.encoder()
         self._in_bytes = self._is_image and self.space.dtype == np.uint8 and self.encoding == Env.encoding
         self.obs_shape = self._convert(self.space.sample()).shape
+        if spec.masks:
+            if self._is_image or not isinstance(self._action_space, Discrete):
+                raise UsageError(
+                    f"Action masks need discrete actions and vector observations, and {spec.id} lacks them."
+                )
+            self.obs_shape = (self.obs_shape[0] + self.actions,)
 
     @property
     def action_space(self) -> ActionSpace:
@@ -63,11 +73,11 @@ class Gym(Env):
     def _as_vector(self) -> tuple[RawForm, Encoding]:
         spec, (low, high) = self.spec, self._bounds()
         raw = RawForm(self.space.shape if isinstance(self.space, spaces.Box) else (len(low),), False, low, high)
-        if spec.normaliser and len(spec.normaliser.mean) != len(low):
+        if spec.normaliser and len(low) not in (size := len(spec.normaliser.mean), size * (spec.frames or 1)):
             raise UsageError(f"The normaliser has {len(spec.normaliser.mean)} values, but {spec.id} has {len(low)}.")
         if spec.eps_unit == "std":
             assert spec.normaliser
-            return raw, spec.normaliser.encoding
+            return raw, spec.normaliser.repeated_to(len(low)).encoding
         if spec.eps_unit == "raw":
             return raw, Encoding()
         low, high = self._unit_range(low, high)
@@ -87,8 +97,9 @@ class Gym(Env):
         game = self._game.env.unwrapped
         if self.spec.low is not None and self.spec.high is not None:
             low, high = self.spec.low, self.spec.high
-        elif type(game).__name__ == "CartPoleEnv" and self.space == game.observation_space:
-            low, high = np.negative(_CARTPOLE_LIMITS), _CARTPOLE_LIMITS
+        elif type(game).__name__ == "CartPoleEnv" and self._game.env.observation_space == game.observation_space:
+            time_left = [(0.0, 1.0)] if self.spec.time_feature else []
+            low, high = np.transpose(([(-end, end) for end in _CARTPOLE_LIMITS] + time_left) * (self.spec.frames or 1))
         if not {len(low), len(high)} <= {1, size}:
             raise UsageError(f"{name} observes {size} values. Give one limit, or one for each.")
         low, high = (np.broadcast_to(np.asarray(limit, np.float64), size) for limit in (low, high))
@@ -116,11 +127,30 @@ class Gym(Env):
         return encoded
 
     def reset(self, seed: int) -> Observation:
-        return self._convert(self._game.reset(seeds.in_31_bits(seed)))
+        obs = self._game.reset(seeds.in_31_bits(seed))
+        return self._observed(self._frames.first(obs) if self._frames else obs)
 
     def step(self, action: Action) -> Step:
+        if self.spec.masks:
+            action = nearest_allowed(action, self.allowed)
         obs, reward, terminated, truncated = self._game.step(self._in_their_form(action))
-        return Step(self._convert(obs), reward, terminated, truncated)
+        seen = self._observed(self._frames.next(obs) if self._frames else obs)
+        return Step(seen, self._game.wrapped_reward if self.spec.score == "wrapped" else reward, terminated, truncated)
+
+    def _observed(self, obs: Any) -> Observation:
+        self.own_obs = obs  # in the game's own form, for a check against another library
+        if not self.spec.masks:
+            return self._convert(obs)
+        self.allowed = self._game.allowed_actions()
+        if len(self.allowed) != self.actions:
+            raise UsageError(f"{self.spec.id} has {self.actions} actions, but a mask of {len(self.allowed)}.")
+        return np.concatenate([self._convert(obs), self.allowed], dtype=np.float32)
+
+    def reward_to_learn_from(self, reward: float) -> float:
+        return self._game.wrapped_reward
+
+    def redraw(self, seed: int) -> None:
+        self._game.redraw(seed)
 
     def _in_their_form(self, action: Action) -> Any:
         space: Any = self._their_actions

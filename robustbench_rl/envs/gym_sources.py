@@ -2,20 +2,32 @@
 
 import inspect
 import logging
+import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
+from numpy.typing import NDArray
 
 from robustbench_rl.envs import robots
 from robustbench_rl.envs.base import GameSource, Repeats
+from robustbench_rl.envs.gym_generators import generators_in, reseed, states_of
+from robustbench_rl.envs.gym_ids import old_robot, register_games
+from robustbench_rl.envs.gym_wrappers import (
+    GymEnv,
+    Tally,
+    life_wrappers,
+    names_of_wrappers,
+    observation_statistics,
+    wrappers_of,
+)
 from robustbench_rl.envs.names import OLD_ROBOTS
 from robustbench_rl.errors import RunError, UsageError
 from robustbench_rl.fingerprints import fingerprint, with_probe
@@ -25,7 +37,6 @@ from robustbench_rl.user_code import import_module, is_reference, is_users_modul
 
 log = logging.getLogger(__name__)
 
-GymEnv = gymnasium.Env[Any, Any]
 _PROBED_STEPS = 200
 _NEW_API = "Gymnasium's reset(seed=None, options=None) gives (obs, info), and step gives five values."
 _WRAP = (
@@ -47,18 +58,30 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
     """Never cached, since the user's code may have changed."""
     if factory is None and env_id.startswith("<"):
         raise UsageError(f"The game {env_id} was a function in another program. Pass it again as env=.")
+    register_games()
     make = factory or (look_up(env_id)[0] if is_reference(env_id) else _registered(env_id))
     registered = _is_registered(make)
     source = GameSource(make, Repeats.WITH_OWN_GENERATORS)
     with closing(SeededGame(env_id, source)) as game:
         found = fingerprint((None if registered else make, game.env))
-        first = _probe(game, 0)
+        _probe(game, 0)
+        source = replace(source, has_masks=game.has_masks, reshaped_by=_reshaping_wrappers(env_id, game))
+    with closing(SeededGame(env_id, source)) as game:
+        first, statistics = _probe(game, 0), observation_statistics(game.env)
+        source = replace(source, drew_in_steps=_draws_in_steps(game))
         users = is_users_module(type(game.env.unwrapped).__module__) or not registered
         if not (users or game.generators.were_drawn_from()):
             source = replace(source, repeats=Repeats.AS_IT_IS)
         _probe(game, 1)
         with closing(SeededGame(env_id, source)) as other:
             repeats = _probe(game, 0) == first == _probe(other, 0)
+        running = [name for name, values in observation_statistics(game.env).items() if values != statistics.get(name)]
+    if running and not repeats:
+        raise UsageError(
+            f"{env_id} has {running[0]}, whose statistics change as it is played. So the agent would not see what it "
+            "was trained on. Give the wrapper the statistics from the end of training, and stop it from updating "
+            "them. For Gymnasium's: set obs_rms.mean and obs_rms.var, and update_running_mean = False."
+        )
     if not repeats:
         source = replace(source, repeats=Repeats.IF_MADE_ANEW)
         with closing(SeededGame(env_id, source)) as game:
@@ -68,11 +91,21 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
     return replace(source, fingerprint=with_probe(found, first, 1e-6))
 
 
+def _reshaping_wrappers(env_id: str, game: "SeededGame") -> str | None:
+    """After some play. A wrapper that pays where the game does not may be shaping, or may define the task."""
+    names = ", ".join(names_of_wrappers(game.env))
+    maps_rewards = any(isinstance(each, gymnasium.RewardWrapper) for each in wrappers_of(game.env))
+    if game.saw_other_sign and not maps_rewards:
+        return names
+    if game.saw_other_reward:
+        log.info(f"The wrappers of {env_id} ({names}) change its rewards. Returns are sums of the game's own.")
+    return None
+
+
 def _registered(env_id: str) -> Callable[[], object]:
     """It carries the registration along, which a worker may lack."""
     if env_id in OLD_ROBOTS:
-        entry_point = f"{__package__}.old_physics:{env_id.partition('-')[0]}"
-        return partial(_make, gymnasium.envs.registration.EnvSpec(env_id, entry_point, max_episode_steps=1000))
+        return partial(_make, old_robot(env_id))
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -88,7 +121,7 @@ def _registered(env_id: str) -> Callable[[], object]:
 
 
 def _make(spec: gymnasium.envs.registration.EnvSpec) -> GymEnv:
-    if spec.id in OLD_ROBOTS or "mujoco" in str(spec.entry_point):
+    if spec.name + f"-v{spec.version}" in OLD_ROBOTS or "mujoco" in str(spec.entry_point):
         robots.require_mujoco(spec.id)
         robots.keep_out_of_the_working_folder()
     try:
@@ -110,17 +143,25 @@ def _is_gymnasiums_own(make: Callable[[], object]) -> bool:
 
 
 class SeededGame:
-    """A Gymnasium game whose episodes depend on their seed alone, as far as that can be brought about."""
+    """A Gymnasium game whose episodes depend on their seed alone, as far as that can be brought about.
 
-    def __init__(self, name: str, source: GameSource) -> None:
-        self._name, self._source, self.generators = name, source, GlobalGenerators(0)
+    An episode is a whole game and its rewards are the game's own, whatever its wrappers make of them for training.
+    """
+
+    def __init__(self, name: str, source: GameSource, contact_forces: bool = True) -> None:
+        self._contact_forces = contact_forces
+        self._name, self.source, self.generators = name, source, GlobalGenerators(0)
         self.env = self._new_env()
+        self.wrapped_reward = 0.0  # of the last step
+        self.saw_other_reward = self.saw_other_sign = False  # from the wrappers than from the game
+        self._info: dict[str, Any] = {}
 
     def _new_env(self) -> GymEnv:
-        if not _is_gymnasiums_own(self._source.make):
+        if not _is_gymnasiums_own(self.source.make):
             robots.keep_out_of_the_working_folder()
+            register_games()
         with user_code(f"The game {self._name}", loading=True), self.generators.in_use():
-            env = self._source.make()
+            env = self.source.make()
         if not isinstance(env, gymnasium.Env):
             old = type(env).__module__.startswith("gym.") or any(k.__module__ == "gym.core" for k in type(env).__mro__)
             cause = "That has the old Gym API; shimmy can wrap it." if old else "It must be one gymnasium.Env."
@@ -133,18 +174,28 @@ class SeededGame:
             kind = type(env.observation_space).__name__
             raise UsageError(f"{self._name} observes a {kind} that is not a fixed number of values. {_WRAP}")
         self._instabilities = robots.instability_counters(env.unwrapped)
+        if not self._contact_forces and robots.has_old_physics(ant := cast(Any, env.unwrapped)):
+            ant.drop_contact_forces()
+        self._is_new = True
         return env
 
     def reset(self, seed: int) -> Any:
-        if self._source.repeats != Repeats.AS_IT_IS:
+        if self.source.repeats != Repeats.AS_IT_IS:
             self.generators = GlobalGenerators(derive(seed, "game"))
-        if self._source.repeats == Repeats.IF_MADE_ANEW:
+        if self.source.repeats == Repeats.IF_MADE_ANEW:
             self.env.close()
             self.env = self._new_env()
+        if self._is_new:  # only now, so that a fingerprint is of the game as the user made it
+            self._tally, self._life_wrappers, self._is_new = Tally.beneath(self.env), life_wrappers(self.env), False
+        if self._tally:
+            self._tally.collect()
+        for wrapper in self._life_wrappers:
+            wrapper.was_real_done = True
         answer = self._call(lambda: self.env.reset(seed=seed))
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
             raise UsageError(f"{self._name} has the old Gym API: its reset gives no info. {_NEW_API}")
-        return answer[0]
+        obs, self._info = answer
+        return obs
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         answer = self._call(lambda: self.env.step(action))
@@ -152,18 +203,47 @@ class SeededGame:
             raise UsageError(f"{self._name} has the old Gym API: its step gives {len(answer)} values. {_NEW_API}")
         if self._instabilities is not None and self._instabilities.any():
             raise RunError(f"The simulation of {self._name} became unstable, so no episode in play was scored.")
-        obs, reward, terminated, truncated, _ = answer
+        obs, reward, terminated, truncated, self._info = answer
         if not isinstance(reward, float):
             with user_code(f"Reading the reward of {self._name}"):
                 reward = float(np.asarray(reward).item())
-        if not abs(reward) < 1e100:
-            raise UsageError(f"{self._name} gave a reward that is not a finite number: {reward}.")
-        return obs, float(reward), bool(terminated), bool(truncated)
+        self.wrapped_reward = reward = float(reward)
+        if self._tally:
+            if terminated and self._life_wrappers and not (truncated or self._tally.is_over):
+                (obs, self._info), terminated = self._call(self.env.reset), False
+            reward = self._tally.collect()
+            self.saw_other_reward |= not math.isclose(reward, self.wrapped_reward, rel_tol=1e-5)
+            self.saw_other_sign |= self.wrapped_reward != 0 and reward * self.wrapped_reward <= 0
+        if not abs(reward) + abs(self.wrapped_reward) < 1e100:
+            raise UsageError(f"{self._name} gave a reward that is not a finite number: {self.wrapped_reward}.")
+        return obs, reward, bool(terminated), bool(truncated)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether it rules actions out. Gymnasium's own Taxi gives a mask too, but only as a hint."""
+        is_hint = type(self.env.unwrapped).__module__.startswith("gymnasium.")
+        offered = self.env.has_wrapper_attr("action_masks") or ("action_mask" in self._info and not is_hint)
+        return offered and isinstance(self.env.action_space, spaces.Discrete)
+
+    def allowed_actions(self) -> NDArray[np.bool_]:
+        """By sb3-contrib's `action_masks()`, or by the `action_mask` in the last info."""
+        if self.env.has_wrapper_attr("action_masks"):
+            mask = self._call(self.env.get_wrapper_attr("action_masks"))
+        elif (mask := self._info.get("action_mask")) is None:
+            raise UsageError(
+                f"The agent plays with action masks, and {self._name} has no method action_masks(). Pass a function "
+                "that wraps the game as in training, with --env file.py:function."
+            )
+        return np.asarray(mask, bool).ravel()
+
+    def redraw(self, seed: int) -> None:
+        self.generators = GlobalGenerators(derive(seed, "game"))
+        reseed(generators_in(self.env), seed)
 
     def _call(self, call: Callable[[], Any]) -> Any:
         try:
             with user_code(f"The game {self._name}"):
-                if self._source.repeats == Repeats.AS_IT_IS:
+                if self.source.repeats == Repeats.AS_IT_IS:
                     return call()
                 with self.generators.in_use():
                     return call()
@@ -181,8 +261,7 @@ class SeededGame:
 
 def _probe(game: SeededGame, seed: int) -> list[float]:
     """One number for each observation and reward of some random play."""
-    actions, space = game.env.action_space, game.env.observation_space
-    rng, found = np.random.default_rng(seed), list[float]()
+    space, rng, found = game.env.observation_space, np.random.default_rng(seed), list[float]()
     weights = np.random.default_rng(0).standard_normal(spaces.flatdim(space))
     obs, reward, ended = game.reset(seed), 0.0, False
     for step in range(_PROBED_STEPS):
@@ -190,14 +269,41 @@ def _probe(game: SeededGame, seed: int) -> list[float]:
             found += [float(np.nan_to_num(np.sum(np.asarray(spaces.flatten(space, obs)) * weights))), reward]
         if ended:
             obs, reward, ended = game.reset(seed + 2 * step), 0.0, False
-        elif isinstance(actions, spaces.Discrete):
-            obs, reward, *ends = game.step(int(actions.start + rng.integers(actions.n)))
-            ended = any(ends)
-        elif isinstance(actions, spaces.Box):
-            obs, reward, *ends = game.step(
-                rng.uniform(-1, 1, actions.shape).clip(actions.low, actions.high).astype(actions.dtype)
-            )
-            ended = any(ends)
-        else:
+        elif (action := random_action(game, rng)) is None:
             break
+        else:
+            obs, reward, *ends = game.step(action)
+            reward = game.wrapped_reward if game.source.reshaped_by else reward
+            ended = any(ends)
     return found
+
+
+def random_action(game: SeededGame, rng: np.random.Generator) -> Any:
+    """None for a kind of action that we do not support."""
+    actions = game.env.action_space
+    if isinstance(actions, spaces.Discrete):
+        action = int(rng.integers(actions.n))
+        return int(actions.start) + (nearest_allowed(action, game.allowed_actions()) if game.has_masks else action)
+    if isinstance(actions, spaces.Box):
+        return rng.uniform(-1, 1, actions.shape).clip(actions.low, actions.high).astype(actions.dtype)
+    return None
+
+
+def nearest_allowed(action: int, allowed: NDArray[np.bool_]) -> int:
+    """For players that ignore the game. It is the first allowed action from this one on."""
+    return (action + int(np.roll(allowed, -action).argmax())) % len(allowed)
+
+
+def _draws_in_steps(game: SeededGame) -> bool:
+    """In one episode of random play."""
+    rng, outside = np.random.default_rng(0), game.generators
+    game.reset(0)
+    game.redraw(0)
+    generators = generators_in(game.env)
+    before = states_of(generators)
+    for _ in range(_PROBED_STEPS):
+        if (action := random_action(game, rng)) is None or any(game.step(action)[2:]):
+            break
+    drew = game.generators.were_drawn_from() or states_of(generators) != before
+    game.generators = outside
+    return drew

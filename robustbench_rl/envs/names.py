@@ -72,6 +72,8 @@ def canonical(env_id: str) -> str:
     import gymnasium
 
     env_id = re.sub(r"(?i)^ale_py:", "", env_id.strip())  # Gymnasium's way to import the module first
+    if ours := re.fullmatch(r"(?i)robustbench_rl/(?:(catch|pushblock)-v0|(.+))", env_id):  # see gym_ids.py
+        env_id = ours[1] or ours[2]
     if is_factory_id(env_id):
         return env_id if env_id.startswith("<") else portable(env_id)
     if found := _spellings().get(env_id.lower()):

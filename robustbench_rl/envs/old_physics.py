@@ -6,6 +6,7 @@ cylinder that is longer by its radius. Published agents score very differently o
 
 import warnings
 from functools import cache
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -57,5 +58,10 @@ class HalfCheetah(_OldMasses, half_cheetah_v4.HalfCheetahEnv):
 
 
 class Ant(_OldMasses, ant_v4.AntEnv):
-    def __init__(self) -> None:
-        ant_v4.AntEnv.__init__(self, use_contact_forces=True)
+    """Under MuJoCo 2.0, mujoco-py gave contact forces of 0, and so no contact cost (openai/gym#1541)."""
+
+    def __init__(self, **settings: Any) -> None:
+        ant_v4.AntEnv.__init__(self, use_contact_forces=True, **settings)
+
+    def drop_contact_forces(self) -> None:
+        self._contact_force_range = 0.0, 0.0

@@ -1,6 +1,7 @@
 """Making environments from their descriptions."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import lru_cache
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class EnvInfo(NamedTuple):
     typical_steps: int
     runs_together: bool
     shares_steps: bool
+    may_draw: bool
     extra_inputs: int
     in_bytes: bool  # whether observations are whole pixel values
 
@@ -63,8 +65,12 @@ def describe(spec: EnvSpec) -> EnvInfo:
         raise UsageError(f"--channels and --normaliser are for Gymnasium games, not for {spec.id}. Leave them out.")
     if spec.eps_unit == "std" and not spec.normaliser:
         raise UsageError("eps in standard deviations needs a normaliser.")
-    if (spec.preprocessing or spec.frames or spec.actions) and family(spec.id) != "atari":
-        raise UsageError(f"--preprocessing and --frames are for Atari games, and {spec.id} is not one. Leave them out.")
+    if (spec.score or spec.masks) and family(spec.id) != "gymnasium":
+        raise UsageError(f"--score and --masks are for Gymnasium games, not for {spec.id}. Leave them out.")
+    if (spec.preprocessing or spec.actions) and family(spec.id) != "atari":
+        raise UsageError(f"--preprocessing is for Atari games, and {spec.id} is not one. Leave it out.")
+    if (spec.frames or spec.time_feature) and family(spec.id) not in ("atari", "gymnasium"):
+        raise UsageError(f"--frames is for Atari and Gymnasium games, and {spec.id} is not one. Leave it out.")
     if (spec.low is None) != (spec.high is None):
         raise UsageError("Give both --obs-low and --obs-high, or neither.")
     with closing(make_env(spec)) as env:
@@ -76,7 +82,7 @@ def describe(spec: EnvSpec) -> EnvInfo:
             spec=env.spec,
             actions=env.actions,
             action_space=env.action_space,
-            threat=_threat_model(env),
+            threat=_sparing_the_mask(_threat_model(env), env) if spec.masks else _threat_model(env),
             encoding=env.encoding,
             raw=env.raw,
             obs_shape=env.obs_shape,
@@ -85,6 +91,7 @@ def describe(spec: EnvSpec) -> EnvInfo:
             typical_steps=env.typical_steps,
             runs_together=env.runs_together,
             shares_steps=env.shares_steps,
+            may_draw=env.may_draw,
             extra_inputs=env.extra_inputs,
             in_bytes=env.reset(0).dtype == "uint8",
         )
@@ -97,3 +104,10 @@ def _threat_model(env: Env) -> ThreatModel:
         return ThreatModel(may_leave_range=env.spec.inputs == "raw")
     low, high = (tuple(env.encoding.unclipped().encode(np.array(end)).tolist()) for end in (env.raw.low, env.raw.high))
     return ThreatModel(eps_per_unit=1, low=low, high=high, may_leave_range=True)
+
+
+def _sparing_the_mask(threat: ThreatModel, env: Env) -> ThreatModel:
+    """A value outside its valid range can only be moved towards it. With an empty range, it cannot be moved at all."""
+    low, high = (np.broadcast_to(end, env.obs_shape[0] - env.actions).tolist() for end in (threat.low, threat.high))
+    empty_low, empty_high = [np.inf] * env.actions, [-np.inf] * env.actions
+    return replace(threat, low=(*low, *empty_low), high=(*high, *empty_high), may_leave_range=True)

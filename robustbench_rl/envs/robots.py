@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from robustbench_rl.errors import UsageError
 
+ANT_JOINT_VALUES, ANT_CONTACT_FORCES = 27, 84  # in an observation, in this order
+
 
 def require_mujoco(env_id: str) -> None:
     if not find_spec("mujoco"):
@@ -30,6 +32,10 @@ def _simulation_of(game: object) -> Any | None:
     """Its MjData, if it has one."""
     data, mujoco = getattr(game, "data", None), sys.modules.get("mujoco")
     return data if mujoco and isinstance(data, mujoco.MjData) else None
+
+
+def has_old_physics(game: object) -> bool:
+    return any(kind.__module__ == f"{__package__}.old_physics" for kind in type(game).__mro__)
 
 
 def instability_counters(game: object) -> NDArray[np.int32] | None:

@@ -12,27 +12,30 @@ from robustbench_rl.zoo import atla
 from robustbench_rl.zoo.cards import read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import read_contents, read_file
 from robustbench_rl.zoo.downloads import downloaded
+from robustbench_rl.zoo.options import LoadOptions
 
 _SUFFIX = "-adversary"
 
 
-def opened(request: str | AnyAttack, checkpoints: Path | None) -> str | AnyAttack | NamedAttack:
+def opened(request: str | AnyAttack, options: LoadOptions) -> str | AnyAttack | NamedAttack:
     """The adversary that `request` names. Any other request is returned as it is."""
     if not isinstance(request, str):
         return request
     if request.lower().endswith(".model"):
-        return _from_file(Path(request).expanduser(), Path(request).name)
+        return _from_file(Path(request).expanduser(), Path(request).name, options)
     label = request.strip().lower()
     if label.endswith(_SUFFIX) and (path := zoo_cards().get(label.removesuffix(_SUFFIX))):
         if not (adversary := read_card(path).adversary):
             raise UsageError(f"The authors of {path.stem} published no adversary for it. Use --attack director.")
-        return _from_file(downloaded(adversary, adversary.sha256, checkpoints), label)
+        return _from_file(downloaded(adversary, adversary.sha256, options.checkpoints), label, options)
     return request
 
 
-def _from_file(path: Path, label: str) -> NamedAttack:
+def _from_file(path: Path, label: str, options: LoadOptions) -> NamedAttack:
     content, source = read_file(path), os.fspath(path)
     contents = read_contents(content, source)
-    network = atla.adversary_in(contents, source)
+    sha256, cards = hashlib.sha256(content).hexdigest(), map(read_card, zoo_cards().values())
+    is_published = any(card.adversary and card.adversary.sha256 == sha256 for card in cards)
+    network = atla.adversary_in(contents, source, LoadOptions(library="atla") if is_published else options)
     attack = LearnedAdversary(policy_of(network), network.architecture.actions, atla.game_in(contents))
-    return NamedAttack(label, attack, {"weights": hashlib.sha256(content).hexdigest()})
+    return NamedAttack(label, attack, {"weights": sha256})

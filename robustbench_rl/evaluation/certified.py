@@ -18,6 +18,7 @@ class BoundedActor:
 
     def __init__(self, runner: Runner, certifier: Certifier, threat: ThreatModel, eps: float, worst: bool) -> None:
         self.runner, self._certifier, self._worst = runner, certifier, worst
+        self.bounds = certifier.bounds
         self._threat, self._radius = threat, threat.radius(eps)
 
     def options(self, obs: Tensor) -> list[list[Decision]]:
@@ -42,6 +43,7 @@ class BoundedBoxActor:
 
     def __init__(self, runner: Runner, reach: ActionRange, threat: ThreatModel, eps: float) -> None:
         self.runner, self._reach, self._threat, self._radius = runner, reach, threat, threat.radius(eps)
+        self.bounds = reach.bounds
 
     def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
         space, scores = self.runner.action_space, self.runner.scores(obs, None)

@@ -25,6 +25,7 @@ class TimeStep(NamedTuple):
     seed: int
     step: int
     eps: float
+    other_draws: int | None = None  # in a future that an attack only tries, the agent's draws come from this seed
 
 
 class Decision(NamedTuple):
@@ -34,6 +35,7 @@ class Decision(NamedTuple):
     reusable: bool = False  # whether this frame always gives this decision
     regret: float = 0.0  # see ActionSpace.regret
     record: Any = None  # what a job's recorder made of the step
+    clipped: bool = False  # whether a user's attack went beyond eps, and was brought back
 
 
 class Actor(Protocol):
@@ -62,6 +64,7 @@ class EpisodeResult:
     eps: float = 0.0
     random_total: float | None = None  # what a random player scores on this seed
     regret: float = 0.0  # summed over the steps
+    clipped: int = 0
 
 
 class InPlay(NamedTuple):
@@ -111,8 +114,10 @@ class Episode:
     flips: int = 0
     certified: int = 0
     regret: float = 0.0
+    clipped: int = 0
     ended: bool = False
     truncated: bool = False
+    other_draws: int | None = None  # see TimeStep
 
     @classmethod
     def start(cls, env: Env, seeds: list[int], runner: Runner, eps: float, max_steps: int) -> "Episode":
@@ -128,6 +133,7 @@ class Episode:
         self.flips += decision.flipped
         self.certified += decision.certified
         self.regret += decision.regret
+        self.clipped += decision.clipped
         if decision.record is not None:
             self.recording.append((decision, self.total))
         if terminated or truncated or len(self.actions) >= self.max_steps:
@@ -143,7 +149,7 @@ class Episode:
         counts = len(self.actions), self.truncated, self.flips, self.certified
         trace, recording = trace_of(self.actions, self.env.action_space), tuple(self.recording)
         result = EpisodeResult(0, self.total, *counts, trace, game_of(self.history), eps=self.eps, regret=self.regret)
-        return [replace(result, seed=seed, recording=recording) for seed in self.seeds]
+        return [replace(result, seed=seed, recording=recording, clipped=self.clipped) for seed in self.seeds]
 
 
 def in_play(episodes: Sequence[Episode]) -> InPlay:

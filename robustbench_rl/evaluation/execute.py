@@ -13,6 +13,7 @@ import pandas as pd
 from robustbench_rl.devices import count_cores, describe_machine, has_fast_bfloat16
 from robustbench_rl.envs.base import Repeats
 from robustbench_rl.envs.registry import describe
+from robustbench_rl.errors import FalseCertificateError
 from robustbench_rl.evaluation.attack_training import with_trained_attacks
 from robustbench_rl.evaluation.blind import BlindPlay
 from robustbench_rl.evaluation.episodes import EpisodeResult
@@ -25,10 +26,13 @@ from robustbench_rl.files import claim_folder
 from robustbench_rl.leaderboard.columns import CLEAN, DEFAULT_UNIT, IGNORES_SEED, NO_BETTER_THAN_BLIND, OWN_LIMIT, Cell
 from robustbench_rl.leaderboard.manifest import RUN_MANIFEST, UNRECORDED, protocol_of
 from robustbench_rl.leaderboard.sources import warn_of_remarks
+from robustbench_rl.leaderboard.tables import clipping_notes
 from robustbench_rl.workers.choice import open_pool
 from robustbench_rl.workers.pool import Pool
 
 log = logging.getLogger(__name__)
+
+_TABLES = ("leaderboard.csv", "leaderboard.md", "leaderboard.tex", "index.html")
 
 
 def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -52,12 +56,19 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
             store.save()
             results = store.results()
             warn_of_remarks(results)
-            leaderboard = results.leaderboard()
+            try:
+                leaderboard = results.leaderboard()
+            except FalseCertificateError:
+                for name in _TABLES:  # an earlier command's would go on showing the certificate
+                    (folder / name).unlink(missing_ok=True)
+                raise
             if report and len(leaderboard):
                 from robustbench_rl.leaderboard.report import write_report  # matplotlib is slow to import
 
                 write_report(folder, leaderboard, results.provenance)
         _warn_of_blind_policies(plan, leaderboard)
+        for note in clipping_notes(leaderboard):
+            log.warning(note)
         return leaderboard, results.episodes
 
 
@@ -91,7 +102,9 @@ def _missing_baselines(plan: EvaluationPlan, store: Store) -> dict[BlindPlay, li
     wanted = defaultdict[BlindPlay, list[Cell]](list)
     for cell, job in plan.cells.items():
         if cell.attack == CLEAN and (count := store.episodes_without_baseline(cell, len(job.seeds))):
-            env = job.model.env.model_copy(update={"frames": None})
+            env = job.model.env
+            if env.source is None:
+                env = env.model_copy(update={"frames": None})
             if env.normaliser:
                 env = env.model_copy(update={"normaliser": None, "eps_unit": "raw", "unclipped_actions": None})
             wanted[BlindPlay(env, range(job.seeds[0], job.seeds[0] + count), job.max_steps)].append(cell)

@@ -110,6 +110,10 @@ class Method(ABC):
     def has_training(self) -> bool:
         return False
 
+    def could_foresee(self, job: Job) -> bool:
+        """Whether its result would differ if its copies of the game shared the real episode's random draws."""
+        return False
+
     def precision_used(self, job: Job, fast_bfloat16: bool) -> str | None:
         """That of its search, on a machine that has fast bfloat16 or not. None if it has no search."""
         return None

@@ -30,7 +30,16 @@ from robustbench_rl.zoo.model import Model
 log = logging.getLogger(__name__)
 
 _RANDOM_PLAYER_STEPS = 8000  # roughly, for each model
-_PART_OF_THE_MODEL = ("effects", "actions", "channels", "inputs", "unclipped_actions")
+_PART_OF_THE_MODEL = (
+    "effects",
+    "actions",
+    "channels",
+    "inputs",
+    "unclipped_actions",
+    "masks",
+    "time_feature",
+    "contact_forces",
+)
 
 TypedGrid = Sequence[float | str] | None  # as the user gave it; None is each model's default
 
@@ -59,8 +68,11 @@ def plan_attacks(
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
     asked = settings.actions if "actions" in settings.model_fields_set else None
     models = [_acting(model, asked) for model in models]
-    options = settings.model_dump(include={"precision", "skip_certified", "whole_pixels"})
-    methods = [under_attack(each.label, each.attack, definition=each.definition, **options) for each in attacks]
+    options = settings.model_dump(include={"precision", "skip_certified", "whole_pixels", "attack_seed"})
+    seeded = {"attack_seed": settings.attack_seed} if settings.attack_seed else {}
+    methods = [
+        under_attack(each.label, each.attack, definition=each.definition | seeded, **options) for each in attacks
+    ]
     rules: dict[str, Any] = {"actions": settings.actions}
     if settings.whole_pixels:
         rules["whole_pixels"] = True
@@ -146,16 +158,17 @@ def _plan(
         clean = _add_model(plan, model, rules)
         for method in methods_for(model):
             plan.identity["attacks"][method.label] = method.definition
+            sizes = tuple(eps for eps in (grids[model.env.eps_unit] if grids else _default_grid(model)) if eps > 0)
             try:
                 with repeatable():
-                    method.check(replace(clean, method=method, device=checked_on))
+                    method.check(replace(clean, method=method, grid=sizes or (0,), device=checked_on))
             except UnsupportedError as error:
                 refusals.append(Inapplicable(model.env.id, model.name, method.label, str(error)))
                 continue
-            for eps in grids[model.env.eps_unit] if grids else _default_grid(model):
-                if eps > 0:  # at 0 it is the clean row
-                    cell = Cell(model.env.id, model.name, method.label, eps)
-                    plan.cells[cell] = replace(clean, method=method, grid=(eps,))
+            for eps in sizes:  # at 0 it is the clean row
+                plan.cells[Cell(model.env.id, model.name, method.label, eps)] = replace(
+                    clean, method=method, grid=(eps,)
+                )
     if refusals and len(refusals) == sum(len(methods_for(model)) for model in models):
         raise UnsupportedError(refusals[0].message)
     for refusal in refusals:
@@ -176,6 +189,7 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
     max_steps = settings.max_steps or describe(env).max_steps
     rules = {seed_name: first, "max_steps": max_steps, **shared_rules}
     rules |= {key: value for key, value in env.plain().items() if key in ("low", "high", "eps_unit")}
+    rules |= {"score": env.score} if env.score == "wrapped" else {}
     if changes := differences(plan.identity["envs"].setdefault(env.id, rules), rules):
         raise UsageError(
             f"{model.name} scales {env.id} differently from the other models ({changes[0]}). Evaluate it apart."
@@ -192,7 +206,9 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
             raise UsageError(f"Two different games are called {env.id}. Evaluate them apart.")
     in_a_box = isinstance(describe(env).action_space, Box)
     plan.suites |= {StoredSuite(env.id, name, attacks) for name, attacks in suites(in_a_box).items()}
-    plan.about[model_key(model.name, env.id)] = {key: value for key, value in model.about.items() if value}
+    plan.about[model_key(model.name, env.id)] = {
+        key: value for key, value in model.about.items() if value or value == 0
+    }
     random_games = max(_RANDOM_PLAYER_STEPS // describe(env).typical_steps, 4)
     clean = Unattacked(compared=range(first, first + random_games))
     job = Job(model, clean, (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache)

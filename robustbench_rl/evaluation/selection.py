@@ -2,16 +2,19 @@
 
 import statistics
 from collections.abc import Hashable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import torch
 
 from robustbench_rl import seeds
+from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.evaluation.episodes import EpisodeResult
 from robustbench_rl.evaluation.jobs import Job, Method
-from robustbench_rl.evaluation.under_attack import UnderAttack
+from robustbench_rl.evaluation.under_attack import UnderAttack, under_attack
 from robustbench_rl.zoo.model import Model
 
 _SEEDS_TRIED = 20  # for each start that is wanted
@@ -46,3 +49,23 @@ def selection_episodes(
 def selection_score(model: Model, chosen: Sequence[int], device: torch.device, method: Method, eps: float) -> float:
     played = selection_episodes(model, chosen, device, method, eps)
     return statistics.fmean(episode.total for episode in played)
+
+
+def attack_methods(spec: EnvSpec, names: Sequence[str]) -> list[Method]:
+    """Of each suite, the attacks for this game's kind of action."""
+    attacks = [named for named in resolve_attacks(names) if named.is_for(describe(spec).action_space)]
+    return [under_attack(named.label, named.attack) for named in attacks]
+
+
+def standard_score(
+    model: Model, chosen: Sequence[int], device: torch.device, eps: float, max_steps: int | None = None
+) -> float:
+    """The lowest mean return under those attacks of `standard` that the model can meet."""
+    means = []
+    for method in attack_methods(model.env, ["standard"]):
+        with suppress(UnsupportedError):
+            with repeatable():
+                method.check(Job(model, method, (eps,), chosen, 1, device))
+            played = selection_episodes(model, chosen, device, method, eps, max_steps)
+            means.append(statistics.fmean(episode.total for episode in played))
+    return min(means)

@@ -38,6 +38,8 @@ class PlaySettings(Hardware):
     """Seed of the first episode; the others count up from it."""
     start_level: NonNegativeInt = 100_000
     """Procgen: level of the first episode. The published agents trained on 0 to 199."""
+    threat: Literal["linf"] = "linf"
+    """What the attacker may do. linf: move each value of every observation by up to eps."""
     max_steps: UpToABillion | None = None
     """Cut episodes off after this many steps (default: the game's own limit, or 10000)."""
     cache: bool = True
@@ -65,6 +67,8 @@ class EvalSettings(PlaySettings):
     """Take the best-scored action, or sample from the softmax of the scores. A card may choose the second."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Precision of the attack's search. The agent always acts in float32."""
+    attack_seed: Annotated[int, Field(ge=0, le=10**9)] = 0
+    """Seed of what the attacks draw and learn. Rows with different ones are ranked together."""
     skip_certified: bool = True
     """Skip the attack on steps that interval bounds prove safe. Never changes a row."""
     whole_pixels: bool = False

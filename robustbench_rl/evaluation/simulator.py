@@ -1,11 +1,15 @@
 """Playing episodes for an EpisodeAttack. It chooses among continuations, but each was really played here."""
 
+import copy
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import count, product
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from robustbench_rl import seeds
@@ -18,6 +22,7 @@ from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.branching import Branching
 from robustbench_rl.envs.effects import effects_of
+from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.attacked import AttackedActor
 from robustbench_rl.evaluation.episodes import Decision, Episode, EpisodeResult, InPlay, group_by_start, in_play
@@ -36,6 +41,13 @@ class _Function(Attack):
         return self.function(victim, obs, eps, rng)
 
 
+class _Tried(NamedTuple):
+    """A true observation in a future that was tried, and what the attack made of it."""
+
+    obs: Tensor
+    shown: Tensor
+
+
 class JobSimulator(Simulator):
     """`clean` is the job's actor, which gets each step attack in turn."""
 
@@ -45,7 +57,13 @@ class JobSimulator(Simulator):
         self._open, self._envs = ExitStack(), list[Env]()
         self._current: list[Episode] = []
         self._scoring = False
-        self.learned = job.learned or {}
+        self.learned, self.attack_seed = job.learned or {}, clean.attack_seed
+        self._has_chance = describe(job.model.env).may_draw or not job.model.policy.deterministic
+
+    @property
+    def _only_tries(self) -> bool:
+        """Whether continuations are played under other draws than the real episode's."""
+        return self._scoring and self._attack.needs_copies and self._has_chance
 
     def close(self) -> None:
         self._open.close()
@@ -61,6 +79,8 @@ class JobSimulator(Simulator):
         for first in range(0, len(games), size):
             live = self._start(games[first : first + size])
             while live:
+                if self._only_tries:
+                    self._use_draws(self._current, real=False)
                 with user_code(f"The attack {self._name}"):
                     chosen = self._attack.advance(tuple(live), self)
                 live = self._keep(live, chosen)
@@ -79,26 +99,39 @@ class JobSimulator(Simulator):
     def start(self, games: Sequence[int]) -> list[Trajectory]:
         if self._scoring:
             raise UsageError(f"{self._name} may call simulator.start() only in train().")
-        reserved = seeds.ATTACK_TRAINING
-        return self._start([(self._job.eps, [reserved[game % len(reserved)]]) for game in games])
+        reserved, first = seeds.ATTACK_TRAINING, seeds.derive(self.attack_seed) if self.attack_seed else 0
+        return self._start([(self._job.eps, [reserved[(first + game) % len(reserved)]]) for game in games])
 
     def play(self, trajectories: Sequence[Trajectory], attack: Attack | str | None, steps: int) -> list[Trajectory]:
-        stepper = self._stepper(step_attack(attack) if isinstance(attack, str) else attack)
+        attack = step_attack(attack) if isinstance(attack, str) else attack
+        stepper = self._stepper(attack)
         running = episodes = self._continued(trajectories)
         for _ in range(steps):
             if not (running := [episode for episode in running if not episode.ended]):
                 break
             stepper.step(running)
-        return [_trajectory(episode, before.memory) for episode, before in zip(episodes, trajectories, strict=True)]
+        plan = (copy.copy(attack),) * min(steps, self._job.max_steps) if self._only_tries else ()
+        return [_after(before, episode, plan) for episode, before in zip(episodes, trajectories, strict=True)]
 
     def step(self, trajectories: Sequence[Trajectory], perturb: Perturb) -> list[Trajectory]:
         episodes = self._continued(trajectories)
         if any(episode.ended for episode in episodes):
             raise UsageError(f"{self._name} gave simulator.step() a trajectory that has ended.")
+        plans: list[tuple[_Tried, ...]] = [()] * len(episodes)
+
+        def noting(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
+            true, shown = obs.clone(), perturb(victim, obs, eps, rng)
+            if isinstance(shown, Tensor) and shown.shape == true.shape:  # any other answer is refused next
+                plans[:] = [(_Tried(*pair),) for pair in zip(true, shown.detach().to(true, copy=True), strict=True)]
+            return shown
+
+        self._step(episodes, noting if self._only_tries else perturb)
+        return list(map(_after, trajectories, episodes, plans))
+
+    def _step(self, episodes: Sequence[Episode], perturb: Perturb) -> None:
         actor = replace(self._clean, attack=_Function(self._name, perturb), certifier=None)  # so that no row is skipped
         if episodes:
             make(announce(episodes, decide_together(actor, episodes)))
-        return [_trajectory(episode, before.memory) for episode, before in zip(episodes, trajectories, strict=True)]
 
     def clean_totals(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
         if not self._attack.needs_copies:
@@ -106,7 +139,11 @@ class JobSimulator(Simulator):
         stepper, totals = self._stepper(None), dict[Episode, list[float]]()
         for episode in self._continued(trajectories):
             assert isinstance(episode.env, Branching)
-            totals[self._new_episode(episode.env.lend(), episode.eps, episode.seeds)] = [0.0]
+            clean = self._new_episode(episode.env.lend(), episode.eps, episode.seeds)
+            if self._only_tries:
+                clean.other_draws = seeds.derive(clean.seeds[0], "clean play", self.attack_seed)
+                clean.env.redraw(clean.other_draws)
+            totals[clean] = [0.0]
         while running := [episode for episode in totals if not episode.ended]:
             stepper.step(running)
             for episode in running:
@@ -150,12 +187,43 @@ class JobSimulator(Simulator):
         valid = isinstance(chosen, Sequence) and len(chosen) == len(before) and all(map(_continues, chosen, before))
         if not valid:
             raise UsageError(f"{self._name}.advance must return a longer trajectory for each that it got, in order.")
-        self._current = self._continued(chosen)
+        self._current = self._really_played(before, chosen) if self._only_tries else self._continued(chosen)
         for episode in self._current:
             if isinstance(episode.env, Branching):
                 episode.env.keep()
         pairs = zip(self._current, chosen, strict=True)
         return [_trajectory(episode, kept.memory) for episode, kept in pairs if not episode.ended]
+
+    def _use_draws(self, episodes: Sequence[Episode], real: bool) -> None:
+        """All the futures that are tried from one step share their draws, so that only the attack tells them apart."""
+        for episode in episodes:
+            assert isinstance(episode.env, Branching)
+            other = seeds.derive(episode.seeds[0], len(episode.actions), "tried", self.attack_seed)
+            episode.other_draws = None if real else other
+            episode.env.use_draws(episode.other_draws)
+
+    def _really_played(self, before: Sequence[Trajectory], chosen: Sequence[Trajectory]) -> list[Episode]:
+        """Each episode, after the attacks of its chosen future have been repeated under the real draws."""
+        episodes = self._continued(before)
+        if any(later._episode.other_draws != now.other_draws for later, now in zip(chosen, episodes, strict=True)):
+            raise UsageError("An attack cannot go back to a trajectory that it has left behind.")
+        self._use_draws(episodes, real=True)
+        for step in count():
+            by_attack, tried = defaultdict[int, list[Episode]](list), dict[Episode, _Tried]()
+            attacks: dict[int, Attack | None] = {}
+            for episode, future in zip(episodes, chosen, strict=True):
+                if step < len(future._plan) and not episode.ended:
+                    if isinstance(how := future._plan[step], _Tried):
+                        tried[episode] = how
+                    else:
+                        attacks[id(how)] = how
+                        by_attack[id(how)].append(episode)
+            if not (by_attack or tried):
+                break
+            for key, group in by_attack.items():
+                self._stepper(attacks[key]).step(group)
+            self._step(list(tried), _repeating(list(tried.values())))
+        return episodes
 
     def _needs_copies(self) -> UsageError:
         return UsageError(f"{self._name} goes back in an episode. Set needs_copies = True on it.")
@@ -164,6 +232,20 @@ class JobSimulator(Simulator):
 def _trajectory(episode: Episode, memory: object) -> Trajectory:
     state = len(episode.actions), episode.total, episode.ended, episode.truncated, episode.regret
     return Trajectory(*state, memory, episode.obs, episode)
+
+
+def _after(before: Trajectory, episode: Episode, plan: tuple[object, ...]) -> Trajectory:
+    return replace(_trajectory(episode, before.memory), _plan=before._plan + plan)
+
+
+def _repeating(tried: Sequence[_Tried]) -> Perturb:
+    """Makes the same changes to other observations."""
+
+    def perturb(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
+        true, shown = (torch.stack(part) for part in zip(*tried, strict=True))
+        return shown + (obs - true)
+
+    return perturb
 
 
 def _game_of(episode: Episode) -> object:

@@ -35,7 +35,7 @@ def decide_together(actor: Actor, episodes: Sequence[Episode]) -> list[Decision]
     """In one batch. The agent's memory moves on."""
     obs = to_tensor(np.stack([episode.obs for episode in episodes]), actor.runner.device)
     states = [episode.state for episode in episodes if episode.state is not None]
-    steps = [TimeStep(episode.seeds[0], len(episode.actions), episode.eps) for episode in episodes]
+    steps = [TimeStep(each.seeds[0], len(each.actions), each.eps, each.other_draws) for each in episodes]
     with torch.no_grad():
         decisions, state = actor.decide(obs, torch.cat(states) if states else None, steps)
     if state is not None:

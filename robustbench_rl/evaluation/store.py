@@ -47,6 +47,7 @@ class Store:
         manifest = self._manifest
         manifest.asked = {cell: sizes for cell, sizes in manifest.asked.items() if cell in self._played}
         manifest.precisions = {cell: used for cell, used in manifest.precisions.items() if cell in self._played}
+        manifest.with_foresight &= self._played.keys()
         manifest.fingerprints = {
             subject: found for subject, found in manifest.fingerprints.items() if any(map(subject.covers, self._played))
         }
@@ -76,6 +77,11 @@ class Store:
             for cell, now in precisions.items()
             if (before := self.precision(cell)) not in (None, now)
         ]
+        changes += [
+            f"{cell.attack} saw the future random draws of {cell.model} on {cell.env}, which it now cannot"
+            for cell, job in plan.cells.items()
+            if cell in manifest.with_foresight and job.method.could_foresee(job)
+        ]
         changes = changes or [
             f"{subject}: {change}"
             for subject, found in plan.fingerprints.items()
@@ -88,6 +94,7 @@ class Store:
             )
         for section in _SECTIONS:
             manifest.identity[section] |= plan.identity[section]
+        manifest.with_foresight -= plan.cells.keys()  # no chance bears on these
         for cell in plan.cells:
             manifest.asked[cell] = sorted({*manifest.asked.get(cell, []), plan.settings.episodes})
         manifest.precisions |= precisions

@@ -13,6 +13,7 @@ from robustbench_rl.attacks.episode import EpisodeAttack, has_training
 from robustbench_rl.attacks.limits import Limited
 from robustbench_rl.attacks.registry import AnyAttack
 from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.bounds.trial import require_sound
 from robustbench_rl.devices import has_fast_bfloat16
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
@@ -30,6 +31,7 @@ from robustbench_rl.user_code import user_code
 
 # Below this, PGD's steps are far finer than bfloat16 can hold, so `auto` searches in float32.
 MIN_BFLOAT16_RADIUS = ThreatModel().radius(4)
+_DETACHED = ("require grad", "requires grad", "not have been used in the graph")  # in PyTorch's errors
 
 
 def under_attack(label: str, attack: AnyAttack, **settings: Any) -> "UnderAttack":
@@ -46,6 +48,7 @@ class UnderAttack(Method):
     skip_certified: bool = True
     whole_pixels: bool = False
     recorder: Recorder | None = None
+    attack_seed: int = 0
 
     @property
     def cost(self) -> float:
@@ -65,10 +68,12 @@ class UnderAttack(Method):
                 with torch.enable_grad():
                     torch.autograd.grad(runner.calls.scores(obs, runner.initial_state(len(obs))).sum(), obs)
             except RuntimeError as error:
-                raise UnsupportedError(
-                    "It needs gradients, and none flows from the scores to the input. "
-                    "Look for detach(), no_grad() or NumPy in the policy, or use --attack square."
-                ) from error
+                cause = f"PyTorch cannot compute them: {str(error).rstrip('.')}. Mend that"
+                if any(sign in str(error) for sign in _DETACHED):
+                    cause = (
+                        "none flows from the scores to the input. Look for detach(), no_grad() or NumPy in the policy"
+                    )
+                raise UnsupportedError(f"It needs gradients, and {cause}, or use --attack square.") from error
 
     def precision_used(self, job: Job, fast_bfloat16: bool) -> str | None:
         if self.attack is None:
@@ -93,10 +98,13 @@ class UnderAttack(Method):
         runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
         if self.attack and self.skip_certified:
             with suppress(UnsupportedError):
-                certifier = Certifier(runner)
+                candidate = Certifier(runner)
+                if not own_network(runner.policy):
+                    require_sound(candidate.bounds, runner, job.model.env, job.grid)
+                certifier = candidate
         threat = replace(describe(job.model.env).threat, whole_pixels=self.whole_pixels)
         attack = self.attack if isinstance(self.attack, Attack) else None
-        return AttackedActor(runner, job.model.env, threat, attack, certifier, self.recorder)
+        return AttackedActor(runner, job.model.env, threat, attack, certifier, self.recorder, self.attack_seed)
 
     def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
         actor, flags = self.actor(job), dict.fromkeys(job.grid, "")
@@ -110,6 +118,9 @@ class UnderAttack(Method):
     def _play(self, job: Job, actor: AttackedActor) -> Iterator[EpisodeResult | InPlay]:
         return roll_out(job, actor)
 
+    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
+        return {"clipped": result.clipped or None}
+
 
 def _suits_bfloat16(job: Job) -> bool:
     return describe(job.model.env).threat.radius(job.eps) >= MIN_BFLOAT16_RADIUS
@@ -122,6 +133,11 @@ class UnderEpisodeAttack(UnderAttack):
     @property
     def has_training(self) -> bool:
         return has_training(self.attack)
+
+    def could_foresee(self, job: Job) -> bool:
+        env = describe(job.model.env)
+        game_draws = env.spec.source.drew_in_steps if env.spec.source else env.may_draw
+        return self.attack.needs_copies and (game_draws or not job.model.policy.deterministic)
 
     def batch_key(self, job: Job) -> Hashable:
         return job.eps if self.has_training else super().batch_key(job)

@@ -8,15 +8,15 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from robustbench_rl.command_lines import command_line
-from robustbench_rl.eps import format_eps
-from robustbench_rl.leaderboard.columns import CERTIFICATES, CLEAN, model_key
+from robustbench_rl.eps import as_typed
+from robustbench_rl.leaderboard.columns import CERTIFICATES, CLEAN, SEVERAL, model_key
 from robustbench_rl.leaderboard.sources import Provenance
 from robustbench_rl.leaderboard.standings import Row
 from robustbench_rl.schema import Record, bundled_files, read_toml
 
 _WAY_TO_ACT = re.compile(r":(search|simulations|quantiles|actions)=(\w+)")
 _USUAL = {"seed": 0, "start_level": 100_000, "actions": "greedy"}
-_RULES = ("seed", "start_level", "max_steps", "actions", "whole_pixels", "eps_unit")
+_RULES = ("seed", "start_level", "max_steps", "actions", "whole_pixels", "eps_unit", "score")
 
 
 class About(Record):
@@ -34,7 +34,7 @@ def _zoo() -> dict[str, tuple[str, About]]:
     """Each model's game and facts, by the hash of its weights."""
     found = {}
     for name, path in bundled_files("models").items():
-        card = read_toml(path, 2)
+        card = read_toml(path, 3)
         credit = card["download"]["credit"] if "download" in card else "Trained with robustbench-rl"
         about = About(method=card.get("description"), credit=credit, caveat=card.get("caveat"), flags={"model": name})
         found[card["sha256"]] = card["env"]["id"], about
@@ -66,13 +66,20 @@ class Origins:
             return None
         definition, (family, _, bounds) = self._provenance.attacks.get(attack, {}), attack.partition(":")
         flags = loading | dict(_WAY_TO_ACT.findall(row["model"]))
-        rest = ({} if attack == CLEAN else {"eps": format_eps(eps)}) | {"episodes": row["episodes"]} | _rules(rules)
+        rest = (
+            ({} if attack == CLEAN else {"eps": as_typed(eps, row["eps_unit"])})
+            | {"episodes": row["episodes"]}
+            | _rules(rules)
+        )
         if family in CERTIFICATES:
             flags.pop("actions", None)
             how = {"figure": family, "bounds": bounds or None, "budget": definition.get("budget")}
             return command_line(["certify"], flags | how | rest)
         precision = definition.get("precision") if definition.get("precision") in ("fp32", "bf16") else None
-        line = command_line(["evaluate"], flags | {"attack": attack} | rest | {"precision": precision})
+        if (attack_seed := definition.get("attack_seed")) == SEVERAL:
+            return None
+        how = {"precision": precision, "attack_seed": attack_seed}
+        line = command_line(["evaluate"], flags | {"attack": attack} | rest | how)
         return line.removeprefix("robustbench-rl ")
 
 

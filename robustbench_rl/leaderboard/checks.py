@@ -3,7 +3,6 @@
 import pandas as pd
 
 from robustbench_rl.leaderboard.columns import (
-    ABSOLUTE_WORST_CASE,
     IGNORES_SEED,
     NO_BETTER_THAN_BLIND,
     NO_GRADIENTS,
@@ -22,7 +21,6 @@ FLAGS = {
     ZERO_GRADIENTS: "the policy's gradient is zero on many frames, so gradient attacks may overstate its robustness.",
     "black-box-wins": "an attack without gradients beat all those with them, so the gradients mislead.",
     "rises-with-eps": "the return is higher than at a smaller eps, so the attack is weak here.",
-    "below-bound": "an episode scored below its certified bound. That is a bug; please report it.",
     UNAVERAGED: "the policy acts at random, and its scores do not average over its draws.",
     IGNORES_SEED: "the game does not repeat from its seed, so another run gives other figures.",
     NO_BETTER_THAN_BLIND: "it does not beat, beyond noise, the best player that ignores the game. If the clean row has "
@@ -31,7 +29,7 @@ FLAGS = {
     "cut-off": f"more than {MOST_CUT_OFF:.0%} of the episodes were stopped at --max-steps, before the game ended them.",
 }
 # These are about the model at that eps, so a row that sums up several attacks has them if any attack does.
-CONTAGIOUS = [ZERO_GRADIENTS, "black-box-wins", "below-bound", UNAVERAGED]
+CONTAGIOUS = [ZERO_GRADIENTS, "black-box-wins", UNAVERAGED]
 
 
 def run_checks(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
@@ -45,7 +43,6 @@ def run_checks(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
         "black-box-wins": _beaten_by_black_box(table, episodes, raised[NO_GRADIENTS]),
         NO_BETTER_THAN_BLIND: _no_better_than_blind(table, episodes),
         "rises-with-eps": _rising(table, episodes),
-        "below-bound": _below_bound(table, episodes),
         "few-games": table.index[_games_played(table) < FEWEST_GAMES],
         "cut-off": table.index[table["cut_off"] > MOST_CUT_OFF * table["episodes"]],
     }
@@ -94,14 +91,3 @@ def _rising(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
         attacked.merge(clean[PLAYER].assign(first=clean["second"])),
     ]
     return _clearly_higher(pd.concat(pairs, ignore_index=True), episodes)["second"]
-
-
-def _below_bound(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
-    """A bound at one eps holds at every smaller one."""
-    searched = episodes["row"].isin(table.index[table["family"] == ABSOLUTE_WORST_CASE])
-    bounds = episodes.loc[searched & episodes["complete"].fillna(False), [*PLAYER, "seed", "eps", "return"]]
-    played = episodes[episodes["row"].isin(table.index[table["kind"].isin(["attack", "clean"])])]
-    both = played[[*PLAYER, "seed", "eps", "return", "row"]].merge(
-        bounds, on=[*PLAYER, "seed"], suffixes=("", "_bound")
-    )
-    return both.loc[(both["eps"] <= both["eps_bound"]) & (both["return"] < both["return_bound"] - 1e-9), "row"]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 CLEAN = "none"
 WORST = "worst"
 UNKNOWN = "unknown"
+SEVERAL = "several"  # an attack's seed, where merged sources differ in it
 CERTIFICATION_RATE = "certification-rate"
 GREEDY_WORST_CASE = "greedy-worst-case"
 ABSOLUTE_WORST_CASE = "absolute-worst-case"
@@ -13,6 +14,8 @@ ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED = "zero-gradients", "unaveraged", "igno
 NO_GRADIENTS = "no-gradients"  # not a doubt: it marks the episodes of a user's attack that reads only scores
 OWN_LIMIT = "own-limit"  # nor this: the game's own time limit ended the episode
 NO_BETTER_THAN_BLIND = "no-better-than-blind"
+SEPARATOR = ", "  # in the column `attacks`
+_ON_THE_RETURN = ("lookahead", "director")
 DEFAULT_UNIT = "255"
 UNITS = {
     DEFAULT_UNIT: "1/255 of the range",
@@ -41,10 +44,12 @@ EPISODE_COLUMNS = {
     "game": "str",
     "blind_return": "Float64",  # clean episodes only
     "action_shift": "Float64",  # certificates of box actions only
+    "clipped": "Int64",  # only where a user's attack went beyond eps
 }
 # What a file without the column is taken to hold.
 EPISODE_DEFAULTS = {
-    **dict.fromkeys(("certified", "complete", "random_return", "blind_return", "action_shift", "flags"), ""),
+    **dict.fromkeys(("certified", "complete", "random_return", "blind_return", "action_shift", "clipped"), ""),
+    "flags": "",
     "trace": UNKNOWN,
     "protocol": UNKNOWN,
     "game": UNKNOWN,
@@ -54,6 +59,7 @@ LEADERBOARD_COLUMNS = (
     "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
     "rank_high", "flags", "eps_unit", "blind", "action_shift", "cut_off", "strongest_eps", "attacks", "cohort",
+    "clipped_rate", "eps_reached",
 )  # fmt: skip
 
 
@@ -69,6 +75,14 @@ class Cell(NamedTuple):
 CELL = list(Cell._fields)
 ROW = [*CELL, "protocol"]  # what tells leaderboard rows apart when folders are merged
 PLAYER = ["env", "model", "protocol"]
+
+
+def attack_in_words(attack: str, attacks: str) -> str:
+    """`worst` names its attacks, unless one of them goes after the return."""
+    names = [name for name in attacks.split(SEPARATOR) if name]
+    if attack != WORST or not names or any(name.split(":")[0] in _ON_THE_RETURN for name in names):
+        return attack
+    return f"{WORST} of {attacks}"
 
 
 def model_key(model: str, env_id: str) -> str:

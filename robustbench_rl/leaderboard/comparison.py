@@ -9,10 +9,10 @@ import pandas as pd
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.errors import UsageError
-from robustbench_rl.leaderboard.columns import CELL, CERTIFICATION_RATE, ROW, UNKNOWN
+from robustbench_rl.leaderboard.columns import CELL, CERTIFICATION_RATE, ROW, UNKNOWN, attack_in_words
 from robustbench_rl.leaderboard.csv_files import holds_episodes, read_figures
 from robustbench_rl.leaderboard.figures import Table, interval, number
-from robustbench_rl.leaderboard.groups import Globs, describe_methods, members, played_rows, with_returns
+from robustbench_rl.leaderboard.groups import Globs, describe_methods, members, played_rows, refuse_copies, with_returns
 from robustbench_rl.leaderboard.sources import Provenance, read_results
 from robustbench_rl.leaderboard.standings import Row
 from robustbench_rl.leaderboard.statistics import NORMAL_95, paired_differences
@@ -23,7 +23,7 @@ LOWER, HIGHER, SAME, UNCLEAR = "lower", "higher", "same", "within noise"
 ONLY_A, ONLY_B, INCOMPARABLE = "only in A", "only in B", "other protocol"
 REGRESSIONS = (LOWER, ONLY_A, INCOMPARABLE)
 
-_COMPARED = [*ROW, "mean", "sem", "row", "cohort"]
+_COMPARED = [*ROW, "mean", "sem", "row", "cohort", "attacks", "eps_reached"]
 _LEGEND = (
     "difference is B minus A, with its 95% interval. It is paired over the seeds that both sides played, "
     "where both have their episodes. Ranks are among the models that both sides have."
@@ -49,10 +49,10 @@ class Comparison(NamedTuple):
 
 
 def compare(first: Path, second: Path, globs: Globs = ()) -> Comparison:
-    a, b = _read(first), _read(second)
+    a, b, missing = _read(first), _read(second), list[str]()
     if globs:
         group_of = members(globs, [*a.figures["model"], *b.figures["model"]])
-        a, b = _grouped(a, group_of, first), _grouped(b, group_of, second)
+        a, b = _grouped(a, group_of, first, missing), _grouped(b, group_of, second, missing)
     # Rows meet on their protocol too wherever a side has several for one game.
     several = pd.concat([side.figures.groupby("env")["protocol"].nunique() for side in (a, b)]).loc[lambda n: n > 1]
     keyed = (
@@ -82,8 +82,16 @@ def compare(first: Path, second: Path, globs: Globs = ()) -> Comparison:
         notes.append(f"{other} rows of worst or of a suite count other attacks in B than in A.")
     if globs:
         notes.append("A group stands in the place of its models. Its interval covers the runs of both sides, unpaired.")
+    notes += missing
+    for side in "ab":
+        short = rows.dropna(subset=f"eps_reached_{side}").drop_duplicates("model")
+        notes += [
+            f"In {side.upper()}, the training of {model} fell short: it reached eps {reached:.3g}."
+            for model, reached in zip(short["model"], short[f"eps_reached_{side}"], strict=True)
+        ]
+    rows["attacks"] = rows["attacks_b"].fillna(rows["attacks_a"])
     shown = ["mean_a", "mean_b", "difference", "ci_low", "ci_high", "paired", "rank_a", "rank_b", "verdict"]
-    return Comparison(rows[[*CELL, *shown, "protocol_a", "protocol_b"]], notes)
+    return Comparison(rows[[*CELL, *shown, "protocol_a", "protocol_b", "attacks"]], notes)
 
 
 def _read(path: Path) -> _Side:
@@ -105,10 +113,13 @@ def _read(path: Path) -> _Side:
     return _Side(pd.DataFrame(figures), episodes, provenance)
 
 
-def _grouped(side: _Side, group_of: dict[str, str], path: Path) -> _Side:
+def _grouped(side: _Side, group_of: dict[str, str], path: Path, missing: list[str]) -> _Side:
+    """`missing` gets the reason for each row that a group lacks."""
     if side.episodes.empty:
         raise UsageError(f"--group needs episodes, and {path} holds only means. Give its folder.")
-    groups = describe_methods(with_returns(side.figures, side.episodes), group_of)
+    refuse_copies(side.figures, group_of, side.provenance)
+    groups, reasons = describe_methods(with_returns(side.figures, side.episodes), group_of)
+    missing += [f"{path}: {reason}" for reason in reasons]
     groups = groups.assign(model=groups["group"], sem=(groups["ci_high"] - groups["ci_low"]) / 2 / NORMAL_95, row=-1)
     parts = (side.figures[~side.figures["model"].isin(list(group_of))], groups)
     return side._replace(figures=pd.concat([part[_COMPARED] for part in parts if len(part)], ignore_index=True))
@@ -142,7 +153,8 @@ def _line(row: Row) -> list[str]:
     style = ".4f" if row["attack"].startswith(CERTIFICATION_RATE) else ".2f"
     ranks = [str(rank) for rank in dict.fromkeys([row["rank_a"], row["rank_b"]]) if pd.notna(rank)]
     return [
-        row["model"], row["attack"], format_eps(row["eps"]), number(row["mean_a"], style), number(row["mean_b"], style),
+        row["model"], attack_in_words(row["attack"], row["attacks"]), format_eps(row["eps"]),
+        number(row["mean_a"], style), number(row["mean_b"], style),
         number(row["difference"], f"+{style}"), interval(row, f"+{style}"), str(row["paired"] or "-"),
         " to ".join(ranks) or "-", row["verdict"],
     ]  # fmt: skip

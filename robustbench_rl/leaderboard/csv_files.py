@@ -30,6 +30,8 @@ _FIGURES = {name: EPISODE_COLUMNS[name] for name in ROW} | {
     "episodes": "int64",
     "certified_rate": "Float64",
     "cohort": "str",
+    "attacks": "str",
+    "eps_reached": "Float64",
 }
 
 
@@ -64,9 +66,11 @@ def read_episodes(path: Path) -> pd.DataFrame:
 
 def read_figures(path: Path) -> pd.DataFrame:
     """What a comparison needs from a leaderboard.csv."""
-    rows = _read(path, _FIGURES, {"protocol": UNKNOWN, "certified_rate": "", "cohort": ""})
+    rows = _read(
+        path, _FIGURES, {"protocol": UNKNOWN, "certified_rate": "", "cohort": "", "attacks": "", "eps_reached": ""}
+    )
     _refuse_repeats(rows, ROW, path, "row")
-    return rows.astype({"sem": "float64", "certified_rate": "float64"}).reset_index(drop=True)
+    return rows.astype({"sem": "float64", "certified_rate": "float64", "eps_reached": "float64"}).reset_index(drop=True)
 
 
 def _refuse_repeats(rows: pd.DataFrame, key: list[str], path: Path, what: str) -> None:
@@ -135,7 +139,7 @@ def _typed(cells: pd.Series, kind: str, path: Path) -> pd.Series:
     else:
         values = _numbers(column, path)
         bad = ~np.isfinite(values) | (((values % 1 != 0) | (values.abs() > 2**53)) & (kind.lower() == "int64"))
-    if kind in ("Int64", "Float64", "boolean") or column.name in ("flags", "cohort"):
+    if kind in ("Int64", "Float64", "boolean") or column.name in ("flags", "cohort", "attacks"):
         bad &= ~blank
     if bad.any():
         line = bad.idxmax()

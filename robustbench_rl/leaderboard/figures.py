@@ -1,11 +1,13 @@
 """Tables for people, and how a row's figure is written in them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
 from robustbench_rl.leaderboard.standings import Row
 
+EPS_REACHED = "eps reached"
 TEXT_COLUMNS = ("model", "group", "name", "attack", "env", "flags", "verdict", "strongest", "command")
 
 
@@ -46,6 +48,15 @@ def number(value: Any, style: str = ".2f", best: bool = False) -> Figure:
 def interval(row: Row, style: str = ".2f") -> Figure:
     text = "-" if pd.isna(row["ci_low"]) else f"{row['ci_low']:{style}} to {row['ci_high']:{style}}"
     return Figure(text, row["ci_low"])
+
+
+def with_eps_reached(table: Table, reached: Sequence[float]) -> Table:
+    """If any line's agent fell short in its training, a column before the flags says which eps it reached."""
+    if all(map(pd.isna, reached)):
+        return table
+    at = len(table.header) - (table.header[-1] == "flags")
+    body = [[*line[:at], number(eps, ".3g"), *line[at:]] for line, eps in zip(table.body, reached, strict=True)]
+    return Table(table.title, [*table.header[:at], EPS_REACHED, *table.header[at:]], body)
 
 
 def rank_of(row: Row) -> Figure:

@@ -1,20 +1,22 @@
 """Models that are training seeds of one method, and that method's figures."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.leaderboard.columns import ROW
-from robustbench_rl.leaderboard.statistics import Floats, interquartile_mean, interval_of, resampled_runs
+from robustbench_rl.fingerprints import is_same_behaviour
+from robustbench_rl.leaderboard.columns import ROW, model_key
+from robustbench_rl.leaderboard.outcomes import return_range
+from robustbench_rl.leaderboard.sources import Provenance
+from robustbench_rl.leaderboard.standings import listed
+from robustbench_rl.leaderboard.statistics import interquartile_mean, interval_of, resampled_runs, unseen_margins
 
-log = logging.getLogger(__name__)
-
-GROUP_COLUMNS = ("env", "group", "attack", "eps", "runs", "mean", "iqm", "ci_low", "ci_high")
+GROUP_COLUMNS = ("env", "group", "attack", "eps", "runs", "mean", "iqm", "ci_low", "ci_high", "attacks", "eps_reached")
 
 Globs = Mapping[str, str | Sequence[str]] | Iterable[str]  # by group, or as NAME=GLOB
 
@@ -62,32 +64,60 @@ def played_rows(rows: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def describe_methods(rows: pd.DataFrame, group_of: Mapping[str, str]) -> pd.DataFrame:
-    """`rows` are from `with_returns`. Besides GROUP_COLUMNS, it has what decides who is ranked together."""
+def refuse_copies(rows: pd.DataFrame, group_of: Mapping[str, str], provenance: Provenance) -> None:
+    """Copies of one checkpoint would make a method look as if it were steady across training runs."""
+    behaviour = {(each["model"], each["env"]): each for each in provenance.fingerprints if not each["attack"]}
+    players = sorted({player for player in zip(rows["model"], rows["env"], strict=True) if player[0] in group_of})
+    weights = {player: provenance.models.get(model_key(*player), {}).get("weights") for player in players}
+    for first, second in combinations(players, 2):
+        if (group_of[first[0]], first[1]) != (group_of[second[0]], second[1]):
+            continue
+        same_weights = weights[first] and weights[first] == weights[second]
+        if same_weights or is_same_behaviour(behaviour.get(first), behaviour.get(second)):
+            raise UsageError(
+                f"{first[0]} and {second[0]} are the same network, so they are not two training runs of the group "
+                f"{group_of[first[0]]}. Narrow the glob to one of them."
+            )
+
+
+def describe_methods(rows: pd.DataFrame, group_of: Mapping[str, str]) -> tuple[pd.DataFrame, list[str]]:
+    """The groups' rows, and why any are missing. `rows` are from `with_returns`.
+
+    Besides GROUP_COLUMNS, the rows have what decides who is ranked together. A row needs every run of its group: one
+    that was left out may be the one that failed.
+    """
     rows = rows.assign(group=rows["model"].map(group_of)).dropna(subset="group")
-    for (env, group), own in rows.groupby(["env", "group"]):
-        if own["protocol"].nunique() > 1:
+    found, reasons = [], []
+    for (env, group), runs in rows.groupby(["env", "group"]):
+        if runs["protocol"].nunique() > 1:
             raise UsageError(
                 f"The models of the group {group} played {env} under different protocols: with other seeds, step "
                 "limits or units of eps. Evaluate them alike, or narrow the glob."
             )
-    found, mixed = [], set[str]()
-    for (env, group, eps, attack), own in rows.groupby(["env", "group", "eps", "attack"]):
-        if own["cohort"].nunique() > 1:
-            mixed.add(str(group))
-            continue
-        alike = own.iloc[0][["protocol", "cohort", "attacks", "eps_unit"]].to_dict()
-        found.append(
-            {"env": env, "group": group, "attack": attack, "eps": eps, **_figures(list(own["returns"])), **alike}
-        )
-    for group in sorted(mixed):
-        log.warning(f"The models of the group {group} met different attacks, so it lacks some rows of worst.")
-    return pd.DataFrame(found, columns=[*GROUP_COLUMNS, "protocol", "cohort", "attacks", "eps_unit"])
+        lacking: dict[str, dict[str, list[float]]] = {}  # by cause, then attack
+        for (eps, attack), own in runs.groupby(["eps", "attack"]):
+            absent = sorted(set(runs["model"]) - set(own["model"]))
+            if absent or own["cohort"].nunique() > 1:
+                cause = f"it was not run on {', '.join(absent)}" if absent else "its models met different attacks"
+                lacking.setdefault(cause, {}).setdefault(attack, []).append(eps)
+                continue
+            alike = own.iloc[0][["protocol", "cohort", "attacks", "eps_unit"]].to_dict()
+            found.append({"env": env, "group": group, "attack": attack, "eps": eps, **_figures(own), **alike})
+        reasons += [
+            f"The group {group} has no row for {listed(met)} on {env}, since {cause}." for cause, met in lacking.items()
+        ]
+    return pd.DataFrame(found, columns=[*GROUP_COLUMNS, "protocol", "cohort", "eps_unit"]), reasons
 
 
-def _figures(runs: Sequence[Floats]) -> dict[str, Any]:
+def _figures(runs: pd.DataFrame) -> dict[str, Any]:
     """Each run counts once, whatever its number of episodes. One run says nothing of how training varies."""
-    means = np.array([run.mean() for run in runs])
-    low, high = interval_of(means.mean() + resampled_runs(runs)) if len(runs) > 1 else (np.nan, np.nan)
+    returns = list(runs["returns"])
+    means, low, high = np.array([run.mean() for run in returns]), np.nan, np.nan
+    if len(returns) > 1:
+        margins = unseen_margins(means, runs["ci_low"].to_numpy(), runs["ci_high"].to_numpy())
+        low, high = np.clip(
+            interval_of(means.mean(), resampled_runs(returns), margins), *return_range(runs["env"].iloc[0])
+        )
     figures = {"mean": means.mean(), "iqm": interquartile_mean(np.sort(means)), "ci_low": low, "ci_high": high}
-    return {"runs": len(runs)} | {name: round(float(value), 12) + 0.0 for name, value in figures.items()}
+    rounded = {name: round(float(value), 12) + 0.0 for name, value in figures.items()}
+    return {"runs": len(returns), "eps_reached": runs["eps_reached"].min(), **rounded}

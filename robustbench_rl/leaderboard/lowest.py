@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from robustbench_rl.leaderboard.checks import CONTAGIOUS
-from robustbench_rl.leaderboard.columns import PLAYER, WORST
+from robustbench_rl.leaderboard.columns import PLAYER, SEPARATOR, WORST
 from robustbench_rl.leaderboard.suites import StoredSuite
-
-SEPARATOR = ", "  # in the column `attacks`
 
 
 class _Summary(NamedTuple):

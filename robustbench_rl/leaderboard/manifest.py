@@ -16,7 +16,7 @@ from robustbench_rl.leaderboard.columns import CELL, DEFAULT_UNIT, Cell, Inappli
 from robustbench_rl.leaderboard.suites import StoredSuite, for_every_game
 
 RUN_MANIFEST = "run.json"
-RUN_FORMAT = 2  # of leaderboard.json too. 2 has fingerprints, suites, `about`, and a precision for each cell.
+RUN_FORMAT = 3  # of leaderboard.json too. docs/development.md says what each format brought.
 UNRECORDED = "auto"  # the precision of a cell from format 1, which kept only what was asked for
 
 # For each section ("envs", "models", "attacks") and name, what must never change within a folder.
@@ -33,6 +33,8 @@ class Manifest:
     identity: Identity = field(default_factory=lambda: {"envs": {}, "models": {}, "attacks": {}})
     asked: dict[Cell, list[int]] = field(default_factory=dict)  # every number of episodes that a command has asked for
     precisions: dict[Cell, str] = field(default_factory=dict)  # of the attack's search
+    # Played before format 3 by an attack that may have had copies of the game, which then shared the real draws.
+    with_foresight: set[Cell] = field(default_factory=set)
     fingerprints: dict[Subject, Fingerprint] = field(default_factory=dict)
     machines: list[dict[str, Any]] = field(default_factory=list)
     inapplicable: list[Inapplicable] = field(default_factory=list)
@@ -44,6 +46,7 @@ class Manifest:
             cell._asdict()
             | {"episodes": sizes}
             | ({"precision": self.precisions[cell]} if cell in self.precisions else {})
+            | ({"foresight": True} if cell in self.with_foresight else {})
             for cell, sizes in sorted(self.asked.items())
         ]
         return {
@@ -86,12 +89,16 @@ def read_manifest(folder: Path) -> Manifest | None:
         by_attack = {label: entry.pop("precision", None) for label, entry in manifest.identity["attacks"].items()}
         for rules in manifest.identity["envs"].values():
             int(rules["max_steps"] + rules.get("seed", rules.get("start_level")))
+        manifest.fingerprints = dict(map(fingerprint_entry, stored.get("fingerprints", [])))
+        users_attacks = {subject.attack for subject in manifest.fingerprints} - {""}
         for entry in stored["cells"]:
             cell = Cell(*(entry[key] for key in CELL))
             manifest.asked[cell] = [int(count) for count in entry["episodes"]]
             if precision := entry.get("precision", by_attack.get(cell.attack)):
                 manifest.precisions[cell] = precision
-        manifest.fingerprints = dict(map(fingerprint_entry, stored.get("fingerprints", [])))
+            may_have_copied = cell.attack.startswith("lookahead") or cell.attack in users_attacks
+            if entry.get("foresight", stored["format"] < 3 and may_have_copied):
+                manifest.with_foresight.add(cell)
         manifest.machines = list(stored["machines"])
         manifest.inapplicable = [Inapplicable(**entry) for entry in stored.get("inapplicable", [])]
         suites = [StoredSuite(each["env"], each["name"], tuple(each["attacks"])) for each in stored.get("suites", [])]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.fingerprints import Fingerprint, change_between
-from robustbench_rl.leaderboard.columns import ROW, Subject
+from robustbench_rl.leaderboard.columns import ROW, SEVERAL, Subject
 from robustbench_rl.leaderboard.manifest import fingerprint_entry
 from robustbench_rl.leaderboard.sources import Entries, Provenance, Results, note_precision
 from robustbench_rl.schema import differences
@@ -16,6 +16,7 @@ from robustbench_rl.schema import differences
 log = logging.getLogger(__name__)
 
 _OUTCOME = ["seed", "return", "length", "truncated", "flips"]
+_MAY_DIFFER = {"precision": None, "attack_seed": None}  # between the models that met one attack
 
 
 def merge(parts: Sequence[Results]) -> Results:
@@ -56,8 +57,10 @@ def _provenance(parts: Sequence[Results]) -> Provenance:
         for part in parts:
             for name, entry in getattr(part.provenance, section).items():
                 known = entries.setdefault(name, dict(entry))
-                if changes := differences(known | {"precision": None}, entry | {"precision": None}):
+                if changes := differences(known | _MAY_DIFFER, entry | _MAY_DIFFER):
                     raise _another_meaning(part, name, changes[0])
+                if known.get("attack_seed") != entry.get("attack_seed"):
+                    known["attack_seed"] = SEVERAL
                 if "precision" in entry:
                     note_precision(known, str(entry["precision"]))
     fingerprints: dict[Subject, Fingerprint] = {}

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from robustbench_rl.eps import format_eps
-from robustbench_rl.leaderboard.columns import CLEAN
-from robustbench_rl.leaderboard.figures import Figure, Table, interval, number
+from robustbench_rl.leaderboard.columns import CLEAN, attack_in_words
+from robustbench_rl.leaderboard.figures import Figure, Table, interval, number, with_eps_reached
 from robustbench_rl.leaderboard.standings import Row, games
 
 # The keys in a leaderboard's attrs for the rows of groups.csv and of scores.csv.
@@ -48,21 +48,27 @@ def _in_order(rows: pd.DataFrame, figure: str) -> list[Row]:
 
 def _attack_and_eps(row: Row) -> list[str]:
     eps = Figure("each game's highest" if pd.isna(row["eps"]) else format_eps(row["eps"]), row["eps"])
-    return [row["attack"] + " (other attacks or protocol: ranked apart)" * row["apart"], eps]
+    return [
+        attack_in_words(row["attack"], row["attacks"]) + " (other attacks or protocol: ranked apart)" * row["apart"],
+        eps,
+    ]
 
 
 def _group_table(title: str, rows: pd.DataFrame) -> Table:
+    ordered = _in_order(rows, "mean")
     body = [
         [
             row["group"], *_attack_and_eps(row), number(row["runs"], "d"), number(row["mean"], best=row["best"]),
             interval(row), number(row["iqm"]),
         ]
-        for row in _in_order(rows, "mean")
+        for row in ordered
     ]  # fmt: skip
-    return Table(f"Groups on {title}", ["group", "attack", "eps", "runs", "mean", "95% interval", "IQM"], body)
+    table = Table(f"Groups on {title}", ["group", "attack", "eps", "runs", "mean", "95% interval", "IQM"], body)
+    return with_eps_reached(table, [row["eps_reached"] for row in ordered])
 
 
 def _score_table(envs: str, rows: pd.DataFrame) -> Table:
+    ordered = _in_order(rows, "score")
     body = [
         [
             row["name"],
@@ -71,6 +77,7 @@ def _score_table(envs: str, rows: pd.DataFrame) -> Table:
             number(row["score"], best=row["best"]),
             interval(row),
         ]
-        for row in _in_order(rows, "score")
+        for row in ordered
     ]
-    return Table(f"Across {envs}", ["name", "attack", "eps", "runs", "score", "95% interval"], body)
+    table = Table(f"Across {envs}", ["name", "attack", "eps", "runs", "score", "95% interval"], body)
+    return with_eps_reached(table, [row["eps_reached"] for row in ordered])

@@ -8,7 +8,8 @@ from markupsafe import Markup, escape
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.leaderboard.about import Origins
-from robustbench_rl.leaderboard.figures import TEXT_COLUMNS, Figure, Table, interval, number, rank_of
+from robustbench_rl.leaderboard.columns import attack_in_words
+from robustbench_rl.leaderboard.figures import TEXT_COLUMNS, Figure, Table, interval, number, rank_of, with_eps_reached
 from robustbench_rl.leaderboard.plots import Panel
 from robustbench_rl.leaderboard.sources import Provenance
 from robustbench_rl.leaderboard.standings import Row
@@ -66,7 +67,10 @@ def as_html(
         origins=origins,
         plots={title: [(panel, base64.b64encode(svg).decode()) for panel, svg in own] for title, own in plots.items()},
         overview=overview,
-        details=lambda game: Table(game.title, _DETAILS, [_details(row, origins) for row in game.rows]),
+        details=lambda game: with_eps_reached(
+            Table(game.title, _DETAILS, [_details(row, origins) for row in game.rows]),
+            [row["eps_reached"] for row in game.rows],
+        ),
         explained=explained,
         cells=lambda line, header: Markup("".join(map(cell, line, header))),
         terms_used=lambda: [(_TERM_IDS[term], term, TERMS[term]) for term in TERMS if term in used],
@@ -81,7 +85,8 @@ def _details(row: Row, origins: Origins) -> list[str]:
     if strongest and row["strongest_eps"] != row["eps"]:
         strongest += f" at {format_eps(row['strongest_eps'])}"
     return [
-        row["model"], row["attack"], Figure(format_eps(row["eps"]), row["eps"]), number(row["episodes"], "d"),
+        row["model"], attack_in_words(row["attack"], row["attacks"]), Figure(format_eps(row["eps"]), row["eps"]),
+        number(row["episodes"], "d"),
         number(row["distinct"], ".0f"), number(row["mean"]), interval(row), number(row["iqm"]),
         number(row["kept"], ".0%"), number(row["auc"]), number(row["flip_rate"], ".1%"), rank_of(row), strongest,
         row["flags"], origins.command(row) or "",

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.text import Text
 
-from robustbench_rl.leaderboard.columns import CLEAN, UNITS, WORST
+from robustbench_rl.leaderboard.columns import CLEAN, SEPARATOR, UNITS, WORST, attack_in_words
 from robustbench_rl.leaderboard.standings import Row
 from robustbench_rl.leaderboard.tables import Game
 
 MOST_PANELS = 6  # for a game
-_LONGEST_LABEL = 30
+_LABEL_WIDTH = 28  # characters in a line
 _PANEL_INCHES = 4.6, 3.7
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "robustbench-rl", "pdf.fonttype": 42}
 _UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
@@ -81,7 +83,11 @@ def draw(shown: Sequence[Panel], beside: Sequence[Panel], *formats: str) -> list
             axes = figure.add_axes((left, bottom, 0.81 / columns, 0.64 / rows), ylim=(low - margin, high + margin))
             _draw_panel(axes, panel)
         for name in formats:
-            figure.savefig(image := io.BytesIO(), format=name, metadata=_UNDATED[name])
+            if name == "pdf":
+                _spell_out_missing_glyphs(figure)
+            # A legend of long names needs more room than the panel has.
+            fit = "tight" if any(len(model) > _LABEL_WIDTH for panel in shown for model in panel.curves) else None
+            figure.savefig(image := io.BytesIO(), format=name, metadata=_UNDATED[name], bbox_inches=fit)
             images.append(image.getvalue())
     return images
 
@@ -93,8 +99,19 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
         eps, mean, low, high = ([row[key] for row in own] for key in ("eps", "mean", "ci_low", "ci_high"))
         axes.fill_between(eps, low, high, color=style["color"], alpha=0.12, linewidth=0)
         lines += axes.plot(eps, mean, **style)
-    axes.set(xlabel=f"eps, in {UNITS[panel.eps_unit]}", ylabel="return under the worst attack")
+    met = sorted({name for own in panel.curves.values() for name in own[-1]["attacks"].split(SEPARATOR)})
+    worst = attack_in_words(WORST, SEPARATOR.join(met))
+    under = "the worst attack" if worst == WORST else met[0] if len(met) == 1 else f"the {worst}"
+    axes.set_xlabel(f"eps, in {UNITS[panel.eps_unit]}")
+    axes.set_ylabel(textwrap.fill(f"return under {under}", 42), fontsize=10 if len(under) < 30 else 8)
     axes.set_title(textwrap.shorten(panel.title, 50, placeholder="..."), fontsize=10)
-    labels = [name if len(name) <= _LONGEST_LABEL else f"{name[:12]}...{name[-15:]}" for name in panel.curves]
+    labels = [textwrap.fill(name, _LABEL_WIDTH) for name in panel.curves]
     place: Any = {"loc": "upper center", "bbox_to_anchor": (0.42, -0.19), "ncols": 2, "columnspacing": 1}
     axes.legend(lines, labels, frameon=False, fontsize=8, handlelength=3.2, labelspacing=1.1, **place)
+
+
+def _spell_out_missing_glyphs(figure: Figure) -> None:
+    """A PDF holds its own font. A character that this lacks is written as its code point, not as an empty box."""
+    glyphs = get_font(findfont(FontProperties())).get_charmap()
+    for text in figure.findobj(Text):
+        text.set_text("".join(c if c == "\n" or ord(c) in glyphs else f"<U+{ord(c):04X}>" for c in text.get_text()))

@@ -1,17 +1,18 @@
 """One score across games, for each group or model that has played several."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from robustbench_rl.leaderboard.columns import CLEAN
-from robustbench_rl.leaderboard.lowest import SEPARATOR
-from robustbench_rl.leaderboard.statistics import interval_of, resampled_runs
+from robustbench_rl.leaderboard.columns import CLEAN, SEPARATOR
+from robustbench_rl.leaderboard.statistics import interval_of, resampled_runs, unseen_margins
 
-SCORE_COLUMNS = ("name", "attack", "eps", "games", "runs", "score", "ci_low", "ci_high", "envs", "cohort")
+SCORE_COLUMNS = (
+    "name", "attack", "eps", "games", "runs", "score", "ci_low", "ci_high", "envs", "cohort", "attacks", "eps_reached",
+)  # fmt: skip
 
 Game = tuple[str, str]  # an env and a protocol
 ByGame = Mapping[Game, list[Any]]  # the rows of a method's runs
@@ -36,12 +37,14 @@ def across_games(rows: pd.DataFrame, episodes: pd.DataFrame, group_of: Mapping[s
             name = group_of.get(row.model, row.model)
             cells[name, row.attack][row.eps][game].append(row)
             played[name].add(game)
+    players = rows[["model", "env", "protocol"]].drop_duplicates().itertuples(index=False)
+    runs = Counter((group_of.get(model, model), (env, protocol)) for model, env, protocol in players)
     found = [
         {"name": name, "attack": attack, "eps": eps, **_score(by_game, scales)}
         for (name, attack), by_eps in sorted(cells.items())
         if len({env for env, _ in played[name]}) == len(played[name]) > 1
         for eps, by_game in _on_every_game(by_eps, played[name])
-        if all(len({row.cohort for row in runs}) == 1 for runs in by_game.values())
+        if all(len({row.cohort for row in own}) == 1 and len(own) == runs[name, game] for game, own in by_game.items())
     ]
     return pd.DataFrame(found, columns=list(SCORE_COLUMNS))
 
@@ -63,17 +66,21 @@ def _on_every_game(by_eps: Mapping[float, ByGame], games: set[Game]) -> Iterator
 
 def _score(by_game: ByGame, scales: Mapping[Game, _Scale]) -> dict[str, Any]:
     """The mean over the games. Each is resampled by itself, and its scale is taken as known."""
-    games, shares, deviations = sorted(by_game), [], []
+    games, shares, deviations, margins = sorted(by_game), [], [], []
     for stream, game in enumerate(games):
         runs, (blind, best) = [row.returns for row in by_game[game]], scales[game]
         shares.append((np.mean([run.mean() for run in runs]) - blind) / (best - blind))
         deviations.append(resampled_runs(runs, stream) / (best - blind))
-    score = float(np.mean(shares))
-    low, high = interval_of(score + np.mean(deviations, 0))
+        figures = np.array([(row.mean, row.ci_low, row.ci_high) for row in by_game[game]])
+        margins.append(unseen_margins(*figures.T) / (best - blind))
+    score, rows = float(np.mean(shares)), [row for game in games for row in by_game[game]]
+    low, high = interval_of(score, np.mean(deviations, 0), np.linalg.norm(margins, axis=0) / len(games))
     return {
         "games": len(games),
         "runs": min(len(runs) for runs in by_game.values()),
         **{name: round(value, 12) + 0.0 for name, value in (("score", score), ("ci_low", low), ("ci_high", high))},
+        "attacks": SEPARATOR.join(sorted({name for row in rows for name in row.attacks.split(SEPARATOR)})),
+        "eps_reached": np.fmin.reduce([row.eps_reached for row in rows]),
         "envs": SEPARATOR.join(env for env, _ in games),
         "cohort": " ".join(f"{game[1]}{by_game[game][0].cohort}" for game in games),
     }

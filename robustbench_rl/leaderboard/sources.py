@@ -45,7 +45,7 @@ class Results(NamedTuple):
     provenance: Provenance
 
     def leaderboard(self) -> pd.DataFrame:
-        table = summarise(self.episodes, self.provenance.suites)
+        table = summarise(self.episodes, self.provenance.suites, self.provenance.about)
         table.attrs = {INAPPLICABLE: self.provenance.inapplicable, REMARKS: self.provenance.remarks}
         return table
 

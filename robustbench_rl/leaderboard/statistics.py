@@ -14,29 +14,92 @@ NORMAL_95 = 1.959964
 _MOST_BOOTSTRAPPED = 1000  # values in a group; beyond that the mean is as good as normal
 _GROUPS_AT_ONCE = 2000
 _ENDS_95 = [RESAMPLES // 40 - 1, -RESAMPLES // 40]  # among the sorted resamples
+_USUAL_EXTREME = 2.5  # standard deviations from the mean, for an unseen return where the seen ones are spread out
+# Returns are bunched if their spread is under the first share of the way to a failure, and spread out over the second.
+_BUNCHED, _SPREAD_OUT = 0.05, 0.07
+_OUTCOMES = ["least", "most", "failure", "success"]
 
 
-def describe_groups(values: "pd.Series[float]", groups: "pd.Series[int]") -> pd.DataFrame:
-    """For each group: its size, mean, standard error, 95% interval of the mean, and interquartile mean."""
+def describe_groups(
+    values: "pd.Series[float]", groups: "pd.Series[int]", outcomes: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """For each group: its size, mean, standard error, 95% interval of the mean, and interquartile mean.
+
+    For returns, `outcomes` says what each group's game allows; see `outcomes_of`. Differences have none.
+    """
     order = np.lexsort((values.to_numpy(), groups.to_numpy()))
     ordered = values.to_numpy(np.float64)[order]
     names, starts, sizes = np.unique(groups.to_numpy()[order], return_index=True, return_counts=True)
+    possible = None if outcomes is None else outcomes.loc[names, _OUTCOMES].to_numpy(np.float64)
     table = np.full((len(names), 5), np.nan)
     for size in np.unique(sizes).tolist():
         members = np.flatnonzero(sizes == size)
-        table[members] = _describe(ordered[starts[members, None] + np.arange(size)])
+        rows = ordered[starts[members, None] + np.arange(size)]
+        table[members] = _describe(rows, None if possible is None else possible[members])
     return pd.DataFrame(table, names, ["mean", "sem", "ci_low", "ci_high", "iqm"]).assign(episodes=sizes)
 
 
-def _describe(rows: Floats) -> Floats:
+def _describe(rows: Floats, outcomes: Floats | None) -> Floats:
     """`rows` is [groups, size], each row rising."""
     size, mean = rows.shape[1], rows.mean(1)
-    sem = rows.std(1, ddof=1) / size**0.5 if size > 1 else mean * np.nan
-    if 1 < size <= _MOST_BOOTSTRAPPED:
-        low, high = mean + _bootstrap(rows - mean[:, None])
+    if size == 1:
+        sem = low = high = mean * np.nan
     else:
-        low, high = mean - NORMAL_95 * sem, mean + NORMAL_95 * sem
+        sem = rows.std(1, ddof=1) / size**0.5
+        low, high = mean + _interval(rows - mean[:, None], _unseen_extremes(rows, outcomes) - mean)
     return np.stack([mean, sem, low, high, interquartile_mean(rows)], 1).round(12) + 0.0  # adding 0 turns -0 into 0
+
+
+def _unseen_extremes(rows: Floats, outcomes: Floats | None) -> Floats:
+    """[2, groups]: the lowest and the highest value that the interval allows a further episode to have.
+
+    Returns that are bunched together say nothing of how far a rare episode falls, so there it is an outright failure.
+    """
+    mean, deviation = rows.mean(1), rows.std(1, ddof=1)
+    low, high = mean - _USUAL_EXTREME * deviation, mean + _USUAL_EXTREME * deviation
+    if outcomes is not None:
+        least, most, failure, success = outcomes.T
+        middle_half = rows[:, 3 * rows.shape[1] // 4] - rows[:, (rows.shape[1] - 1) // 4]
+        spread = np.minimum(deviation, 2 * middle_half)
+        # With nothing else to go by, equal returns could fail as far below 0 as they are above it.
+        guess = np.where(middle_half > 0, 0, np.where(mean == 0, 1, 2 * np.abs(mean)))
+        unknown = ~(np.fmax(success, mean) > np.fmin(failure, mean))
+        failure = np.where(np.isnan(failure) | unknown, mean - guess, failure)
+        success = np.where(np.isnan(success) | unknown, mean + guess, success)
+        low += _bunched(spread, mean - failure) * np.minimum(failure - low, 0)
+        high += _bunched(spread, success - mean) * np.maximum(success - high, 0)
+        low, high = np.maximum(low, least), np.minimum(high, most)
+    return np.stack([np.minimum(low, rows[:, 0]), np.maximum(high, rows[:, -1])])
+
+
+def _bunched(spread: Floats, distance: Floats) -> Floats:
+    """From 1 for bunched returns to 0 for those that are spread out."""
+    return np.interp(spread / np.maximum(distance, 1e-12), [_BUNCHED, _SPREAD_OUT], [1, 0])
+
+
+def _interval(centred: Floats, extremes: Floats) -> Floats:
+    """[2, groups]: a Bayesian bootstrap of each row with one more value, its low or its high extreme.
+
+    That is Gaffke's bound (2005). On episodes that are won or lost, it is Clopper and Pearson's interval.
+    """
+    size = centred.shape[1]
+    if size > _MOST_BOOTSTRAPPED:
+        usual = NORMAL_95 * centred.std(1, ddof=1) / size**0.5
+        return np.sign(extremes) * np.hypot(usual, extremes * (1 - 0.025 ** (1 / size)))
+    weights, ends = _dirichlet_weights(size + 1), np.empty_like(extremes)
+    for start in range(0, len(centred), _GROUPS_AT_ONCE):
+        part = slice(start, start + _GROUPS_AT_ONCE)
+        seen = centred[part] @ weights[:-1]
+        for side, rank in enumerate(_ENDS_95):
+            ends[side, part] = np.partition(seen + extremes[side, part, None] * weights[-1], rank)[:, rank]
+    return ends
+
+
+@lru_cache(maxsize=32)
+def _dirichlet_weights(size: int) -> Floats:
+    """[size, RESAMPLES]. The last value's weights are evenly spaced quantiles, since it may decide an end alone."""
+    last = 1 - ((np.arange(RESAMPLES) + 0.5) / RESAMPLES) ** (1 / (size - 1))
+    return np.vstack([np.random.default_rng(0).dirichlet(np.ones(size - 1), RESAMPLES).T * (1 - last), last])
 
 
 def interquartile_mean(rising: Floats) -> Floats:
@@ -44,12 +107,6 @@ def interquartile_mean(rising: Floats) -> Floats:
     size = rising.shape[-1]
     inside = np.diff(np.clip(np.arange(size + 1), size / 4, 3 * size / 4))
     return (rising * inside).sum(-1) / (size / 2)
-
-
-def _bootstrap(rows: Floats) -> Floats:
-    """[2, groups]: the percentile interval of each row's mean. Groups of one size share their resamples."""
-    weights, parts = _resampling(rows.shape[1], 0), np.split(rows, range(_GROUPS_AT_ONCE, len(rows), _GROUPS_AT_ONCE))
-    return np.concatenate([np.sort(part @ weights)[:, _ENDS_95] for part in parts]).T
 
 
 @lru_cache(maxsize=32)
@@ -79,9 +136,15 @@ def _resampled_means(values: Floats, seed: int) -> Floats:
     return values.mean() + values.std() / len(values) ** 0.5 * np.random.default_rng(seed).standard_normal(RESAMPLES)
 
 
-def interval_of(resamples: Floats) -> tuple[float, float]:
-    low, high = np.sort(resamples)[_ENDS_95].tolist()
-    return low, high
+def unseen_margins(means: Floats, lows: Floats, highs: Floats) -> Floats:
+    """[2]: how far below and above the mean over some runs their own intervals reach, taken together."""
+    return np.nan_to_num([np.mean(means - lows), np.mean(highs - means)]) / len(means) ** 0.5
+
+
+def interval_of(mean: float, deviations: Floats, least_margins: Floats) -> tuple[float, float]:
+    """Resampling cannot show a failure that no episode met, so the interval reaches at least `least_margins`."""
+    low, high = np.sort(deviations)[_ENDS_95].tolist()
+    return mean + min(low, -least_margins[0]), mean + max(high, least_margins[1])
 
 
 def paired_differences(first: pd.DataFrame, second: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:

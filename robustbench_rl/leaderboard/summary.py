@@ -1,14 +1,17 @@
 """From episode rows to leaderboard rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from robustbench_rl.leaderboard import columns
 from robustbench_rl.leaderboard.checks import FLAGS, run_checks
-from robustbench_rl.leaderboard.columns import CLEAN, LEADERBOARD_COLUMNS, OWN_LIMIT, PLAYER, ROW, UNKNOWN
+from robustbench_rl.leaderboard.columns import CLEAN, LEADERBOARD_COLUMNS, OWN_LIMIT, PLAYER, ROW, UNKNOWN, model_key
+from robustbench_rl.leaderboard.contradictions import refuse_contradictions
 from robustbench_rl.leaderboard.lowest import lowest_rows
+from robustbench_rl.leaderboard.outcomes import outcomes_of
 from robustbench_rl.leaderboard.statistics import describe_groups, rank_range
 from robustbench_rl.leaderboard.suites import StoredSuite, for_every_game
 
@@ -26,16 +29,24 @@ def numbered(episodes: pd.DataFrame) -> pd.DataFrame:
     return episodes.assign(row=episodes.groupby(ROW).ngroup())
 
 
-def summarise(episodes: pd.DataFrame, suites: Iterable[StoredSuite] = ()) -> pd.DataFrame:
-    """One row for each game, model, attack and eps, and rows for the worst attack overall and in each whole suite."""
+def summarise(
+    episodes: pd.DataFrame, suites: Iterable[StoredSuite] = (), about: Mapping[str, Mapping[str, Any]] | None = None
+) -> pd.DataFrame:
+    """One row for each game, model, attack and eps, and rows for the worst attack overall and in each whole suite.
+
+    `about` holds what the results say of each model's origin.
+    """
     if episodes.empty:
         return pd.DataFrame(columns=list(LEADERBOARD_COLUMNS))
+    refuse_contradictions(episodes)
     episodes = _beside_blind_play(numbered(episodes))
     table = _measured(episodes)
     table = table.join(run_checks(table, episodes))
     table = pd.concat([table, lowest_rows(table, for_every_game(table["env"].unique(), suites))], ignore_index=True)
     table["flags"] = table[list(FLAGS)].dot(np.array([f"{flag} " for flag in FLAGS], object)).astype("str").str.strip()
     table = _ranked(_against_clean(table.sort_values(["env", "model", "eps", "attack", "protocol"], ignore_index=True)))
+    reached = {key: facts["eps_reached"] for key, facts in (about or {}).items() if "eps_reached" in facts}
+    table["eps_reached"] = [reached.get(key, np.nan) for key in map(model_key, table["model"], table["env"])]
     return table[list(LEADERBOARD_COLUMNS)]
 
 
@@ -52,8 +63,12 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
     games = episodes["game"].where(by_game, episodes["trace"])
     cut_off = episodes["truncated"] & ~episodes["flags"].str.contains(OWN_LIMIT, regex=False)
     rows = episodes.assign(game=games.where(games != UNKNOWN), knows_games=by_game, cut_off=cut_off).groupby("row")
-    table = rows[[*ROW, "eps_unit", "knows_games"]].first().join(describe_groups(episodes["return"], episodes["row"]))
-    sums, counts = rows[["length", "flips", "truncated", "certified", "complete"]].sum(), rows["certified"].count()
+    figures = describe_groups(episodes["return"], episodes["row"], outcomes_of(episodes))
+    table = rows[[*ROW, "eps_unit", "knows_games"]].first().join(figures)
+    sums, counts = (
+        rows[["length", "flips", "truncated", "certified", "complete", "clipped"]].sum(),
+        rows["certified"].count(),
+    )
     steps_shift = episodes["action_shift"] * episodes["length"]
     family = table["attack"].str.split(":").str[0].astype("str")
     proved = (family == columns.ABSOLUTE_WORST_CASE) & (sums["complete"] == table["episodes"]).astype(bool)
@@ -63,6 +78,7 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         distinct=rows["game"].nunique().astype("Int64").replace(0, pd.NA),
         flip_rate=sums["flips"] / sums["length"],
         truncated=sums["truncated"],
+        clipped_rate=(sums["clipped"] / sums["length"]).astype("float64"),
         cut_off=rows["cut_off"].sum(),
         certified_rate=(sums["certified"] / sums["length"]).where(counts == table["episodes"]).astype("float64"),
         random_return=rows["random_return"].mean().astype("float64"),
@@ -72,6 +88,7 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         .round(12)
         .where(rows["blind_return"].count() == rows.size()),
         action_shift=(steps_shift.groupby(episodes["row"]).sum(min_count=1) / sums["length"])
+        .where(rows["action_shift"].count() == rows.size())  # an episode whose bounds overflowed has none
         .astype("float64")
         .round(12),
         strongest="",

@@ -8,8 +8,16 @@ import pandas as pd
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.leaderboard.checks import FLAGS
-from robustbench_rl.leaderboard.columns import ABSOLUTE_WORST_CASE, CERTIFICATES, CLEAN, WORST, Inapplicable
-from robustbench_rl.leaderboard.figures import Figure, Table, figure_of, number, rank_of
+from robustbench_rl.leaderboard.columns import (
+    ABSOLUTE_WORST_CASE,
+    CERTIFICATES,
+    CLEAN,
+    SEPARATOR,
+    WORST,
+    Inapplicable,
+    attack_in_words,
+)
+from robustbench_rl.leaderboard.figures import EPS_REACHED, Figure, Table, figure_of, number, rank_of, with_eps_reached
 from robustbench_rl.leaderboard.standings import Agent, Row, Section, games, sections
 from robustbench_rl.leaderboard.suites import suites
 
@@ -21,6 +29,9 @@ _LEGEND = (
     "rank is at the line's highest eps, among agents that met the same attacks; a range means that intervals overlap."
 )
 _WORST_NOTE = "worst: the lowest mean of every attack at that eps or below."
+_EQUAL_NOTE = (
+    "± 0.00: every episode scored alike. Another may not; ci_low and ci_high in leaderboard.csv allow for that."
+)
 _KIND_NOTES = {
     "rate": "certification-rate: the share of clean steps at which no attack can change the action (a lower bound).",
     "estimate": "(estimate): the return of one possible sequence of actions. Another may score lower.",
@@ -48,13 +59,22 @@ def by_game(leaderboard: pd.DataFrame) -> list[Game]:
 
 def overview(game: Game, section: Section) -> Table:
     """A column that no agent has a figure for is left out."""
-    header = ["rank", "model", "clean", WORST, "blind", "certificate", "flags"]
+    worst = attack_in_words(WORST, SEPARATOR.join(section.met))
+    header = ["rank", "model", "clean", worst, "blind", "certificate", "flags"]
     agents = section.agents
     best_clean, best_worst = _best([agent.clean for agent in agents]), _best([agent.worst for agent in agents])
     body = [_overview_line(agent, best_clean, best_worst) for agent in agents]
     kept = [at for at in range(len(header)) if header[at] == "model" or any(line[at] not in ("", "-") for line in body)]
     title = f"{game.title}, {section.heading}"
-    return Table(title, [header[at] for at in kept], [[line[at] for at in kept] for line in body])
+    table, reached = (
+        Table(title, [header[at] for at in kept], [[line[at] for at in kept] for line in body]),
+        _reached(game),
+    )
+    return with_eps_reached(table, [reached[agent.name] for agent in agents])
+
+
+def _reached(game: Game) -> dict[str, float]:
+    return {row["model"]: row["eps_reached"] for row in game.rows}
 
 
 def _best(rows: list[Row | None]) -> float | None:
@@ -94,7 +114,8 @@ def attack_table(game: Game) -> Table:
     models = [agent.name for section in game.sections for agent in section.agents]
     body = [line for model in models for line in _attack_lines(model, lines[model], refused[model], grid)]
     width = len(header) - (not any(line[-1] for line in body))
-    return Table(game.title, header[:width], [line[:width] for line in body])
+    table, reached = Table(game.title, header[:width], [line[:width] for line in body]), _reached(game)
+    return with_eps_reached(table, [reached[line[0]] for line in body])
 
 
 def _attack_lines(model: str, rows: dict[str, list[Row]], refused: set[str], grid: list[float]) -> Iterator[list[str]]:
@@ -107,12 +128,20 @@ def _attack_lines(model: str, rows: dict[str, list[Row]], refused: set[str], gri
         figures, counts = {row["eps"]: row["figure"] for row in line}, [str(row["episodes"]) for row in line]
         yield [
             model,
-            attack,
+            _name_of_line(attack, own),
             Figure("/".join(counts if len(set(counts)) > 1 else counts[:1]), counts[-1] if counts else None),
             *(figures.get(eps, "n/a" if attack in refused else "-") for eps in (0, *grid)),
             rank_of(own[-1]) if own else "-",
             _flags(own),
         ]
+
+
+def _name_of_line(attack: str, rows: list[Row]) -> str:
+    """The attacks of `worst` may grow with eps. It is named for those at the last eps that had only step attacks."""
+    names = [attack_in_words(attack, row["attacks"]) for row in rows]
+    if not (last := max((at + 1 for at, name in enumerate(names) if name != attack), default=0)):
+        return attack
+    return names[last - 1] + f" (to eps {format_eps(rows[last - 1]['eps'])})" * (last < len(rows))
 
 
 def _flags(rows: list[Row]) -> str:
@@ -142,12 +171,26 @@ def ranking_notes(game: Game) -> Iterator[str]:
             yield f"{game.title}, {section.heading}: {ALL_TIED}"
 
 
+def clipping_notes(leaderboard: pd.DataFrame) -> Iterator[str]:
+    table = pd.DataFrame(leaderboard)
+    for row in table[(table["clipped_rate"] > 0) & (table["strongest"] == "")].to_dict("records"):
+        yield (
+            f"{row['attack']} went beyond eps {format_eps(row['eps'])} at {100 * row['clipped_rate']:.3g}% of "
+            f"{row['model']}'s steps, and was clipped back. Its row is for --threat linf: eps on each value."
+        )
+
+
 def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
     table = pd.DataFrame(leaderboard)
     attacks, kinds = set(table["attack"]), set(table["kind"])
     yield _LEGEND
     if WORST in attacks:
         yield _WORST_NOTE
+    if (table.loc[table["kind"] != "rate", "sem"] == 0).any():
+        yield _EQUAL_NOTE
+    if table["eps_reached"].notna().any():
+        yield f"{EPS_REACHED}: the agent's training FELL SHORT, and ended at this eps. Its card says why."
+    yield from clipping_notes(table)
     held = table.loc[table["attack"].isin(list(suites())), ["attack", "attacks", "env"]].drop_duplicates()
     for (name, members), own in held.groupby(["attack", "attacks"]):
         varies = held.loc[held["attack"] == name, "attacks"].nunique() > 1

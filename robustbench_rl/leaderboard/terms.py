@@ -18,8 +18,9 @@ _COLUMNS = {
     "episodes": "How many were played. Several numbers are those of the line's figures, from left to right.",
     "distinct": "How many different games those episodes were. Some games have few starts.",
     "mean": "The mean return.",
-    "95% interval": "Where the mean of endless episodes probably lies, by the bootstrap. For a group it also covers "
-    "the differences between training seeds.",
+    "95% interval": "Where the mean of endless episodes probably lies. It allows for a rare failure that these "
+    "episodes did not meet. For a group it also covers the differences between training seeds.",
+    "eps reached": "The agent's training fell short, and ended at this eps. Its card says why.",
     "IQM": "The interquartile mean: that of the middle half of the returns, or of a group's runs.",
     "kept": "The share that remains of the clean return's lead over a random player.",
     "AUC": "The mean return over all eps from 0 to this one, under this attack.",

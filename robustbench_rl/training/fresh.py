@@ -1,7 +1,7 @@
 """Untrained networks."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
+from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.architecture import Architecture, Own
 from robustbench_rl.networks.layers import Centre
 from robustbench_rl.networks.network import CardNetwork
@@ -87,12 +88,9 @@ def _centre(network: nn.Module, seen: Tensor) -> None:
     next(layer for layer in network.modules() if isinstance(layer, Centre)).fit(seen, seen.mean(0))
 
 
-@contextmanager
-def seeded(*key: int | str) -> Iterator[None]:
+def seeded(*key: int | str) -> AbstractContextManager[None]:
     """For building layers, which draw from torch's global generator."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive(*key))
-        yield
+    return GlobalGenerators(derive(*key)).in_use()
 
 
 def random_play(env: EnvSpec, settings: Settings) -> Tensor:

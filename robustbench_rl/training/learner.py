@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.devices import allow_recurrent_gradients
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import DivergedError
@@ -55,8 +56,9 @@ class Learner(ABC, Generic[S]):
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
         if not isinstance(network, OwnNetwork):  # whose code may view a tensor in its usual layout
             channels_last(network)
+        elif device.type == "cuda":
+            allow_recurrent_gradients(network)
         self.saved = nn.ModuleDict({"network": network})
-        self.optimiser = torch.optim.Adam(network.parameters(), settings.lr, eps=settings.adam_eps, fused=True)
         # Keyed by the step too, so that a resumed run does not replay its first games.
         self.rng = np.random.default_rng(derive(settings.seed, steps, "learner"))
         self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
@@ -68,6 +70,10 @@ class Learner(ABC, Generic[S]):
             self.hardening = self.saved["hardening"] = Hardening(
                 network, self.threat, settings, defence, self.generator
             )
+        self._trained = list(network.parameters())
+        if self.hardening:  # they come last, so that the network's moments keep their places in a checkpoint
+            self._trained += self.hardening.defence_networks.parameters_to_optimise()
+        self.optimiser = torch.optim.Adam(self._trained, settings.lr, eps=settings.adam_eps, fused=True)
         self.speed = 1.0  # a factor on the learning rate and the pace of eps, which the guard lowers
         self._updates = 0  # since the optimiser started
         processes, here_too = self.resources.emulator_processes, not self.PLAYS_WHILE_LEARNING
@@ -129,12 +135,12 @@ class Learner(ABC, Generic[S]):
         """One update. The learning rate falls with `progress`, by default the share of the steps taken."""
         self.optimiser.zero_grad()
         loss.backward()
-        gradients = [each.grad for each in self.network.parameters() if each.grad is not None]
+        gradients = [each.grad for each in self._trained if each.grad is not None]
         loss_and_norm = torch.stack([loss.detach(), nn.utils.get_total_norm(gradients, foreach=True)])
         (loss, norm), most = loss_and_norm.cpu(), self.settings.max_grad_norm
         self.require_finite(loss + norm)
         if 0 < most < norm + 1e-6:  # otherwise clipping would multiply every gradient by 1
-            nn.utils.clip_grads_with_norm_(self.network.parameters(), most, loss_and_norm[1], foreach=True)
+            nn.utils.clip_grads_with_norm_(self._trained, most, loss_and_norm[1], foreach=True)
         progress = self.steps / self.settings.steps if progress is None else progress
         self.optimiser.param_groups[0]["lr"] = self.speed * schedules.lr_at(self.settings, progress, self._updates)
         self.optimiser.step()

@@ -13,6 +13,7 @@ from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import CardNetwork, Network
 from robustbench_rl.networks.own import OwnNetwork
@@ -40,6 +41,8 @@ def agent_for(parent: Model | None, asked: str | None) -> str:
 
 
 def parent_network(parent: Model, agent: str) -> CardNetwork:
+    if parent.env.masks:
+        raise UnsupportedError(f"{parent.name} plays with action masks, which our learners cannot train with.")
     ours = card_network(parent.policy)
     if isinstance(describe(parent.env).action_space, Box) and not isinstance(ours, Network):
         raise UnsupportedError(
@@ -97,8 +100,7 @@ def _rebuilt(module: nn.Module, parent: Model, agent: str) -> Network | None:
         convs=tuple((layer.out_channels, layer.kernel_size[0], layer.stride[0]) for layer in convs),
         hidden=tuple(layer.out_features for layer in dense[:-1]),
     )
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)  # PPO's value head is new
+    with GlobalGenerators(0).in_use(), torch.no_grad():  # PPO's value head is new
         try:
             network, obs = Network(architecture), torch.rand(16, *env.obs_shape)
             ours = [layer for layer in network.decision_layers() if isinstance(layer, nn.Conv2d | nn.Linear)]

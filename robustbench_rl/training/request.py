@@ -21,7 +21,7 @@ from robustbench_rl.training.curves import require_tensorboard
 from robustbench_rl.training.defences.own import resolve_defence
 from robustbench_rl.training.defences.registry import adds_to_standard_loss
 from robustbench_rl.training.hardening.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
-from robustbench_rl.training.manifest import stored_format
+from robustbench_rl.training.manifest import as_stored, stored_format
 from robustbench_rl.training.normalising import wants_normaliser
 from robustbench_rl.training.older_frames import with_older_frames
 from robustbench_rl.training.parents import agent_for
@@ -41,16 +41,16 @@ _NOT_SETTINGS = {"agent": str, "from": str, "out": Path}
 @each_file_run_once()
 def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> TrainingRun:
     """`arguments` are the flags of `train`, with underscores. Warns of a parent that will not do."""
-    chosen, recipe, recipe_format = dict(arguments), arguments.get("recipe"), TRAIN_FORMAT
+    chosen, recipe = dict(arguments), arguments.get("recipe")
     if chosen.pop("recipe", None):
         values = read_recipe(str(recipe), training_recipes(), TRAIN_FORMAT)
-        recipe_format = 2 if values.pop("format", 1) == 2 else 1
+        values.pop("format", None)
         values.pop("description", None)
         chosen = values | {key: kind(str(values[key])) for key, kind in _NOT_SETTINGS.items() if key in values} | chosen
     if "out" not in chosen and not dry_run:
         raise UsageError("Say where to keep the run with --out DIR.")
     out, source, asked = Path(chosen.pop("out", "")), chosen.pop("from", None), chosen.pop("agent", None)
-    run_format = stored_format(out) or recipe_format
+    run_format = stored_format(out) or TRAIN_FORMAT
     options = LoadOptions.parse(take(chosen, LoadOptions), "Settings")
     machine = TrainingMachine.parse(take(chosen, TrainingMachine), "Settings")
     if machine.tensorboard:
@@ -64,7 +64,7 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     if "eps" in chosen:
         parse_grid([chosen["eps"]], env.eps_unit)
     robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
-    settings = settings_for(agent, env, parent, chosen | {"robust": robust}, run_format)
+    settings = as_stored(out, settings_for(agent, env, parent, chosen | {"robust": robust}, run_format), chosen)
 
     # Names in place of paths, since a card travels to other machines.
     named: dict[str, Any] = {"agent": agent, "env": env.id, "from": parent and parent.name_in_commands}
@@ -73,12 +73,10 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     named |= machine.model_dump(include={"threads", "precision"}, exclude_defaults=True) | {"out": out.name}
     if defence:
         named["robust"] = robust_flag
-    words = ["train"]
-    if recipe and run_format < TRAIN_FORMAT and settings.robust != "none":  # only it brings that format's defaults
-        words.append(Path(recipe).name)
     run = TrainingRun(
-        agent, env, settings, parent, out, command_line(words, named), device, machine.threads,
+        agent, env, settings, parent, out, command_line(["train"], named), device, machine.threads,
         precision=machine.precision, defence=defence, tensorboard=machine.tensorboard, format=run_format,
+        chosen=tuple(chosen), final_attack=machine.final_attack,
     )  # fmt: skip
     if parent is None or (settings.robust == "none" and (parent.agent != "own" or run_format == 1)):
         return run
@@ -113,7 +111,8 @@ def _with_parent_judged(run: TrainingRun, parent: Model, chosen: Mapping[str, An
         if baselines.parent_has_skill:
             return run
         log.info(f"{parent.name} does not beat blind play, so it is trained with the defaults for a new network.")
-        return replace(run, settings=settings_for(run.agent, run.env, None, chosen, run.format), untrained=True)
+        for_new_network = settings_for(run.agent, run.env, None, chosen, run.format)
+        return replace(run, settings=as_stored(run.folder, for_new_network, chosen), untrained=True)
     if not baselines.parent_has_skill:
         warn_of_blind_parent(parent.name, fmean(baselines.parent), fmean(baselines.blind))
     elif settings.eps_start and adds_to_standard_loss(settings.robust):

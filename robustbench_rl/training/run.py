@@ -1,6 +1,7 @@
 """A training run: its folder, its resumption and the models that it leaves."""
 
 import copy
+import logging
 import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -16,6 +17,7 @@ from robustbench_rl.agents.policy import ExploringPolicy
 from robustbench_rl.devices import count_cores, repeatable, tiny_numbers_flushed
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
+from robustbench_rl.evaluation.selection import standard_score
 from robustbench_rl.files import claim_folder, write_json
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.training.algorithms.distillation.learner import Distiller
@@ -30,7 +32,7 @@ from robustbench_rl.training.curves import CurveFiles, CurveRow
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.fresh import calibrate_batch_norm, fresh_network
 from robustbench_rl.training.hardening.guard import Guard
-from robustbench_rl.training.hardening.verdict import VERDICT_FILE, Baselines, card_note
+from robustbench_rl.training.hardening.verdict import VERDICT_FILE, Baselines, Verdict, card_note
 from robustbench_rl.training.learner import Learner, Setup
 from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
 from robustbench_rl.training.manifest import MANIFEST, checked_manifest
@@ -47,6 +49,8 @@ from robustbench_rl.training.user_parts import fingerprints
 from robustbench_rl.zoo.cards import Training
 from robustbench_rl.zoo.model import Model
 from robustbench_rl.zoo.saving import save_model
+
+log = logging.getLogger(__name__)
 
 LEARNERS: Mapping[str, type[Learner[Any]]] = {
     "dqn": DQN,
@@ -82,6 +86,8 @@ class TrainingRun:
     defence: Defence | None = None  # the user's own
     tensorboard: bool = False
     format: int = TRAIN_FORMAT  # whose defaults the settings have
+    chosen: tuple[str, ...] = ()  # the settings that the user gave
+    final_attack: bool = False
     untrained: bool = False  # whether the parent only lends its layers
     baselines: Baselines | None = None  # if they have been measured already
 
@@ -93,7 +99,11 @@ class TrainingRun:
             identity: dict[str, Any] = {"format": self.format, "agent": self.agent, "env": self.env.plain()}
             identity |= {"parent": self.parent and self.parent.sha256}
             request = checked_manifest(
-                self.folder, identity, self.settings, fingerprints(self.env, self.settings, self.parent, self.defence)
+                self.folder,
+                identity,
+                self.settings,
+                self.chosen,
+                fingerprints(self.env, self.settings, self.parent, self.defence),
             )
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
@@ -147,6 +157,8 @@ class TrainingRun:
 
     def _train(self, learner: Learner[Any], checkpoint: Checkpoint, curves: CurveFiles) -> Iterator[CurveRow]:
         network, best_saved = learner.network, 0  # a distilled student need not be the network that was given
+        if checkpoint.progress.steps < self.settings.steps:
+            (self.folder / VERDICT_FILE).unlink(missing_ok=True)  # it is of weights that training now changes
         checkpoint.restore(learner)
         learner.open(self.folder)
         guard = None
@@ -167,8 +179,18 @@ class TrainingRun:
         else:
             steps, eps, returns = learner.steps, learner.eps_reached, self._play(network)
         verdict = self.baselines.judge(returns, self.settings.eps, eps, guard.record.collapses if guard else 0)
+        attacked = earlier.attacked if (earlier := Verdict.read(self.folder)) else None
+        if attacked is None and self.final_attack:
+            self._save_with_verdict(network, steps, verdict)  # the model is usable even if the attack is interrupted
+            log.info(f"Playing the model under standard at eps {self.settings.eps:g}.")
+            seeds, max_steps = self.baselines.seeds, self.baselines.max_steps
+            attacked = standard_score(self._as_model(network), seeds, self.device, self.settings.eps, max_steps)
+        self._save_with_verdict(network, steps, verdict.model_copy(update={"attacked": attacked}))
+
+    def _save_with_verdict(self, network: CardNetwork, steps: int, verdict: Verdict) -> None:
         write_json(self.folder / VERDICT_FILE, verdict.plain())
-        self._save("model", network, steps, card_note(verdict, self.settings))
+        reached = verdict.eps_reached if verdict.failures() else None
+        self._save("model", network, steps, card_note(verdict, self.settings), reached)
 
     def _score(self, network: CardNetwork) -> float:
         return periodic_score(self._as_model(network), self.settings, self.device)
@@ -192,13 +214,16 @@ class TrainingRun:
             self._save("best", best, progress.best_steps, "The weights that scored best in the periodic evaluations.")
         return progress.best_steps
 
-    def _save(self, stem: str, network: CardNetwork, steps: int, note: str | None = None) -> None:
+    def _save(
+        self, stem: str, network: CardNetwork, steps: int, note: str | None = None, fell_short_at: float | None = None
+    ) -> None:
         entry = Training(
             command=self.command,
             steps=steps,
             seed=self.settings.seed,
             parent=self.parent.name if self.parent else None,
             note=note,
+            fell_short_at=fell_short_at,
             settings=self.settings.model_dump(mode="json", exclude_defaults=True, exclude_none=True),
         )
         history = (*(self.parent.history if self.parent else ()), entry)

@@ -79,6 +79,7 @@ class VectorEnv:
         if terminated or truncated:
             self.episodes += 1
             self.recent_returns.append(self._returns[index])
+        reward = env.reward_to_learn_from(reward)
         if settings.shaping:  # Ng et al., 1999: a loop earns nothing, so it cannot be farmed
             before, self._potentials[index] = self._potentials[index], env.potential()
             reward += settings.shaping * (settings.gamma * self._potentials[index] - before)

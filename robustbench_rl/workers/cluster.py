@@ -44,11 +44,22 @@ class Cluster(Pool):
         self._open = ExitStack()
         self._open.enter_context(silence_logging_cmgr(logging.CRITICAL))  # it logs a traceback for what we report
         self._open.callback(self._client.close)
+        self._open.callback(self._drop_events)
         self._client.subscribe_topic(self._topic, lambda event: self._inbox.put(event[1]))
         self._count_threads()
 
     def close(self) -> None:
         self._open.close()
+
+    def _drop_events(self) -> None:
+        """The scheduler would keep a run's last events, which may hold weights, for as long as it lives."""
+
+        def drop(topic: str, dask_scheduler: Any) -> None:  # sent by value, since the scheduler may lack our package
+            dask_scheduler._broker._topics.pop(topic, None)
+
+        if self._client.status == "running":
+            with suppress(Exception):  # the scheduler may be gone, or refuse to run functions
+                self._client.run_on_scheduler(drop, self._topic)
 
     def _count_threads(self) -> int:
         try:

@@ -6,43 +6,61 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustbench_rl.agents.kinds import build_network
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.encoding import Normaliser
+from robustbench_rl.envs.encoding import NEVER_VARIED, Normaliser
+from robustbench_rl.envs.robots import ANT_JOINT_VALUES
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import Architecture
-from robustbench_rl.networks.network import CardNetwork
+from robustbench_rl.networks.network import CardNetwork, Network
+from robustbench_rl.zoo.activations import ask_for_activation, stated_activation, with_activation
 from robustbench_rl.zoo.checkpoints import Contents, checked, reading, under
 from robustbench_rl.zoo.importers import FACTORY_ADVICE, Imported
 from robustbench_rl.zoo.inert.pickles import Malformed, StandIn
 from robustbench_rl.zoo.inert.values import as_array
+from robustbench_rl.zoo.options import LoadOptions
 
 _ROBOTS = {f"{robot}Env": f"{robot}-v2" for robot in ("Hopper", "Walker2d", "HalfCheetah", "Ant")}
 _MOST_WRAPPERS = 16
-# For an entry that was always 0 in training. Today's MuJoCo fills some of them, and the agent must still see 0.
-_NEVER_VARIED = 1e30
 
 
 def is_atla(contents: Contents) -> bool:
     return "policy_model.log_stdev" in contents.tensors and isinstance(contents.root, dict)
 
 
-def agent_in(contents: Contents, source: str) -> Imported:
+def agent_in(contents: Contents, source: str, options: LoadOptions) -> Imported:
     with _named(source):
         network = _network(under("policy_model.", contents.tensors), under("val_model.", contents.tensors), source)
+    env_id, normaliser = game_in(contents) or "", _normaliser(contents, source)
+    without_contacts = env_id == "Ant-v2" and set(normaliser.deviation[ANT_JOINT_VALUES:]) == {NEVER_VARIED}
     env = EnvSpec(
-        id=game_in(contents) or "",
+        id=env_id,
         inputs="raw",
-        normaliser=_normaliser(contents, source),
+        normaliser=normaliser,
+        contact_forces=False if without_contacts else None,
         eps_unit="std",
         unclipped_actions=True,
     )
-    return Imported(network, "ppo", "gymnasium", None, raw_inputs=True, own_env=env)
+    imported = Imported(network, "ppo", "gymnasium", None, raw_inputs=True, own_env=env)
+    if (activation := _other_activation(network, contents, source, options)) is None:
+        return imported
+    assert isinstance(network, Network)
+    return imported._replace(network=with_activation(network.decision_layers(), nn.Tanh, activation))
 
 
-def adversary_in(contents: Contents, source: str) -> CardNetwork:
+def _other_activation(
+    network: CardNetwork, contents: Contents, source: str, options: LoadOptions
+) -> type[nn.Module] | None:
+    """None for tanh. Their code takes others too, and does not save which. Their LSTM has none."""
+    activation = stated_activation(contents, options, source)
+    if isinstance(network, Network) and activation is None and options.library != "atla":
+        raise ask_for_activation(source, "ATLA's code", "atla")
+    return activation if isinstance(network, Network) and activation is not nn.Tanh else None
+
+
+def adversary_in(contents: Contents, source: str, options: LoadOptions) -> CardNetwork:
     if not (is_atla(contents) and (tensors := under("adversary_policy_model.", contents.tensors))):
         raise UsageError(f"{source} holds no adversary in ATLA's format. Name a file such as attack-ppo-hopper.model.")
     with _named(source):
@@ -52,6 +70,9 @@ def adversary_in(contents: Contents, source: str) -> CardNetwork:
             f"The adversary in {source} chooses directions for actions, as in PA-ATLA's training, and not "
             "perturbations. Use --attack director."
         )
+    if activation := _other_activation(network, contents, source, options):
+        assert isinstance(network, Network)
+        network.head = with_activation(network.head, nn.Tanh, activation)
     return network
 
 
@@ -130,11 +151,16 @@ def _normaliser(contents: Contents, source: str) -> Normaliser:
     state_filter = found.attributes.get("state_filter") if isinstance(found, StandIn) else None
     if not (isinstance(state_filter, StandIn) and isinstance(statistics := state_filter.attributes.get("rs"), StandIn)):
         raise UsageError(f"{source} lacks the statistics that normalise its observations. Save 'envs' with it.")
+    settings, earlier = state_filter.attributes, state_filter.attributes.get("prev_filter")
+    if isinstance(earlier, StandIn) and not earlier.name.endswith(".Identity"):
+        raise UsageError(f"{source} was played behind {earlier.name[:80]}, which we lack. {FACTORY_ADVICE}")
+    if off := [name for name in ("center", "scale") if settings.get(name) is False]:
+        raise UsageError(f"The normaliser of {source} has {off[0]}=False, which we lack. {FACTORY_ADVICE}")
     with reading(source):
         count, mean, squares = (as_array(statistics.attributes.get(name)).ravel() for name in ("_n", "_M", "_S"))
         clip = as_array(state_filter.attributes.get("clip") or 1e30).ravel()
         if not (len(count) == len(clip) == 1 and len(mean) == len(squares)):
             raise Malformed
     with np.errstate(all="ignore"):
-        deviation = np.where((squares == 0) & (mean == 0), _NEVER_VARIED, np.sqrt(squares / (count - 1)) + 1e-8)
+        deviation = np.where((squares == 0) & (mean == 0), NEVER_VARIED, np.sqrt(squares / (count - 1)) + 1e-8)
     return Normaliser.parse({"mean": mean.tolist(), "deviation": deviation.tolist(), "clip": clip[0]}, source)

@@ -1,18 +1,21 @@
 """Model cards: all that is needed to rebuild an agent from its weights. Imports no torch."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import Field, PositiveFloat, StringConstraints
+from pydantic import Field, PositiveFloat, StringConstraints, model_validator
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.files import write_atomically
 from robustbench_rl.networks.architecture import BOX_HEADS, Architecture
 from robustbench_rl.schema import Record, bundled_files, read_toml
 
-CARD_FORMAT = 2  # only cards that need one of its keys are written with it
+CARD_FORMAT = 3  # only cards that need one of its keys are written with it
 _FORMAT_2_ENV_KEYS = {"actions", "channels", "inputs", "normaliser", "eps_unit", "unclipped_actions"}
+_FORMAT_3_ENV_KEYS = {"score", "time_feature", "contact_forces"}
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -53,13 +56,24 @@ class Training(Record):
     seed: int
     parent: str | None = None
     note: str | None = None
+    fell_short_at: float | None = None
+    """The eps that it reached, if its verdict was that it fell short."""
     settings: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_older_note(cls, values: Any) -> Any:
+        """Before format 3, only the note held the verdict."""
+        if isinstance(values, dict) and "fell_short_at" not in values and "FELL SHORT" in str(values.get("note")):
+            found = re.search(r"it reached eps (\S+) of", values["note"])
+            return values | {"fell_short_at": found[1] if found else values.get("settings", {}).get("eps")}
+        return values
 
 
 class Card(Record):
     """Unless there is a `download`, the weights lie beside the card, as NAME.safetensors."""
 
-    format: Literal[1, 2] = 1
+    format: Literal[1, 2, 3] = 1
     agent: Annotated[str, StringConstraints(to_lower=True)]
     description: str = ""
     caveat: str | None = None
@@ -78,12 +92,16 @@ class Card(Record):
     """Oldest first."""
 
     @property
-    def about(self) -> dict[str, str | None]:
+    def about(self) -> dict[str, Any]:
+        phases = [entry for entry in self.history if entry.settings.get("robust")]
+        reached = phases[-1].fell_short_at if phases else None
         credit = self.download.credit if self.download else None
-        return {"method": self.description, "credit": credit, "caveat": self.caveat}
+        return {"method": self.description, "credit": credit, "caveat": self.caveat, "eps_reached": reached}
 
 
-def least_format(env: EnvSpec, architecture: Architecture) -> Literal[1, 2]:
+def least_format(env: EnvSpec, architecture: Architecture, history: Sequence[Training]) -> Literal[1, 2, 3]:
+    if env.plain().keys() & _FORMAT_3_ENV_KEYS or any(entry.fell_short_at is not None for entry in history):
+        return 3
     new_network = architecture.own or architecture.head in BOX_HEADS
     return 2 if new_network or env.is_factory or env.plain().keys() & _FORMAT_2_ENV_KEYS else 1
 

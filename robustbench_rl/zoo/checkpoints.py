@@ -1,11 +1,14 @@
 """Finding the weights in a file, however they were saved, without running anything in it."""
 
 import hashlib
+import io
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -13,11 +16,13 @@ from torch import Tensor
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.inert import torch_files
 from robustbench_rl.zoo.inert.pickles import MOST_OPCODES, PERSISTENT, Malformed, StandIn, TooComplex
-from robustbench_rl.zoo.inert.torch_files import TorchFile
-from robustbench_rl.zoo.inert.values import as_tensor, plain_tensor
+from robustbench_rl.zoo.inert.torch_files import Archive, TorchFile
+from robustbench_rl.zoo.inert.values import as_array, as_tensor, is_array, plain_tensor
+from robustbench_rl.zoo.other_formats import refuse_other_file, refuse_other_pickle
 
 _MOST_ENTRIES = 200_000
 _MOST_DEPTH = 40
+_MOST_SETTINGS = 10_000
 _MOST_KEY_LENGTH = 200
 
 
@@ -27,6 +32,7 @@ class Contents(NamedTuple):
     tensors: dict[str, Tensor]
     layers: dict[str, StandIn]  # in a file of whole modules
     root: Any = None
+    plain: Mapping[str, Any] = MappingProxyType({})  # text, numbers and other objects, such as saved settings
 
 
 def check_hash(path: Path, sha256: str) -> None:
@@ -63,10 +69,14 @@ def reading(name: object) -> Iterator[None]:
 
 def read_contents(content: bytes, name: str) -> Contents:
     with reading(name):
+        refuse_other_file(content, name)
         if name.lower().endswith(".safetensors"):
             found = Contents(safetensors.torch.load(content), {})
+        elif name.lower().endswith(".npz"):
+            found = Contents(_arrays_in(Archive(content, name)), {})
         else:
             found = _flattened(TorchFile(content, name))
+    refuse_other_pickle(found.root, name)
     if not found.tensors:
         raise UsageError(f"{name} holds no weights. Save the network's state_dict().")
     return found
@@ -92,18 +102,39 @@ def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(prefix): value for key, value in named.items() if key.startswith(prefix)}
 
 
+def _arrays_in(archive: Archive) -> dict[str, Tensor]:
+    """Those of numbers."""
+    found = {}
+    for member in archive.names:
+        with suppress(ValueError, TypeError, EOFError, MemoryError):
+            found[member.removesuffix(".npy")] = torch.tensor(np.load(io.BytesIO(archive.read(member))))
+    return found
+
+
 def _flattened(file: TorchFile) -> Contents:
-    found, entries = Contents({}, {}, file.root), 0
+    plain, arrays = dict[str, Any](), dict[int, Tensor]()
+    found, entries, array_bytes = Contents({}, {}, file.root, plain), 0, 0
     waiting: list[tuple[str, Any, tuple[int, ...]]] = [("", file.root, ())]
     while waiting:
         path, value, above = waiting.pop()
         if tensor := plain_tensor(value):
             found.tensors[path[:-1]] = as_tensor(tensor, file.storage)
             continue
+        if is_array(value):
+            if id(value) not in arrays:
+                with suppress(Malformed):  # it may hold text or objects
+                    arrays[id(value)] = torch.from_numpy(as_array(value))
+                    array_bytes += arrays[id(value)].nbytes
+            if array_bytes > 2 * torch_files.MAX_CHECKPOINT_BYTES:
+                raise TooComplex
+            found.tensors.update({path[:-1]: arrays[id(value)]} if id(value) in arrays else {})
+            continue
         if id(value) in above or len(above) > _MOST_DEPTH or len(path) > 5 * _MOST_KEY_LENGTH:
             continue
         if isinstance(value, StandIn) and isinstance(value.attributes.get("_modules"), dict):
             found.layers[path[:-1]] = value
+        elif isinstance(value, StandIn) or (isinstance(value, list | tuple) and value and isinstance(value[0], float)):
+            plain[path[:-1]] = value
         children = _children(value)
         if (entries := entries + len(children) // 10) > _MOST_ENTRIES:  # numbers and text cost little
             raise TooComplex
@@ -111,6 +142,8 @@ def _flattened(file: TorchFile) -> Contents:
             if isinstance(child, StandIn | dict | list | tuple) and isinstance(key, str | int):
                 waiting.append((f"{path}{str(key)[:_MOST_KEY_LENGTH]}.", child, (*above, id(value))))
                 entries += 1
+            elif isinstance(key, str) and len(plain) < _MOST_SETTINGS:
+                plain[f"{path}{key[:_MOST_KEY_LENGTH]}"] = child
     return found
 
 
@@ -122,5 +155,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(value))
     if not isinstance(value, StandIn) or value.name == PERSISTENT:
         return []
+    if value.name.endswith(("Namespace", "Args", "Config")):  # a script's settings
+        return list(value.attributes.items())
     held = (value.attributes.get(name) for name in ("_parameters", "_buffers", "_modules"))
     return [*value.items.items(), *(pair for part in held if isinstance(part, dict) for pair in part.items())]

@@ -3,8 +3,10 @@
 import hashlib
 import logging
 import os
+import time
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.cards import Download
@@ -14,6 +16,7 @@ log = logging.getLogger(__name__)
 
 CACHE_VARIABLE = "ROBUSTBENCH_RL_CACHE"
 FOLDER_VARIABLE = "ROBUSTBENCH_RL_CHECKPOINTS"
+_PAUSES = (0.5, 2.0)  # seconds, before each further try
 
 
 def downloaded(download: Download, sha256: str, folder: Path | None) -> Path:
@@ -44,16 +47,33 @@ def _from_cache(download: Download, sha256: str) -> Path:
     if not (cache / download.file).exists():
         log.info(f"Downloading {download.url}")
     pooch.get_logger().setLevel(logging.WARNING)
-    try:
+
+    def fetch() -> Path:
         return Path(pooch.retrieve(download.url, f"sha256:{sha256}", download.file, cache))
+
+    try:
+        for pause in _PAUSES:
+            try:
+                return fetch()
+            except requests.RequestException as error:
+                if _status_of(error) in range(400, 429):  # asking again would not change the answer
+                    raise
+                time.sleep(pause)
+        return fetch()
     except requests.RequestException as error:
-        status = error.response.status_code if error.response is not None else None
-        cause = f"the server answered {status}" if status else "no network connection to the server"
+        status = _status_of(error)
+        cause = f"the server answered {status}" if status else f"the connection failed ({type(error).__name__})"
         raise UsageError(
             f"Cannot download {download.url}: {cause}. Or save it as {download.file} in a folder, "
             "and pass that folder with --checkpoints."
         ) from None
     except OSError as error:
-        raise UsageError(f"Cannot write to the cache {cache}: {error.strerror}. Set {CACHE_VARIABLE}.") from None
+        raise UsageError(
+            f"Cannot write to the cache {cache}: {error.strerror or error}. Set {CACHE_VARIABLE}."
+        ) from None
     except ValueError:
         raise UsageError(f"{download.url} does not have the SHA-256 on its card, so it was discarded.") from None
+
+
+def _status_of(error: Any) -> int | None:
+    return error.response.status_code if error.response is not None else None

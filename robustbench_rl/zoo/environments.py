@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from robustbench_rl.envs.base import EnvSpec, Preprocessing
 from robustbench_rl.envs.encoding import Normaliser
 from robustbench_rl.envs.names import OLD_ROBOTS, canonical, family, game
 from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.envs.robots import has_old_physics
 from robustbench_rl.errors import UnboundedError, UsageError
 from robustbench_rl.zoo.options import LoadOptions
 
@@ -42,16 +43,31 @@ def with_source(spec: EnvSpec, options: LoadOptions) -> EnvSpec:
 def new_env(
     options: LoadOptions, atari_default: Preprocessing | None, who: str, normaliser: Normaliser | None = None
 ) -> EnvSpec:
-    """The game that the options describe, for a model that has no card."""
-    return next(possible_envs(options, atari_default, who, normaliser))
+    """The game that the options describe, for a network that is yet to be trained on it."""
+    return next(possible_envs(options, atari_default, who, normaliser, is_trained=False))
+
+
+def named_game(options: LoadOptions, who: str) -> EnvSpec:
+    """Only its id and its source."""
+    if not (env_id := env_id_of(options)):
+        raise UsageError(f"{who} does not say which game it plays. Name one with --env.")
+    return with_source(EnvSpec(id=env_id), options)
 
 
 def possible_envs(
-    options: LoadOptions, atari_default: Preprocessing | None, who: str, normaliser: Normaliser | None = None
+    options: LoadOptions,
+    atari_default: Preprocessing | None,
+    who: str,
+    normaliser: Normaliser | None = None,
+    known: EnvSpec | None = None,
+    is_trained: bool = True,
 ) -> Iterator[EnvSpec]:
-    """The usual reading of the options first. Then the other layouts of an image, for a policy that fails on it."""
-    if not (env_id := env_id_of(options)):
-        raise UsageError(f"{who} does not say which game it plays. Name one with --env.")
+    """The usual reading of the options first. Then the other layouts of an image, for a policy that fails on it.
+
+    `known` is the named game, with whatever the agent's file adds to it.
+    """
+    known = known or named_game(options, who)
+    env_id = known.id
     if options.eps_unit == "std" and normaliser is None:
         raise UsageError(f"--eps-unit std needs the agent's normaliser, and {who} has none. Name it with --normaliser.")
     asked = EnvSpec(
@@ -64,13 +80,36 @@ def possible_envs(
         inputs="raw" if options.inputs == "raw" or normaliser else None,
         normaliser=normaliser,
         eps_unit=None if options.eps_unit == "255" else options.eps_unit,
+        score=options.score,
+        masks=True if options.masks else known.masks,
+        time_feature=known.time_feature,
+        contact_forces=False if options.contact_forces is False else known.contact_forces,
+        source=known.source,
     )
-    asked = with_source(asked, options)
+    if asked.contact_forces is False and not is_old_ant(known):
+        raise UsageError(f"--no-contact-forces is for Ant-v2 and Ant-v3, not for {env_id}. Leave it out.")
     if normaliser and asked.source and not (options.eps_unit or options.obs_low) and _is_unbounded(asked):
         log.info(f"{env_id} has no range to measure eps by, so it is in standard deviations of the normaliser.")
         asked = asked.model_copy(update={"eps_unit": "std"})
-    for channels in [options.channels] if options.channels or not asked.source else _layouts(asked):
+    for channels in [options.channels] if options.channels or not asked.source else _layouts(asked, is_trained):
         yield describe(asked.model_copy(update={"channels": channels})).spec
+
+
+@contextmanager
+def gym_game(spec: EnvSpec) -> Iterator[Any]:
+    """The SeededGame behind a spec that has a source."""
+    from robustbench_rl.envs.gym_sources import SeededGame
+
+    assert spec.source
+    with closing(SeededGame(spec.id, spec.source)) as played:
+        yield played
+
+
+def is_old_ant(spec: EnvSpec) -> bool:
+    if not spec.is_factory:
+        return spec.id in OLD_ROBOTS and game(spec.id) == "ant"
+    with gym_game(spec) as played:
+        return hasattr(played.env.unwrapped, "drop_contact_forces")
 
 
 def _is_unbounded(spec: EnvSpec) -> bool:
@@ -81,12 +120,9 @@ def _is_unbounded(spec: EnvSpec) -> bool:
     return False
 
 
-def _layouts(spec: EnvSpec) -> list[Any]:
+def _layouts(spec: EnvSpec, is_trained: bool) -> list[Any]:
     """Values for `channels`. None stands for bytes from 0 to 255 with the shorter end as channels, or for a vector."""
-    from robustbench_rl.envs.gym_sources import SeededGame
-
-    assert spec.source
-    with closing(SeededGame(spec.id, spec.source)) as played:
+    with gym_game(spec) as played:
         space: Any = played.env.observation_space
     shape = list(space.shape or ())
     if type(space).__name__ != "Box" or len(shape) not in (2, 3):
@@ -97,9 +133,10 @@ def _layouts(spec: EnvSpec) -> list[Any]:
         return [None, usual, *others]
     square = "last" if shape[0] == shape[1] else "first" if shape[-1] == shape[1] else usual
     if others and spec.inputs is None and (square != usual or shape[0] == shape[2]):
-        log.warning(
-            f"{spec.id} shows images of shape {space.shape}, whose channel axis is in doubt. Settle it with --channels."
-        )
+        doubt = f"{spec.id} shows images of shape {space.shape}, whose channel axis is in doubt."
+        if is_trained:  # it would play on either reading, and badly on the wrong one
+            raise UsageError(f"{doubt} Settle it with --channels first or --channels last.")
+        log.warning(f"{doubt} Settle it with --channels.")
     in_bytes = (space.low == 0).all() and (space.high == 255).all()
     return [None if in_bytes else usual, *others]
 
@@ -125,6 +162,17 @@ def warn_of_other_physics(name: str, trained_on: str, played_on: str) -> None:
         )
 
 
+def refuse_other_physics(name: str, trained_on: str, factory: EnvSpec) -> None:
+    """The rows of a factory's game do not show which physics they are for, as those of an id do."""
+    if trained_on in OLD_ROBOTS:
+        with gym_game(factory) as played:
+            if not has_old_physics(played.env.unwrapped):
+                raise UsageError(
+                    f"{name} was trained on {trained_on}, and {factory.id} makes a robot with other masses. "
+                    f"Have it call gymnasium.make('{trained_on}'), which works here."
+                )
+
+
 def adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
     """The model's own game, in the variant that the user asks for: with sticky actions, say, or another unit of eps."""
     env_id = env_id_of(options) or own.id
@@ -133,11 +181,16 @@ def adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
     if game(env_id) != game(own.id) and not (variant.is_factory and family(own.id) == "gymnasium"):
         raise UsageError(f"{name} was trained on {own.id}, not on {env_id}. Leave out --env, or pass that game.")
     warn_of_other_physics(name, own.id, env_id)
+    if variant.is_factory:
+        refuse_other_physics(name, own.id, variant)
+    if options.masks not in (None, bool(own.masks)) or options.contact_forces not in (None, own.contact_forces is None):
+        raise UsageError(f"{name} brings its own way to play. Leave out --masks and --contact-forces.")
+    variant = variant.model_copy(update={"score": options.score or own.score})
     spec = describe(variant).spec
     if options.preprocessing or options.frames or options.obs_low or options.obs_high or options.channels:
         same = options.model_copy(update={"env": options.env or env_id, "inputs": own.inputs, "eps_unit": own.eps_unit})
         asked = new_env(same, own.preprocessing, name, own.normaliser)
-        no_options = {"actions": None, "unclipped_actions": None}
+        no_options = dict.fromkeys(("actions", "unclipped_actions", "score", "masks", "time_feature", "contact_forces"))
         if asked.plain() | no_options != spec.plain() | no_options:
             raise UsageError(f"{name} has its own preprocessing. Leave out the options that set it.")
     if options.inputs not in (None, own.inputs or "unit"):

@@ -13,8 +13,12 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture, Head
 from robustbench_rl.networks.layers import ExpectedValue
 from robustbench_rl.networks.network import Network
+from robustbench_rl.zoo.activations import ask_for_activation, stated_activation, with_activation
 from robustbench_rl.zoo.checkpoints import Contents, checked, under
 from robustbench_rl.zoo.inert.pickles import StandIn
+from robustbench_rl.zoo.leftovers import refuse_statistics, saved_setting
+from robustbench_rl.zoo.options import LoadOptions
+from robustbench_rl.zoo.other_formats import refuse_rllib_state
 from robustbench_rl.zoo.weights import only_network, prefixes_before, unwrapped
 
 Tensors = Mapping[str, Tensor]
@@ -32,7 +36,6 @@ class Imported(NamedTuple):
     family: str | None  # of the games that this format is for
     preprocessing: Preprocessing | None
     raw_inputs: bool = False  # whether it takes the game's own values
-    needs_normaliser: bool = False
     action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # of a box, if the file records them
     critic: Critic | None = None  # for box actions, where the network has none of its own
     own_env: EnvSpec | None = None  # with its normaliser. The id is empty if the file does not tell.
@@ -99,10 +102,12 @@ def _procgen(tensors: Tensors) -> Imported:
     return Imported(_fill(architecture, split, [*layers, "model.14", "logits", "value"]), "ppo", "procgen", None)
 
 
-def nature_network(tensors: Tensors, head: Head, layers: list[str], hidden: bool = True) -> Network:
-    """The network of Mnih et al. (2015), on stacked frames. Without `hidden`, it ends in that layer."""
+def nature_network(
+    tensors: Tensors, head: Head, layers: list[str], hidden: bool = True, size: tuple[int, ...] = (84, 84)
+) -> Network:
+    """The network of Mnih et al. (2015), on images of this size. Without `hidden`, it ends in that layer."""
     outputs, width = tensors[f"{layers[-2 if head == 'actor-critic' else -1]}.weight"].shape
-    obs_shape, sizes = (tensors[f"{layers[0]}.weight"].shape[1], 84, 84), (width,) if hidden else ()
+    obs_shape, sizes = (tensors[f"{layers[0]}.weight"].shape[1], *size), (width,) if hidden else ()
     architecture = Architecture(obs_shape=obs_shape, actions=outputs, head=head, convs=NATURE_CONVS, hidden=sizes)
     return _fill(architecture, tensors, layers)
 
@@ -155,7 +160,6 @@ def _a2c_ppo_acktr(tensors: Tensors) -> Imported:
 
 
 def _cleanrl_mlp(tensors: Tensors, name: str, sizes: tuple[int, int], activation: type[nn.Module]) -> nn.Sequential:
-    """Its names are too common to tell the activation by, so its sizes must be CleanRL's too."""
     first, second, last = (dense_layer(under(f"{name}.{i}.", tensors)) for i in (0, 2, 4))
     if (first.out_features, second.out_features) != sizes or len(under(f"{name}.", tensors)) != 6:
         raise ValueError(f"its hidden layers are not of {sizes[0]} and {sizes[1]} units")
@@ -178,7 +182,8 @@ def _cleanrl_ppo(tensors: Tensors) -> Imported:
 class Format(NamedTuple):
     title: str
     importer: Callable[[Tensors], Imported]
-    activation: str = "ReLU"
+    activation: type[nn.Module] = nn.ReLU
+    library: str | None = None  # which the user must name, where other scripts give their layers the same names
 
 
 # By a key that no later format has.
@@ -189,23 +194,25 @@ IMPORTERS = {
     "base.main.7.weight": Format("a2c_ppo_acktr", _a2c_ppo_acktr),
     "psi.0.weight": Format("PFRL IQN", _pfrl_iqn),
     "0.layers.0.weight": Format("PFRL DQN", _pfrl_dqn),
-    "network.9.weight": Format("CleanRL Atari DQN or C51", _cleanrl_atari_dqn),
-    "network.7.weight": Format("CleanRL Atari PPO", _cleanrl_atari_ppo),
-    "network.4.weight": Format("CleanRL DQN or C51", _cleanrl_dqn),
-    "actor.4.weight": Format("CleanRL PPO", _cleanrl_ppo, "Tanh"),
+    "network.9.weight": Format("CleanRL Atari DQN or C51", _cleanrl_atari_dqn, library="cleanrl"),
+    "network.7.weight": Format("CleanRL Atari PPO", _cleanrl_atari_ppo, library="cleanrl"),
+    "network.4.weight": Format("CleanRL DQN or C51", _cleanrl_dqn, library="cleanrl"),
+    "actor.4.weight": Format("CleanRL PPO", _cleanrl_ppo, nn.Tanh, "cleanrl"),
 }
 
 
-def import_weights(contents: Contents, source: str) -> Imported:
+def import_weights(contents: Contents, source: str, options: LoadOptions) -> Imported:
     tensors = _without_noise(unwrapped(contents.tensors))
     for mark, known in IMPORTERS.items():
         if prefixes := prefixes_before(mark, tensors):
-            own = under(only_network(prefixes, tensors, source), tensors)
+            prefix = only_network(prefixes, tensors, source)
+            own = under(prefix, tensors)
             # Beside the layers there may be an optimiser, or a single number such as the step.
             own = {key: value for key, value in own.items() if value.ndim and not key.startswith("optim")}
             try:
-                imported = known.importer(checked(own, source))
-                _check_layers(contents.layers, imported.network, known.activation)
+                imported = _as_played(known.importer(checked(own, source)), known, contents, source, options)
+                if not options.says_not_normalised:
+                    refuse_statistics(contents._replace(tensors=tensors), {prefix + key for key in own}, source, None)
                 return imported
             except (KeyError, ValueError, IndexError, RuntimeError, TypeError) as error:
                 if isinstance(error, UsageError):
@@ -214,11 +221,37 @@ def import_weights(contents: Contents, source: str) -> Imported:
                 raise UsageError(
                     f"{source} looks like the {known.title} format, but {problem}. {FACTORY_ADVICE}"
                 ) from None
+    refuse_rllib_state(contents.root, source)
     titles = ", ".join(known.title for known in IMPORTERS.values())
     raise UsageError(
         f"{source} is in none of the known formats (Stable-Baselines3, ATLA, {titles}); its first key is "
         f"{next(iter(tensors))}. {FACTORY_ADVICE}"
     )
+
+
+def _as_played(imported: Imported, known: Format, contents: Contents, source: str, options: LoadOptions) -> Imported:
+    """With the activation that it is known to have. An error asks for whatever neither the file nor the user says."""
+    activation, is_mlp = stated_activation(contents, options, source), imported.family == "gymnasium"
+    library = "cleanrl" if source.endswith(".cleanrl_model") else options.library
+    if library not in (None, known.library):
+        raise UsageError(f"{source} is in the {known.title} format, not in that of {library}. Leave out --library.")
+    if known.library and not library and is_mlp and activation is None:
+        raise ask_for_activation(source, known.title, known.library)
+    if known.library and not library and not is_mlp:
+        raise UsageError(
+            f"{source} has the layers of {known.title}, but weights show neither their activation nor how frames were "
+            f"made. If that code made it, pass --library {known.library}. {FACTORY_ADVICE}"
+        )
+    if activation and is_mlp:
+        assert isinstance(imported.network, nn.Sequential)
+        imported = imported._replace(network=with_activation(imported.network, known.activation, activation))
+    elif activation not in (None, known.activation):
+        raise ValueError(f"its activation is {activation.__name__}")
+    skip = saved_setting(contents, r"frame_?skip|skip_rate|action_repeat")
+    if imported.family == "atari" and isinstance(skip, int) and skip != 4:
+        raise ValueError(f"it was played with a frame skip of {skip}, and ours is 4")
+    _check_layers(contents.layers, imported.network, activation or known.activation)
+    return imported
 
 
 def _without_noise(tensors: Tensors) -> dict[str, Tensor]:
@@ -228,12 +261,17 @@ def _without_noise(tensors: Tensors) -> dict[str, Tensor]:
     return {mean.sub("", key): value for key, value in tensors.items() if not noise.search(key)}
 
 
-def _check_layers(saved: Mapping[str, StandIn], network: nn.Module, activation: str) -> None:
+def _check_layers(saved: Mapping[str, StandIn], network: nn.Module, activation: type[nn.Module]) -> None:
     """A file of whole modules shows its activations and strides, which must be the format's."""
     strides = {layer.stride for layer in network.modules() if isinstance(layer, nn.Conv2d)}
     for name, layer in saved.items():
         kind = layer.name.rpartition(".")[2]
-        if layer.name.startswith("torch.nn.modules.") and kind not in {*_PLAIN_LAYERS, activation}:
+        if layer.name.startswith("torch.nn.modules.") and kind not in {*_PLAIN_LAYERS, activation.__name__}:
             raise ValueError(f"its layer {name} is a {kind}")
+        usual = {key: value for key, value in vars(activation()).items() if isinstance(value, float | str)}
+        if kind == activation.__name__ and any(
+            layer.attributes.get(key, value) != value for key, value in usual.items()
+        ):
+            raise ValueError(f"its layer {name} has other settings than torch's defaults")
         if kind == "Conv2d" and not any(layer.attributes.get("stride") == stride for stride in strides):
             raise ValueError(f"its layer {name} has another stride")

@@ -16,10 +16,12 @@ from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.inputs import behind
 from robustbench_rl.agents.kinds import build_network, policy_of
 from robustbench_rl.agents.policy import ModulePolicy, as_policy, decision_module
+from robustbench_rl.devices import without_autocast
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.names import OLD_ROBOTS, game
 from robustbench_rl.envs.registry import describe, require_extra
 from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.architecture import BOX_HEADS
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.networks.own import OwnNetwork
@@ -27,15 +29,18 @@ from robustbench_rl.user_code import each_file_run_once, is_reference, portable,
 from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import check_hash, read_file, read_tensors
 from robustbench_rl.zoo.downloads import downloaded
-from robustbench_rl.zoo.environments import adapted, env_id_of, possible_envs
-from robustbench_rl.zoo.foreign import from_file, from_stable_baselines, import_file, normaliser_in, published_model
+from robustbench_rl.zoo.environments import adapted, env_id_of, named_game, possible_envs
+from robustbench_rl.zoo.foreign import from_file, published_model
 from robustbench_rl.zoo.model import Model, check_fit, hash_weights
 from robustbench_rl.zoo.options import LoadOptions, refuse_options
+from robustbench_rl.zoo.other_formats import refuse_other_folder
 from robustbench_rl.zoo.own_networks import factory_of, run_factory
 from robustbench_rl.zoo.own_policies import fitted, layers_before, on_variant
-from robustbench_rl.zoo.policy_check import checked_policy
+from robustbench_rl.zoo.policy_check import checked_policy, with_plain_scores
 from robustbench_rl.zoo.sb3.live import is_stable_baselines
-from robustbench_rl.zoo.sb3.rl_zoo import model_in, zoo_run
+from robustbench_rl.zoo.sb3.models import model_of_live
+from robustbench_rl.zoo.sb3.normalisers import normaliser_in
+from robustbench_rl.zoo.sb3.rl_zoo import is_in_rl_zoo, model_in
 from robustbench_rl.zoo.weights import load_weights
 
 log = logging.getLogger(__name__)
@@ -86,7 +91,7 @@ def load(source: Source, options: LoadOptions, name: str | None = None) -> Model
     if isinstance(source, str) and "=" in source and not _is_path(source):
         name, source = _split_name(source)
     # Building a network draws weights, and the caller's stream is not ours.
-    with torch.random.fork_rng(devices=[]), each_file_run_once():
+    with torch.random.fork_rng(devices=[]), without_autocast(), each_file_run_once():
         model = _load(source, options)
     name = (model.name if name is None else name).strip()
     if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
@@ -119,8 +124,8 @@ def _load(source: Source, options: LoadOptions) -> Model:
     if isinstance(source, Model):
         return _on_asked_variant(source, options)
     if isinstance(source, type) and issubclass(source, nn.Module):
-        torch.manual_seed(0)  # as for a factory
-        source = source()
+        with GlobalGenerators(0).in_use():  # as for a factory
+            source = source()
     if isinstance(source, nn.Module) or is_stable_baselines(source):
         return replace(
             _own(source, type(source).__name__, "", options),
@@ -142,6 +147,7 @@ def _load(source: Source, options: LoadOptions) -> Model:
         path = in_rl_zoo
     if os.path.isdir(path):
         if not (path / "model.toml").exists():
+            refuse_other_folder(path)
             raise UsageError(f"The folder {path} has no model.toml. If it is a training run, let that finish first.")
         path /= "model.toml"
     if os.path.exists(path):
@@ -161,7 +167,7 @@ def _from_file(path: Path, options: LoadOptions) -> Model:
     if path.suffix == ".toml" or (path.suffix == ".safetensors" and path.with_suffix(".toml").exists()):
         return load_card(path.with_suffix(".toml"), name, options)
     refuse_options(str(path), options, "weights")
-    if zoo_run(path):  # its files are all named for the game
+    if is_in_rl_zoo(path):  # its files are all named for the game
         name = "-".join([*Path(os.path.abspath(path)).parts[-3:-1], *[path.stem] * (path.stem not in folder)])
     return from_file(path, name, options)
 
@@ -174,7 +180,7 @@ def load_card(
     if card.download:
         require_extra(card.env.id)
         file = downloaded(card.download, card.sha256, options.checkpoints)
-        return replace(published_model(card, import_file(read_file(file), str(file)), name, options), about=card.about)
+        return replace(published_model(card, read_file(file), str(file), name, options), about=card.about)
     if card.env.is_factory and not (env or options.env) and not card.env.id.startswith("<"):
         refuse_strangers_code(card.env.id, path, "If you trust it, name it yourself with --env.")
         log.warning(f"Running {card.env.id}, which makes the game of {path}.")
@@ -196,7 +202,8 @@ def _network(path: Path, card: Card, env: EnvSpec, module: nn.Module | None) -> 
     tensors = read_tensors(weights)
     if own := card.architecture.own:
         if module is None:
-            module = decision_module(behind(layers_before(env), ModulePolicy(run_factory(own.factory, path))))
+            policy = behind(layers_before(env), ModulePolicy(run_factory(own.factory, path).cpu()))
+            module = decision_module(with_plain_scores(Model(str(own.factory), env, policy, "own", "")).policy)
         return _own_network(card, module, tensors, f"{weights} does not fit {own.factory}")
     with torch.device("meta"):  # allocate nothing until the weights have shown the card to be true
         network = build_network(card.architecture)
@@ -223,12 +230,20 @@ def _own_network(card: Card, module: nn.Module, tensors: dict[str, Tensor], misf
 def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -> Model:
     if is_stable_baselines(candidate):
         refuse_options(name, options, "weights")
-        return from_stable_baselines(candidate, name, options)
+        return model_of_live(candidate, name, options)
     policy = as_policy(candidate, name)
+    if options.weights or not all(each.is_cpu for each in (*policy.parameters(), *policy.buffers())):
+        policy = copy_of(policy).cpu()  # a job moves it to its own device
     if options.weights:
-        policy = copy_of(policy)
-        load_weights(policy.module if type(policy) is ModulePolicy else policy, options.weights)
-    envs = possible_envs(options, "standard", name, normaliser_in(options))
+        module = policy.module if type(policy) is ModulePolicy else policy
+        load_weights(module, options.weights, may_drop_statistics=options.normaliser is not None)
+    game = named_game(options, name)
+    if game.source and game.source.has_masks and options.masks is None:
+        raise UsageError(
+            f"{game.id} gives action masks. If {name} plays only the actions that they allow, pass --masks. "
+            "Otherwise pass --no-masks."
+        )
+    envs = possible_envs(options, "standard", name, normaliser_in(options), game)
     return fitted(name, policy, envs, "own", hash_weights(policy, source_hash))
 
 

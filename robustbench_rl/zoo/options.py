@@ -10,6 +10,8 @@ from robustbench_rl.envs.base import FrameCount, Preprocessing
 from robustbench_rl.errors import UsageError
 from robustbench_rl.schema import Record
 
+NO_NORMALISER = "none"
+
 
 class LoadOptions(Record):
     env: str | Callable[..., Any] | None = None
@@ -19,7 +21,17 @@ class LoadOptions(Record):
     weights: Path | None = None
     """A checkpoint whose tensors go into the module that your factory makes."""
     normaliser: Path | None = None
-    """Stable-Baselines3's vecnormalize.pkl, if the agent was trained behind one; or none."""
+    """Stable-Baselines3's vecnormalize.pkl, or none to say that the agent's observations were not normalised."""
+    library: Literal["cleanrl", "atla"] | None = None
+    """Whose code made the checkpoint, where the names of its weights are too common to tell."""
+    activation: str | None = None
+    """The checkpoint's activation, as torch.nn names it (relu, tanh, leakyrelu), where the file does not tell."""
+    masks: bool | None = None
+    """Gymnasium: whether your own policy plays only the actions that the game's action mask allows."""
+    score: Literal["game", "wrapped"] | None = None
+    """Gymnasium: whose rewards count, the game's own (the default) or those of its wrappers."""
+    contact_forces: bool | None = None
+    """Ant-v2 and Ant-v3: whether the agent saw contact forces in training, where its file does not tell."""
     eps_unit: Literal["255", "raw", "std"] | None = None
     """eps in 1/255 of the range (the default), in the game's own units, or in the normaliser's standard deviations."""
     channels: Literal["first", "last"] | None = None
@@ -27,7 +39,7 @@ class LoadOptions(Record):
     preprocessing: Preprocessing | None = None
     """Atari frames for your own policy (default: standard) or a new network (default: bcl)."""
     frames: FrameCount | None = None
-    """Atari: how many of those frames are stacked (default: 1 for bcl and v1, else 4)."""
+    """How many frames are stacked. Atari's default is 1 for bcl and v1, else 4. Elsewhere a stack starts with zeros."""
     obs_low: tuple[float, ...] | None = None
     """Vector observations: the value that maps to 0, or one for each entry."""
     obs_high: tuple[float, ...] | None = None
@@ -39,6 +51,10 @@ class LoadOptions(Record):
     @classmethod
     def _as_text(cls, unit: object) -> object:
         return "255" if unit == 255 else unit
+
+    @property
+    def says_not_normalised(self) -> bool:
+        return str(self.normaliser).lower() == NO_NORMALISER
 
     def as_flags(self, env_id: str) -> dict[str, Any]:
         """For the command on a card, which travels to other machines: names in place of paths."""

@@ -3,14 +3,18 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.inputs import read_as
 from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.agents.outputs import reading_of
 from robustbench_rl.agents.policy import SeededPolicy, acts_greedily
 from robustbench_rl.agents.runner import Runner
+from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.random_frames import random_frames
 from robustbench_rl.envs.registry import describe
@@ -31,11 +35,25 @@ class MisfitError(UsageError):
     """The policy cannot take observations of this shape."""
 
 
-def checked_policy(model: Model) -> Model:
-    """The model, mended where that is possible. Otherwise an error names the fault."""
+def _on_trial(model: Model) -> tuple[Runner, Tensor]:
     env = describe(model.env)
     runner = Runner(model.name, model.policy, env.obs_shape, env.action_space, torch.device("cpu"))
-    obs = torch.cat([to_tensor(random_frames(model.env, _REAL_FRAMES)), runner.sample[:3]])
+    return runner, torch.cat([to_tensor(random_frames(model.env, _REAL_FRAMES)), runner.sample[:3]])
+
+
+@torch.no_grad()
+def with_plain_scores(model: Model) -> Model:
+    """Its policy gives one tensor, of logits where it gave probabilities."""
+    env, (runner, obs) = describe(model.env), _on_trial(model)
+    discrete = isinstance(env.action_space, Discrete)
+    with GlobalGenerators(0).in_use():
+        reading = reading_of(lambda: _output(model, runner, obs), len(obs), env.actions, discrete, model.name)
+    return replace(model, policy=read_as(reading, model.policy))
+
+
+def checked_policy(model: Model) -> Model:
+    """The model, mended where that is possible. Otherwise an error names the fault."""
+    env, (runner, obs) = describe(model.env), _on_trial(model)
     with torch.no_grad():
         with GlobalGenerators(0).in_use():
             scores = _checked_scores(model, runner, obs)
@@ -44,19 +62,19 @@ def checked_policy(model: Model) -> Model:
         return model if acts_greedily(model.policy) else _with_repeatable_acts(model, runner, obs)
 
 
+def _output(model: Model, runner: Runner, batch: Tensor) -> Tensor:
+    try:
+        return runner.calls.scores(batch, runner.initial_state(len(batch)))
+    except RunError as error:
+        hints = {"atari": " Does it need another --preprocessing?", "gymnasium": " See --inputs and --channels."}
+        raise MisfitError(
+            f"{model.name} fails on observations of shape {tuple(batch.shape)} from {model.env.id}"
+            f"{describe_exception(error.__cause__ or error)}.{hints.get(family(model.env.id), '')}"
+        ) from error
+
+
 def _checked_scores(model: Model, runner: Runner, obs: Tensor) -> Tensor:
-    name = model.name
-
-    def scores(batch: Tensor) -> Tensor:
-        try:
-            return runner.calls.scores(batch, runner.initial_state(len(batch)))
-        except RunError as error:
-            hints = {"atari": " Does it need another --preprocessing?", "gymnasium": " See --inputs and --channels."}
-            raise MisfitError(
-                f"{name} fails on observations of shape {tuple(batch.shape)} from {model.env.id}"
-                f"{describe_exception(error.__cause__ or error)}.{hints.get(family(model.env.id), '')}"
-            ) from error
-
+    name, scores = model.name, partial(_output, model, runner)
     first = scores(obs)
     if not isinstance(first, Tensor) or first.ndim != 2 or len(first) != len(obs) or first.dtype != torch.float32:
         raise MisfitError(f"{name} must return one float32 tensor of scores, of shape [batch, actions].")

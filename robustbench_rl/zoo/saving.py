@@ -23,7 +23,7 @@ def save_model(path: Path, network: CardNetwork, agent: str, env: EnvSpec, histo
     weights = serialise(network.state_dict())
     trained_for = history[-1].settings.get("eps") if history else None
     card = Card(
-        format=least_format(env, network.architecture),
+        format=least_format(env, network.architecture, history),
         agent=agent,
         sha256=hashlib.sha256(weights).hexdigest(),
         eps=(trained_for,) if env.eps_unit and trained_for else None,  # only 1/255 has a default grid

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.checkpoints import checked, read_contents, read_file, reading, under
 from robustbench_rl.zoo.inert.torch_files import Archive, is_zip
+from robustbench_rl.zoo.leftovers import refuse_statistics
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.")  # torch.compile adds it, at any depth
-_COPIES = re.compile(r"target|tgt", re.IGNORECASE)
+_COPIES = re.compile(r"target|tgt|(?<![a-z])(old|lagging)(?![a-z])", re.IGNORECASE)
 _USUAL = ("model_state_dict.", "state_dict.")
 
 
@@ -39,13 +40,14 @@ def only_network(prefixes: list[str], tensors: Mapping[str, Tensor], source: obj
     return prefixes[0]
 
 
-def load_weights(module: nn.Module, path: Path) -> None:
+def load_weights(module: nn.Module, path: Path, may_drop_statistics: bool) -> None:
     """Every entry of the module's state dict must be there, under one prefix."""
     content = read_file(path)
     with reading(path):
         if is_zip(content) and "policy.pth" in (archive := Archive(content, str(path))).names:
             content = archive.read("policy.pth")
-    tensors, own = unwrapped(read_contents(content, str(path)).tensors), module.state_dict()
+    contents = read_contents(content, str(path))
+    tensors, own = unwrapped(contents.tensors), module.state_dict()
     names = dict(zip(unwrapped(own), own, strict=True))
     if not names:
         raise UsageError("The factory's module has no weights to load. Leave out --weights.")
@@ -56,7 +58,8 @@ def load_weights(module: nn.Module, path: Path) -> None:
         raise UsageError(
             f"{path} has no {lacking}, which the factory's module needs. Its first key is {next(iter(tensors))}."
         )
-    found = under(only_network(complete, tensors, path), tensors)
+    prefix = only_network(complete, tensors, path)
+    found = under(prefix, tensors)
     layers = {name.rpartition(".")[0].split(".")[0] for name in names} - {""}
     if unused := [name for name in found if name not in names and name.split(".")[0] in layers]:
         raise UsageError(f"{path} also has {unused[0]}, so it is from another network than the factory's.")
@@ -65,3 +68,5 @@ def load_weights(module: nn.Module, path: Path) -> None:
             shapes = tuple(found[name].shape), tuple(own[key].shape)
             raise UsageError(f"{name} has the shape {shapes[0]} in {path}, but {shapes[1]} in the factory's module.")
     module.load_state_dict(checked({key: found[name] for name, key in names.items()}, path, infinity_allowed=True))
+    if not may_drop_statistics:
+        refuse_statistics(contents._replace(tensors=tensors), {prefix + name for name in names}, path, module.eval())

@@ -42,8 +42,8 @@ class Director(EpisodeAttack):
             learned = named("features", Features.fit(inputs)) | {"usual_reward": torch.tensor(usual_reward)}
         features, actions = Features(*listed("features", learned)), len(simulator.effects)
         learners = (
-            DirectorCMA(features, actions, learned),
-            DirectorPPO(features, actions, float(learned["usual_reward"]), learned),
+            DirectorCMA(features, actions, learned, simulator.attack_seed),
+            DirectorPPO(features, actions, float(learned["usual_reward"]), learned, simulator.attack_seed),
         )
         trials, best = listed("trials", learned), listed("best", learned)
 

@@ -20,11 +20,11 @@ _MOST_FEATURES = 24
 
 
 class DirectorCMA:
-    def __init__(self, features: Features, actions: int, learned: Mapping[str, Tensor]) -> None:
+    def __init__(self, features: Features, actions: int, learned: Mapping[str, Tensor], seed: int) -> None:
         import cma  # slow to import
 
         self._features, self._shape = features, (actions, min(features.projection.shape[1], _MOST_FEATURES) + 1)
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(seed)
         options = {"popsize": _POPULATION, "CMA_diagonal": True, "verbose": -9, "seed": np.nan}
         self._search: Any = cma.CMAEvolutionStrategy(
             np.zeros(actions * self._shape[1]), 1, options | {"randn": lambda *shape: rng.standard_normal(shape)}

@@ -35,9 +35,11 @@ class _Rollout(NamedTuple):
 
 
 class DirectorPPO:
-    def __init__(self, features: Features, actions: int, usual_reward: float, learned: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, features: Features, actions: int, usual_reward: float, learned: Mapping[str, Tensor], seed: int
+    ) -> None:
         self._features, self._actions, self._usual_reward = features, actions, usual_reward or 1.0
-        self._generator, inputs = torch.Generator().manual_seed(0), features.projection.shape[1]
+        self._generator, inputs = torch.Generator().manual_seed(seed), features.projection.shape[1]
         self._actor = [each.clone() for each in listed("ppo.actor", learned)] or self._new_layers(inputs, actions)
         self._critic = [each.clone() for each in listed("ppo.critic", learned)] or self._new_layers(inputs, 1)
         self._weights = [each.requires_grad_() for each in (*self._actor, *self._critic)]
@@ -55,7 +57,7 @@ class DirectorPPO:
 
     def learn(self, practice: Practice, until: float, progress: float) -> None:
         """On new games, until half of them have ended. The learning rate falls over the second half of `progress`."""
-        self._generator.manual_seed(practice.games)
+        self._generator.manual_seed((practice.simulator.attack_seed << 32) + practice.games)
         self._optimiser.param_groups[0]["lr"] = _LR * min(max(2 * (1 - progress), 0.1), 1)
         live = dict(enumerate(practice.simulator.start(practice.new_games(_GAMES))))
         while len(live) > _GAMES / 2 and practice.steps < until:

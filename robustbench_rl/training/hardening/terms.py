@@ -18,6 +18,7 @@ from robustbench_rl.threat_model import ThreatModel
 from robustbench_rl.training.defences.base import Defence, Minibatch
 from robustbench_rl.training.defences.inner_attack import adversarial_examples
 from robustbench_rl.training.defences.margins import gaussian_divergence
+from robustbench_rl.training.defences.networks import DefenceNetworks
 from robustbench_rl.training.defences.registry import make_defence, worst_case_from
 from robustbench_rl.training.hardening.anchor import Anchor, policy_distance, q_distance
 from robustbench_rl.training.hardening.pacing import Pacer, regret
@@ -57,6 +58,8 @@ class Hardening(nn.Module):
         self._network = lambda: network  # not a child, whose weights a checkpoint would hold twice
         self._threat, self._settings, self._generator = threat, settings, generator
         self._defence, self._is_own = own_defence or make_defence(settings.robust, settings), own_defence is not None
+        self.defence_networks = DefenceNetworks(self._defence).to(generator.device)
+        self._looked_for_late_networks = not self._is_own
         self.anchor = Anchor(network, settings.gap_scale) if settings.anchor else None
         self.pacer = Pacer(settings) if settings.pace else None
         if worst_case_from(settings.robust) == "bounds":
@@ -166,6 +169,12 @@ class Hardening(nn.Module):
             loss = robust_loss(batch)
         if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
             raise UsageError(f"The defence {name} must return one number, as a tensor that has gradients.")
+        if not self._looked_for_late_networks:
+            self._looked_for_late_networks = True
+            if len(DefenceNetworks(self._defence).learnt_parameters()) > len(self.defence_networks.learnt_parameters()):
+                raise UsageError(
+                    f"The defence {name} makes a network in its loss, too late to be trained. Make it in __init__."
+                )
         at_stake = loss.new_zeros(())
         if self.pacer:
             with torch.no_grad(), self._blamed():

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 VERDICT_FILE = "verdict.json"
 TOLERATED_LOSS = 0.1  # of the parent's lead over blind play
+_TOLERATED_LOSS_UNDER_ATTACK = 0.2
 _LEAST_CERTIFIED = 0.1  # of a RADIAL agent's steps, at eps 1
 _CERTIFIED_STEPS = 200
 
@@ -70,9 +71,9 @@ def _returns(model: Model, seeds: tuple[int, ...], max_steps: int, device: torch
 
 
 class Verdict(Record):
-    """How a robust phase ended. Returns are clean means."""
+    """How a robust phase ended. Returns are means."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     eps: float
     eps_reached: float
     episodes: int
@@ -81,16 +82,21 @@ class Verdict(Record):
     blind: float
     beats_blind: bool
     collapses: int
+    attacked: float | None = None
+    """Under `standard` at `eps`, if that was played."""
 
     @classmethod
     def read(cls, folder: Path) -> "Verdict | None":
-        stored = read_json(folder / VERDICT_FILE, 1)
+        stored = read_json(folder / VERDICT_FILE, 2)
         return cls.parse(stored, str(folder / VERDICT_FILE)) if stored else None
 
     def failures(self) -> list[str]:
+        lead = abs(self.parent - self.blind)
+        lost_under_attack = 0 if self.attacked is None else self.parent - self.attacked
         found = {
             f"it reached eps {self.eps_reached:.3g} of {self.eps:g}": self.eps_reached < self.eps,
-            "it scores below its parent": self.parent - self.clean > TOLERATED_LOSS * abs(self.parent - self.blind),
+            "it scores below its parent": self.parent - self.clean > TOLERATED_LOSS * lead,
+            "it does not withstand standard": lost_under_attack > _TOLERATED_LOSS_UNDER_ATTACK * lead,
             "it does not beat blind play": not self.beats_blind,
         }
         return [text for text, true in found.items() if true]
@@ -102,6 +108,10 @@ class Verdict(Record):
             f"Its clean return is {self.clean:.2f}, its parent's {self.parent:.2f} and blind play's {self.blind:.2f}, "
             f"over {self.episodes} selection episodes.",
         ]
+        if self.attacked is None:
+            lines.append("It was not played under standard.")
+        else:
+            lines.append(f"Under standard at eps {self.eps:g} it scores {self.attacked:.2f}.")
         if self.collapses:
             lines.append(f"Collapses that the guard undid: {self.collapses}.")
         return " ".join(lines)

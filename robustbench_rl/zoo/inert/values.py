@@ -64,6 +64,11 @@ def as_bytes(value: Any) -> bytes:
     raise Malformed
 
 
+def is_array(value: Any) -> bool:
+    names = ("multiarray._reconstruct", "numeric._frombuffer")
+    return isinstance(value, StandIn) and value.args is not None and value.name.endswith(names)
+
+
 def as_array(value: Any) -> NDArray[np.float64]:
     """A NumPy array of numbers, or one number."""
     match value:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,18 @@ from torch import Tensor
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.checkpoints import Contents, checked, read_contents, reading, under
-from robustbench_rl.zoo.importers import Imported
 from robustbench_rl.zoo.inert.pickles import Malformed, StandIn, unpickle
 from robustbench_rl.zoo.inert.torch_files import Archive
 from robustbench_rl.zoo.inert.values import as_array
+from robustbench_rl.zoo.sb3.agent import Agent, LastSteps
 from robustbench_rl.zoo.sb3.layers import ADVICE, Bounds, Described, box_agent, discrete_agent
 
-_POLICIES = re.compile(r"stable_baselines3\.(common|dqn|sac|td3)\.policies|sb3_contrib\.(qrdqn|tqc)\.policies")
-_EXTRACTORS = "stable_baselines3.common.torch_layers."
+_POLICIES = re.compile(
+    r"stable_baselines3\.(common|dqn|sac|td3)\.policies|sb3_contrib\.(qrdqn|tqc|common\.(maskable|recurrent))\.policies"
+)
+_EXTRACTORS = [
+    f"stable_baselines3.common.torch_layers.{name}" for name in ("NatureCNN", "FlattenExtractor", "CombinedExtractor")
+]
 _MOST_JSON_BYTES = 64 << 20
 
 
@@ -27,41 +32,51 @@ def is_model_zip(archive: Archive) -> bool:
     return {"policy.pth", "data"} <= set(archive.names)
 
 
-def from_model_zip(archive: Archive, source: str) -> Imported:
+def from_model_zip(archive: Archive, source: str) -> Agent:
     """The member `data` is JSON with pickles inside. Only the inert reader sees any of those."""
     with reading(source):
         text, weights = archive.read("data"), archive.read("policy.pth")
         try:
-            described, policy = _described_by_json(json.loads(text[:_MOST_JSON_BYTES]))
+            data = json.loads(text[:_MOST_JSON_BYTES])
+            policy = str(data.get("policy_class", {}).get("__module__", ""))
+            described, space = _described_by_json(data), _unpickled(data["observation_space"])
+            last = (_arrays(_unpickled(data.get(key))) for key in ("_last_obs", "_last_original_obs"))
+            last_steps = LastSteps("gae_lambda" in data, int(data.get("num_timesteps", 0)), *last)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise Malformed from error
     if policy and not _POLICIES.fullmatch(policy):
         raise UsageError(
             f"{source} has a policy from {policy[:80]}, whose weights do not say what it computes. {ADVICE}"
         )
-    return _imported(read_contents(weights, source).tensors, described, source)
+    agent = _agent(read_contents(weights, source).tensors, described, space, source)
+    return replace(agent, masked="maskable" in policy, last_steps=last_steps)
 
 
-def _described_by_json(data: dict[str, Any]) -> tuple[Described, str]:
+def _unpickled(entry: Any) -> Any:
+    return None if entry is None else unpickle(io.BytesIO(base64.b64decode(entry[":serialized:"])))
+
+
+def _arrays(saved: Any) -> Any:
+    if isinstance(saved, dict):
+        return {key: as_array(value) for key, value in saved.items()}
+    return None if saved is None else as_array(saved)
+
+
+def _described_by_json(data: dict[str, Any]) -> Described:
     settings, space = data.get("policy_kwargs", {}), data.get("action_space", {})
 
     def class_name(key: str) -> str | None:
         return str(settings[key]).removeprefix("<class '").removesuffix("'>") if key in settings else None
 
-    described = Described(
+    return Described(
         class_name("activation_fn"),
         class_name("features_extractor_class"),
         str(settings.get("normalize_images")) != "False",
-        int(space.get("n", 0)),
-        # Only PPO and A2C leave this unset without one.
-        had_vec_normalize="n_steps" in data and "gae_lambda" in data and data.get("_last_original_obs") is not None,
-        action_bounds=_box_bounds(unpickle(io.BytesIO(base64.b64decode(space[":serialized:"]))))
-        if "low" in space
-        else None,
+        int(space.get("n", 0)) if "Discrete" in str(space.get(":type:", "Discrete")) else 0,
+        action_bounds=_box_bounds(_unpickled(space)) if "low" in space else None,
         squashes=str(settings.get("squash_output")) == "True",
         clip_mean=float(settings.get("clip_mean", 2)),
     )
-    return described, str(data.get("policy_class", {}).get("__module__", ""))
 
 
 def _box_bounds(space: Any) -> Bounds | None:
@@ -78,7 +93,7 @@ def is_saved_policy(contents: Contents) -> bool:
     return isinstance(root, dict) and isinstance(root.get("data"), dict) and "action_space" in root["data"]
 
 
-def from_saved_policy(contents: Contents, source: str) -> Imported:
+def from_saved_policy(contents: Contents, source: str) -> Agent:
     data = contents.root["data"]
 
     def class_name(key: str) -> str | None:
@@ -97,7 +112,11 @@ def from_saved_policy(contents: Contents, source: str) -> Imported:
         squashes=data.get("squash_output") is True,
         clip_mean=float(clip_mean),
     )
-    return _imported(under("state_dict.", contents.tensors), described, source)
+    agent = _agent(under("state_dict.", contents.tensors), described, data.get("observation_space"), source)
+    # MaskablePPO's policy saves the same weights as PPO's, and none of its settings for gSDE.
+    return replace(
+        agent, masked="action_net.weight" in under("state_dict.", contents.tensors) and "use_sde" not in data
+    )
 
 
 def is_bare_weights(tensors: Mapping[str, Tensor]) -> bool:
@@ -105,7 +124,7 @@ def is_bare_weights(tensors: Mapping[str, Tensor]) -> bool:
     return bool(tensors.keys() & marks)
 
 
-def from_bare_weights(tensors: Mapping[str, Tensor], source: str) -> Imported:
+def from_bare_weights(tensors: Mapping[str, Tensor], source: str) -> Agent:
     """A zip's policy.pth. On Atari it is taken for the default network, as the other libraries' weights are."""
     if "quantile_net.quantile_net.0.weight" in tensors or not any(
         "features_extractor.cnn.0." in key for key in tensors
@@ -114,21 +133,34 @@ def from_bare_weights(tensors: Mapping[str, Tensor], source: str) -> Imported:
             f"{source} holds Stable-Baselines3 weights alone, which do not show their activation or the number of "
             "actions. Pass the whole zip."
         )
-    return _imported(tensors, Described(), source)
+    from gymnasium import spaces
+
+    frames = next(value for key, value in tensors.items() if "features_extractor.cnn.0." in key).shape[1:2] or (1,)
+    return _agent(tensors, Described(), spaces.Box(0, 255, (min(frames[0], 16), 84, 84), np.uint8), source)
 
 
-def _imported(tensors: Mapping[str, Tensor], described: Described, source: str) -> Imported:
+def _agent(tensors: Mapping[str, Tensor], described: Described, saved_space: Any, source: str) -> Agent:
+    from gymnasium import Space
+
+    from robustbench_rl.zoo.sb3.spaces import holds_images, is_image, space_of
+
+    with reading(source):
+        space = saved_space if isinstance(saved_space, Space) else space_of(saved_space)
+    if holds_images(space):
+        raise UsageError(f"{source} observes a Dict with images in it, and we support only Dicts of vectors.")
+    described = described._replace(obs_shape=space.shape or (), sees_pixels=is_image(space))
     if described.actions == 0 and not described.action_bounds:
         raise UsageError(f"{source} is for actions that are neither Discrete nor a Box, which are not supported.")
-    if described.extractor not in (None, f"{_EXTRACTORS}NatureCNN", f"{_EXTRACTORS}FlattenExtractor"):
+    if described.extractor not in (None, *_EXTRACTORS):
         raise UsageError(
             f"{source} has the custom features extractor {str(described.extractor)[:80]}, whose weights do not say "
             f"what it computes. {ADVICE}"
         )
     try:
-        return (box_agent if described.action_bounds else discrete_agent)(checked(tensors, source), described, source)
+        imported = (box_agent if described.action_bounds else discrete_agent)(checked(tensors, source), described)
     except (KeyError, ValueError, IndexError, RuntimeError, TypeError) as error:
         if isinstance(error, UsageError):
             raise
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"{source} looks like a Stable-Baselines3 model, but {problem}. {ADVICE}") from None
+    return Agent(imported, space, from_old_gym=isinstance(saved_space, StandIn) and saved_space.name.startswith("gym."))

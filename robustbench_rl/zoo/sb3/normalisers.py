@@ -11,8 +11,11 @@ from robustbench_rl.zoo.checkpoints import read_file, reading
 from robustbench_rl.zoo.inert.pickles import Malformed, StandIn
 from robustbench_rl.zoo.inert.torch_files import TorchFile
 from robustbench_rl.zoo.inert.values import as_array
+from robustbench_rl.zoo.options import LoadOptions
 
-NO_NORMALISER = "none"
+
+def normaliser_in(options: LoadOptions) -> Normaliser | None:
+    return None if options.normaliser is None or options.says_not_normalised else read_normaliser(options.normaliser)
 
 
 def read_normaliser(path: Path) -> Normaliser | None:
@@ -24,28 +27,51 @@ def read_normaliser(path: Path) -> Normaliser | None:
         if saved.attributes.get("norm_obs") is False:
             return None
         statistics = saved.attributes.get("obs_rms")
-        if isinstance(statistics, dict):
-            raise UsageError(f"{path} normalises Dict observations, which are not supported.")
-        if not isinstance(statistics, StandIn):
-            raise Malformed
-        values = (statistics.attributes.get(name) for name in ("mean", "var"))
-        settings = (saved.attributes.get(name) for name in ("epsilon", "clip_obs"))
-        return _normaliser(*map(as_array, (*values, *settings)), source=str(path))
+        epsilon, clip = (as_array(saved.attributes.get(name)) for name in ("epsilon", "clip_obs"))
+        if not isinstance(statistics, dict):
+            return _normaliser(*_moments(statistics), epsilon, clip, str(path))
+        from robustbench_rl.zoo.sb3.spaces import space_of
+
+        moments = {key: _moments(part) for key, part in statistics.items()}
+        return _of_dict(space_of(saved.attributes.get("observation_space")), moments, epsilon, clip, str(path))
+
+
+def _moments(statistics: object) -> tuple[Any, Any]:
+    if not isinstance(statistics, StandIn):
+        raise Malformed
+    return as_array(statistics.attributes.get("mean")), as_array(statistics.attributes.get("var"))
 
 
 def live_normaliser(wrapper: Any) -> Normaliser | None:
-    if wrapper is None or not wrapper.norm_obs:
+    if not wrapper.norm_obs:
         return None
-    statistics = wrapper.obs_rms
-    return _normaliser(statistics.mean, statistics.var, wrapper.epsilon, wrapper.clip_obs, source="Its VecNormalize")
+    statistics, settings = wrapper.obs_rms, (wrapper.epsilon, wrapper.clip_obs, "Its VecNormalize")
+    if isinstance(statistics, dict):
+        moments = {key: (part.mean, part.var) for key, part in statistics.items()}
+        return _of_dict(wrapper.observation_space, moments, *settings)
+    return _normaliser(statistics.mean, statistics.var, *settings)
 
 
-def _normaliser(*values: Any, source: str) -> Normaliser:
-    mean, variance, epsilon, clip = (np.ravel(value) for value in values)
-    if not len(epsilon) == len(clip) == 1:
+def _of_dict(space: Any, moments: dict[str, tuple[Any, Any]], epsilon: Any, clip: Any, source: str) -> Normaliser:
+    """For the flat vector of all its parts. Those without statistics pass as they are."""
+    from gymnasium import spaces
+
+    if not isinstance(space, spaces.Dict) or np.size(epsilon) != 1 or np.size(clip) != 1:
+        raise Malformed
+    parts = []
+    for key, part in space.items():
+        flat: Any = spaces.flatten_space(part)
+        if key not in moments and np.abs([flat.low, flat.high]).max() > clip:
+            raise UsageError(f"{source} leaves out the key {key!r}, whose values we would clip to {float(clip):g}.")
+        parts.append(moments.get(key, (np.zeros(flat.shape), np.ones(flat.shape) - epsilon)))
+    mean, variance = (np.concatenate([np.ravel(each) for each in moment]) for moment in zip(*parts, strict=True))
+    return _normaliser(mean, variance, epsilon, clip, source)
+
+
+def _normaliser(mean: Any, variance: Any, epsilon: Any, clip: Any, source: str) -> Normaliser:
+    if not np.size(epsilon) == np.size(clip) == 1:
         raise Malformed
     with np.errstate(all="ignore"):
-        deviation = np.sqrt(variance + epsilon)
-    return Normaliser.parse(
-        {"mean": mean.tolist(), "deviation": deviation.tolist(), "clip": min(clip[0], 1e30)}, source
-    )
+        deviation = np.sqrt(np.ravel(variance) + np.ravel(epsilon))
+    values = {"mean": np.ravel(mean).tolist(), "deviation": deviation.tolist(), "clip": min(np.ravel(clip)[0], 1e30)}
+    return Normaliser.parse(values, source)

@@ -1,0 +1,48 @@
+"""The time feature and the frame stack that Stable-Baselines3's agents are often trained behind."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.errors import UsageError
+
+_USUAL_TIME_LIMIT = 1000  # sb3-contrib's, for a game that has none
+
+
+class Frames:
+    """A game's observations, with the time feature and then the stack that an EnvSpec asks for.
+
+    A stack starts with zeros. If its normaliser is that of one frame, they are zeros after the normaliser.
+    """
+
+    def __init__(self, spec: EnvSpec, space: spaces.Space[Any], time_limit: int | None) -> None:
+        if not isinstance(space, spaces.Box) or (spec.time_feature and len(space.shape) != 1):
+            raise UsageError(f"{spec.id} observes {space}, to which we cannot add a frame stack or a time feature.")
+        low, high, self._count = space.low, space.high, spec.frames or 1
+        self._time_limit = (time_limit or _USUAL_TIME_LIMIT) if spec.time_feature else None
+        if self._time_limit:
+            low, high = np.append(low, 0), np.append(high, 1)
+        normalised = len(spec.normaliser.mean) if spec.normaliser else 0
+        if normalised * self._count == low.size and low.ndim == 1:  # the game's own wrappers stack them already
+            low, high = low[-normalised:], high[-normalised:]
+        self._axis = 0 if low.ndim == 3 and np.argmin(low.shape) == 0 and space.dtype == np.uint8 else -1
+        self._blank: NDArray[Any] = np.zeros(low.shape, space.dtype)
+        if spec.normaliser and normalised == low.size:
+            self._blank = np.reshape(spec.normaliser.mean, low.shape).astype(space.dtype)
+        low, high = (np.concatenate([end] * self._count, self._axis).astype(space.dtype) for end in (low, high))
+        self.space = spaces.Box(low, high, dtype=low.dtype)
+
+    def first(self, obs: Any) -> NDArray[Any]:
+        self._steps, self._frames = -1, [self._blank] * self._count
+        return self.next(obs)
+
+    def next(self, obs: Any) -> NDArray[Any]:
+        self._steps += 1
+        frame = np.array(obs, self._blank.dtype)
+        if self._time_limit:
+            frame = np.append(frame, frame.dtype.type(1 - self._steps / self._time_limit))
+        self._frames = [*self._frames[1:], frame[-len(self._blank) :]]
+        return np.concatenate(self._frames, self._axis)

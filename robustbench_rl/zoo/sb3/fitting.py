@@ -1,0 +1,84 @@
+"""Holding the observations that an agent was trained on against those of the game that it is given."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.encoding import NEVER_VARIED, Normaliser
+from robustbench_rl.envs.robots import ANT_CONTACT_FORCES, ANT_JOINT_VALUES
+from robustbench_rl.errors import UsageError
+from robustbench_rl.zoo.environments import gym_game
+from robustbench_rl.zoo.sb3.agent import Agent
+from robustbench_rl.zoo.sb3.spaces import is_image
+
+_WRAPPERS = "Pass --env file.py:function, with the wrappers that it was trained behind."
+_CONTACTS = slice(ANT_JOINT_VALUES, ANT_JOINT_VALUES + ANT_CONTACT_FORCES)
+_NO_DEVIATION = 2e-4  # what VecNormalize's epsilon leaves of an entry that never varied
+
+
+def fitting_options(
+    agent: Agent, game: EnvSpec, frames: int | None, normaliser: Normaliser | None, source: str
+) -> dict[str, Any]:
+    """The `frames` and `channels` with which a Gymnasium game gives the agent's observations, or else an error."""
+    with gym_game(game) as played:
+        given, actions = played.env.observation_space, played.env.action_space
+    if getattr(actions, "start", 0):
+        raise UsageError(
+            f"The actions of {game.id} start at {actions.start}, and Stable-Baselines3's at 0. {_WRAPPERS}"
+        )
+    trained, size = agent.space, spaces.flatdim(agent.space)
+    frame_size = spaces.flatdim(given) + bool(game.time_feature)
+    if normaliser and len(normaliser.mean) < size and size % len(normaliser.mean) == 0:
+        frames = size // len(normaliser.mean)  # only a VecFrameStack can stand between the two
+    elif frame_size == size:
+        frames = None  # the game's own wrappers may stack them
+    if size not in (frame_size, frame_size * (frames or 1)):
+        stack = f"If a VecFrameStack made the difference, pass --frames {size // frame_size}. " * (
+            size % frame_size == 0
+        )
+        raise UsageError(f"{source} takes {size} values, but {game.id} gives {frame_size}. {stack}{_WRAPPERS}")
+    if isinstance(trained, spaces.Dict) and isinstance(given, spaces.Dict) and list(trained) != list(given):
+        raise UsageError(f"{source} observes the keys {list(trained)}, but {game.id} gives {list(given)}. {_WRAPPERS}")
+    if not (agent.from_old_gym or game.time_feature) and not _same_bounds(trained, given):
+        raise UsageError(f"{source} was trained on observations in {trained}, but {game.id} gives {given}. {_WRAPPERS}")
+    if not is_image(trained):
+        return {"frames": frames}
+    # Stable-Baselines3 takes the shortest axis for the channels, unless it has been told to leave an image alone.
+    shape, trained_shape = given.shape, trained.shape or ()
+    if np.argmin(shape) == 0 or (shape == trained_shape and np.argmin(trained_shape) > 0):
+        return {"frames": frames, "channels": "first"}
+    is_plain = shape[0] == shape[1] > shape[2]  # which is how we read an image anyway
+    return {"frames": frames, "channels": None if is_plain else "last"}
+
+
+def _bounds_of(space: spaces.Space[Any]) -> Any:
+    """Each pair once, since a stack repeats them and a transposition moves them. Beyond 1e30 there is no bound."""
+    flat: Any = spaces.flatten_space(space)
+    return np.unique(np.array([flat.low, flat.high], np.float64).clip(-1e30, 1e30).astype(np.float32), axis=1)
+
+
+def _same_bounds(trained: spaces.Space[Any], given: spaces.Space[Any]) -> bool:
+    first, second = _bounds_of(trained), _bounds_of(given)
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-4)
+
+
+def saw_contact_forces(agent: Agent, normaliser: Normaliser | None, source: str) -> bool:
+    """For an agent of the old Ant. Some releases of mujoco-py gave them, and some gave zeros."""
+    if normaliser:
+        return max(normaliser.deviation[_CONTACTS], default=1) > _NO_DEVIATION
+    last = (agent.last_steps.shown, agent.last_steps.original) if agent.last_steps else ()
+    if any(isinstance(rows, np.ndarray) and rows[..., _CONTACTS].any() for rows in last):
+        return True
+    raise UsageError(
+        f"{source} does not show whether its simulator gave contact forces, which under MuJoCo 2.0 were always 0. "
+        "Pass --contact-forces or --no-contact-forces."
+    )
+
+
+def without_unseen_contacts(normaliser: Normaliser) -> Normaliser:
+    """Today's MuJoCo fills some contact forces that the old one left at 0."""
+    deviation = np.array(normaliser.deviation)
+    deviation[_CONTACTS][deviation[_CONTACTS] < _NO_DEVIATION] = NEVER_VARIED
+    return normaliser.model_copy(update={"deviation": tuple(deviation.tolist())})
