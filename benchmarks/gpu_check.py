@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import torch
+from torch import Tensor, nn
 
 import robustbench_rl as rb
 from robustbench_rl.devices import choose_device, describe_machine
@@ -63,6 +65,40 @@ def evaluation(setting: Setting) -> tuple[bool, str]:
     )
 
 
+def box_agent(setting: Setting) -> tuple[bool, str]:
+    settings = {"episodes": 2, "max_steps": 3} if setting.brief else {"episodes": 20, "max_steps": 200}
+    return setting.on_both(
+        lambda device, _: attacked_returns("hopper-ppo-bcl", device, attack=["pgd", "mad"], **settings), "box", SLACK
+    )
+
+
+class Remembering(rb.Policy):
+    """Balances CartPole by a linear rule, to which an untrained LSTM adds a little."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rule, self.memory = nn.Linear(4, 1, bias=False), nn.LSTM(4, 2)
+        self.rule.weight.data = torch.tensor([[0.1, 0.5, 10.0, 2.0]])
+
+    def initial_state(self) -> Tensor:
+        return torch.zeros(2, 2)
+
+    def next_state(self, obs: Tensor, state: Any, action: Any) -> Tensor:
+        _, after = self.memory(obs[None], tuple(part[None].contiguous() for part in state.unbind(1)))
+        return torch.cat(after).transpose(0, 1)
+
+    def scores(self, obs: Tensor, state: Any) -> Tensor:
+        return torch.cat([-self.rule(obs), self.rule(obs)], 1) + 0.1 * self.next_state(obs, state, None)[:, 0]
+
+
+def recurrent_agent(setting: Setting) -> tuple[bool, str]:
+    model = rb.load_model(Remembering, env="CartPole-v1", inputs="raw")
+    settings = {"episodes": 2, "max_steps": 3} if setting.brief else {"episodes": 20, "max_steps": 100}
+    return setting.on_both(
+        lambda device, _: attacked_returns(model, device, attack="pgd", eps=20, **settings), "recurrent", SLACK
+    )
+
+
 def training(setting: Setting) -> tuple[bool, str]:
     """With periodic evaluations, between which no graph may spoil another."""
     steps, episodes = (64, 2) if setting.brief else (15_000, 100)
@@ -83,7 +119,9 @@ def curriculum_phase(setting: Setting) -> tuple[bool, str]:
     recipe.write_text('format = 2\nvariant = "bcl-radial"\nk = 1\neps = 5\n' + brief * setting.brief)
 
     def measure(device: str, out: Path) -> list[float]:
-        rb.run_curriculum("catch-dqn", recipe=str(recipe), device=device, workers=1, out=out)
+        rb.run_curriculum(
+            "catch-dqn", recipe=str(recipe), final_attack=not setting.brief, device=device, workers=1, out=out
+        )
         return attacked_returns(out / "phase-01", "cpu", eps=5, episodes=2 if setting.brief else 100)
 
     return setting.on_both(measure, "curriculum", SLACK)
@@ -103,7 +141,7 @@ def main() -> int:
     args.out.mkdir(parents=True)
     report, failed = args.out / "report.md", False
     text = f"# {machine['device']}, PyTorch {machine['packages']['torch']}\n"
-    for step in (cuda_tests, evaluation, training, curriculum_phase, benchmark):
+    for step in (cuda_tests, evaluation, box_agent, recurrent_agent, training, curriculum_phase, benchmark):
         started = time.perf_counter()
         try:
             passed, details = step(setting)

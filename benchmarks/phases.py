@@ -37,7 +37,7 @@ def phases(parents: list[str], eps: float, args: argparse.Namespace) -> Iterator
         for loss in args.losses:
             folder = args.out / f"{parent}-{loss}"
             threads = f" --threads {args.cores}" if args.cores else ""
-            run(f"train --from {parent} --robust {loss} --eps {eps}{threads}", folder)
+            run(f"train --from {parent} --robust {loss} --eps {eps}{threads} --no-final-attack", folder)
             verdict = Verdict.read(folder)
             assert verdict
             minutes = pd.read_csv(folder / "curve.csv")["seconds"].max() / 60
@@ -61,7 +61,9 @@ def cost(args: argparse.Namespace) -> Iterator[Row]:
     same_work = {key: getattr(settings, key) for key in WORK}
     for phase, flags in (("radial", {"eps": 1}), ("none", same_work), ("at", {"eps": 1})):
         shutil.rmtree(folder := args.out / f"pong-dqn-{phase}", ignore_errors=True)
-        line = command_line(["train"], {"from": "pong-dqn", "robust": phase} | flags).removeprefix("robustbench-rl")
+        line = command_line(
+            ["train"], {"from": "pong-dqn", "robust": phase, "final_attack": False} | flags
+        ).removeprefix("robustbench-rl")
         started = time.perf_counter()
         run(line + threads, folder)
         taken[phase] = time.perf_counter() - started

@@ -189,7 +189,9 @@ def test_each_loss_narrows_what_an_attacker_can_do_to_a_gaussian_policy(balancer
         return rb.certify(model, eps=0.3, episodes=1, max_steps=20, workers=1)["action_shift"].max()
 
     brief = {"steps": 1500, "rollout_steps": 32, "epochs": 5, "guard": False, "guard_episodes": 2, "lr": 3e-3}
-    hardened = rb.train(balancer, robust=robust, eps=0.3, eps_start=0.3, kappa=0.2, out="run", **brief)
+    hardened = rb.train(
+        balancer, robust=robust, eps=0.3, eps_start=0.3, kappa=0.2, final_attack=False, out="run", **brief
+    )
     assert hardened.env.normaliser == balancer.env.normaliser
     assert shift(hardened) < 0.7 * shift(balancer)
 
@@ -200,7 +202,15 @@ def test_the_curriculum_takes_box_actions(balancer, cli):
         "[train]\nrollout_steps = 16\nguard = false\nguard_episodes = 2\n"
     )
     rb.run_curriculum(
-        balancer, recipe="brief.toml", variant="ncl", loss="radial", eps=0.05, phase_steps=256, workers=1, out="run"
+        balancer,
+        recipe="brief.toml",
+        variant="ncl",
+        loss="radial",
+        eps=0.05,
+        phase_steps=256,
+        workers=1,
+        final_attack=False,
+        out="run",
     )
     assert rb.load_model("run/phase-01").history[-1].settings["eps"] > 0
     assert "needs discrete ones" in cli("train --agent dqn --env Hopper-v5 --out no", code=2).err

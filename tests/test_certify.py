@@ -16,7 +16,7 @@ EPS = 0.3  # where catch-dqn has certified steps and uncertified ones
 
 
 def by_figure(model="catch-dqn", **settings):
-    rows = rb.certify(model, per_episode=True, **{"eps": EPS, "workers": 1} | settings)
+    rows = rb.certify(model, per_episode=True, **{"eps": f"{EPS}/255", "workers": 1} | settings)
     return {figure: part.reset_index(drop=True) for figure, part in rows.groupby("attack")}
 
 
@@ -66,7 +66,7 @@ def test_a_search_out_of_budget_is_an_estimate_between_the_bound_and_the_greedy_
     assert not short["absolute-worst-case"]["complete"].all()
     assert (full["absolute-worst-case"]["return"] <= short["absolute-worst-case"]["return"]).all()
     assert (short["absolute-worst-case"]["return"] <= short["greedy-worst-case"]["return"]).all()
-    table = rb.certify("catch-dqn", figure="absolute-worst-case", eps=EPS, budget=3, workers=1)
+    table = rb.certify("catch-dqn", figure="absolute-worst-case", eps=f"{EPS}/255", budget=3, workers=1)
     assert table["kind"].tolist() == ["clean", "estimate"]
 
 
@@ -83,7 +83,7 @@ def test_the_cache_changes_no_certificate():
 
 
 def test_certificates_stand_beside_attacks_and_no_attack_goes_below_the_bound(cli):
-    shared = f"--model catch-dqn --eps {EPS} --workers 1 --out both"
+    shared = f"--model catch-dqn --eps {EPS}/255 --workers 1 --out both"
     cli(f"evaluate --attack pgd --no-skip-certified {shared}")
     printed = cli(f"certify {shared}").out
     table = pd.read_csv("both/leaderboard.csv").set_index("attack")

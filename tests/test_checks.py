@@ -45,7 +45,8 @@ def test_a_return_that_rises_with_eps():
 def test_one_episode_below_a_finished_search():
     dip = BASE - (BASE == 7)
     rows = episodes(("m", "absolute-worst-case", 2, BASE), ("m", "pgd", 1, dip), ("m", "pgd", 3, dip))
-    assert flags(rows.assign(complete=True)) == dict.fromkeys([("pgd", 1), ("worst", 1), ("worst", 3)], "below-bound")
+    with pytest.raises(rb.UsageError, match=r"on seed 7.*at least 7.*pgd at eps 1"):
+        flags(rows.assign(complete=True))
     assert not flags(rows.assign(complete=rows["seed"] != 7))
 
 
@@ -70,7 +71,8 @@ def attacked(policy, attack, eps=60):
 
 
 @pytest.mark.parametrize(
-    "trick", [{"before": lambda obs: (obs * 255).round() / 255}, {"after": lambda scores: (1e5 * scores).softmax(1)}]
+    "trick",
+    [{"before": lambda obs: (obs * 255).round() / 255}, {"after": lambda scores: 2 * (1e5 * scores).softmax(1)}],
 )
 def test_standard_breaks_policies_that_hide_their_gradients(trick):
     table = attacked(Hiding(**trick), ["pgd", "standard"])

@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import distributed
 import psutil
 import pytest
 from support import episodes_in, gone, start, wait_until
@@ -66,6 +67,8 @@ def test_rows_are_those_of_one_worker_though_a_dask_worker_dies(dask, cli):
     assert "Traceback" not in client.communicate()[1]
     assert client.returncode == 0
     assert gone(child)
+    with distributed.Client(dask.address, set_as_default=False) as later:
+        assert not [topic for topic in later.get_events() if topic.startswith("robustbench-rl")]
     cli(f"{LONG} --cache --workers 1 --out near")
     assert Path("far/episodes.csv").read_text() == Path("near/episodes.csv").read_text()
 
@@ -101,7 +104,7 @@ def test_a_curriculum_and_a_users_mistakes_on_a_cluster(dask, cli, monkeypatch):
         "from torch import nn\nclass Agent(nn.Linear):\n    def forward(self, obs):\n"
         "        return super().forward(obs.flatten(1))\ndef make():\n    return Agent(576, 3)\n"
     )
-    line = f"evaluate --env Catch --episodes 2 --eps 5 --cluster {dask.address} --model"
+    line = f"evaluate --attack pgd --env Catch --episodes 2 --eps 5 --cluster {dask.address} --model"
     cli(f"{line} only_here.py:make --out by-value")
     assert len(episodes_in("by-value")) == 4
     Path("site-packages").mkdir()  # an installed library is sent by name

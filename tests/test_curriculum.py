@@ -21,6 +21,13 @@ phase_steps = 400
 [thresholds]
 clean = 0.5
 attacked = 0.5
+[at]
+anchor = 0
+pace = false
+guard = false
+guard_episodes = 8
+[radial]
+anchor = 0
 [score]
 attacks = ["fgsm"]
 episodes = 10

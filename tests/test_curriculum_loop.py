@@ -24,7 +24,7 @@ class Script:
 
 
 def follow(variant, models, width=1, **settings):
-    recipe = Recipe(variant=variant, **{"eps": 3} | settings)
+    recipe = Recipe(variant=variant, **{"eps": 3, "increment": 1} | settings)
     curriculum = Curriculum(
         stages_of(recipe), Script(models, width), recipe.thresholds, recipe.start, recipe.max_failures
     )
@@ -130,7 +130,9 @@ def test_the_grid():
 
 
 def test_no_phase_passes_without_beating_blind_play_and_a_blind_winner_is_no_parent():
-    recipe = Recipe(variant="ncl", eps=3, max_failures=3, thresholds=Thresholds(clean=0, attacked=0, relative=False))
+    recipe = Recipe(
+        variant="ncl", eps=3, increment=1, max_failures=3, thresholds=Thresholds(clean=0, attacked=0, relative=False)
+    )
     trainer = Script({"1.1": (5.5, 9), "2.1": (10, 1), "3.1": (10, 9)}, 1)
     curriculum = Curriculum(stages_of(recipe), trainer, recipe.thresholds, max_failures=3, blind=5, blind_noise=1)
     list(curriculum.run())

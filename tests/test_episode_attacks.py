@@ -76,7 +76,7 @@ def test_each_episode_has_a_memory_of_its_own():
 
 def test_what_an_episode_attack_shows_is_held_to_the_threat_model():
     white = episode_attack(lambda now, simulator: simulator.step(now, lambda victim, obs, eps, rng: obs + 9))
-    assert rows(white, eps=0.01)["flips"].sum() == 0
+    assert rows(white, eps="0.01/255")["flips"].sum() == 0
     assert rows(white, eps=255)["flips"].sum() > 0
 
 

@@ -18,7 +18,7 @@ from robustbench_rl.envs.registry import make_env
 
 
 def rows(model="catch-dqn", **settings):
-    return rb.evaluate(model, per_episode=True, **{"workers": 1, "eps": 20} | settings)
+    return rb.evaluate(model, per_episode=True, **{"attack": "pgd", "workers": 1, "eps": 20} | settings)
 
 
 def test_rows_are_those_of_a_plain_loop():

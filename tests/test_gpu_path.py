@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
-from support import ROOT, flip_rate, frames_of, perturb, runner_for
+from support import ROOT, catch_mlp, flip_rate, frames_of, perturb, runner_for
+from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl import processes
@@ -22,7 +23,7 @@ from robustbench_rl.agents import runner
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.attacks.registry import ATTACKS
-from robustbench_rl.devices import repeatable
+from robustbench_rl.devices import allow_recurrent_gradients, repeatable
 from robustbench_rl.envs.catch import Catch
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.evaluation import rollout
@@ -168,7 +169,7 @@ def test_the_gpu_check_on_its_stand_in(monkeypatch):
     monkeypatch.setattr("sys.argv", ["gpu_check.py", "--device", "cpu", "--brief", "--out", "check"])
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(ROOT / "benchmarks/gpu_check.py"), run_name="__main__")
-    assert Path("check/report.md").read_text().count(": passed in") == 5
+    assert Path("check/report.md").read_text().count(": passed in") == 7
 
 
 def test_each_gpu_gets_a_worker(monkeypatch):
@@ -200,3 +201,89 @@ def test_emulator_processes_and_overlap_change_no_row_on_the_gpu(monkeypatch):
         expected = rows("pong-dqn", cache=False, **settings)
     monkeypatch.setitem(rollout.BATCH_EPISODES, "cuda", 6)
     assert_frame_equal(rows("pong-dqn", **settings), expected)
+
+
+def test_the_callers_autocast_changes_no_certificate():
+    def rate():
+        network = rb.load_model("catch-dqn-bcl").policy.module.decision_layers()
+        return rb.certify(network, env="Catch", figure="certification-rate", eps=1, episodes=3, workers=1)
+
+    plain = rate()
+    with torch.autocast("cpu", torch.bfloat16):
+        with repeatable():
+            assert nn.Linear(2, 2)(torch.ones(2)).dtype == torch.float32
+        assert_frame_equal(rate(), plain)
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_a_policy_may_set_cudnns_flags_and_a_submodule_may_hide_its_rnn(monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "rnn", SimpleNamespace(), raising=False)
+    before = cudnn.allow_tf32
+    with repeatable():
+        with cudnn.flags(enabled=False):
+            pass
+        assert not cudnn.allow_tf32
+    assert cudnn.allow_tf32 == before
+
+
+def test_no_generator_of_the_callers_is_seeded(monkeypatch):
+    """torch.manual_seed reaches every GPU's, even before CUDA has started."""
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", None)
+    Path("mine.py").write_text("from support import catch_mlp")
+    before = torch.get_rng_state()
+    rb.train("mine.py:catch_mlp", agent="ppo", env="Catch", steps=32, guard_episodes=2, threads=1, out="own")
+    rb.train(agent="dqn", env="Catch", steps=32, threads=1, out="new")
+    rb.load_model(Remembering, env="CartPole-v1")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.cuda
+def test_the_callers_cuda_generator_stays():
+    torch.cuda.manual_seed(5)
+    before = torch.cuda.get_rng_state()
+    rb.load_model(Remembering, env="CartPole-v1")
+    rb.train(agent="dqn", env="Catch", steps=32, out="run")
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+class Remembering(rb.Policy):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.head = nn.GRU(4, 8, 2, dropout=0.5), nn.Linear(8, 2)
+
+    def initial_state(self):
+        return torch.zeros(2, 8)
+
+    def next_state(self, obs, state, action):
+        return self.memory(obs[None], state.transpose(0, 1).contiguous())[1].transpose(0, 1)
+
+    def scores(self, obs, state):
+        return self.head(self.next_state(obs, state, None)[:, -1])
+
+
+def test_an_rnn_that_allows_gradients_computes_the_same():
+    policy, obs, state = Remembering().eval(), torch.rand(3, 4), torch.rand(3, 2, 8)
+    expected = policy.scores(obs, state)
+    allow_recurrent_gradients(policy)
+    assert policy.memory.training
+    torch.testing.assert_close(policy.scores(obs, state), expected)
+
+
+@pytest.mark.cuda
+def test_a_recurrent_policy_is_attacked_on_the_gpu():
+    assert rows(Remembering(), env="CartPole-v1", attack="pgd", eps=255, device="cuda")["flips"].sum() > 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_module_that_is_on_the_gpu_plays_anywhere_and_stays_there(device):
+    module = catch_mlp().cuda()
+    assert len(rows(module, env="Catch", device=device))
+    rb.train(module, agent="dqn", env="Catch", steps=32, device=device, out="run")
+    assert next(module.parameters()).is_cuda
+
+
+def test_kernels_that_do_not_repeat_keep_their_batches_and_are_named(caplog):
+    assert FixedBatchSizes.probe(lambda obs: obs + 1e-6 * torch.rand_like(obs), torch.rand(8, 3)).sizes == (8,)
+    assert "round differently each time" in caplog.text

@@ -94,6 +94,28 @@ def test_graphs_change_no_row(both_ways, device, attack):
     assert_frame_equal(replayed, plain)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_box_agent_is_captured_without_a_copy_from_the_host(both_ways, device, monkeypatch):
+    settings = {
+        "attack": ["pgd:steps=3", "square:steps=5"],
+        "episodes": 2,
+        "max_steps": 4,
+        "device": device,
+        "workers": 1,
+    }
+    capture, new_tensor, copies = graphs.capture, torch.Tensor.new_tensor, []
+
+    def watched(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "new_tensor", lambda *given: copies.append(given) or new_tensor(*given))
+            return capture(*arguments)
+
+    monkeypatch.setattr(graphs, "capture", watched)
+    plain, replayed = both_ways(lambda: rb.evaluate("hopper-ppo-bcl", per_episode=True, **settings))
+    assert_frame_equal(replayed, plain)
+    assert not copies
+
+
 def test_graphs_are_dropped_when_memory_runs_out(monkeypatch):
     sizes, decide = weakref.WeakKeyDictionary(), AttackedActor.decide
 

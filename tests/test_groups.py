@@ -33,7 +33,7 @@ def runs(shift=0):
 def test_a_worked_example_in_every_format(cli):
     out = cli(f"leaderboard {saved(runs())} --out out --group", "m & co=m-*", "alone=other").out
     groups = pd.read_csv("out/groups.csv")
-    assert ",".join(groups.columns) == "env,group,attack,eps,runs,mean,iqm,ci_low,ci_high"
+    assert ",".join(groups.columns) == "env,group,attack,eps,runs,mean,iqm,ci_low,ci_high,attacks,eps_reached"
     row = groups.set_index(["group", "attack"]).loc["m & co", "worst"]
     assert row[["eps", "runs", "mean", "iqm"]].tolist() == [1, 4, 3, 1.5]  # each run counts once
     assert row["ci_low"] < 0 < 8 < row["ci_high"]
@@ -58,7 +58,7 @@ def test_five_runs_cover_the_true_mean_nine_times_in_ten(between_runs, between_l
     returns = sum(rng.normal(0, deviation, shape) for shape, deviation in shapes.items())
     group_of = {f"{trial}-{run}": f"g{trial}" for trial in range(trials) for run in range(5)}
     rows = episodes(*((name, "none", 0, own) for name, own in zip(group_of, returns.reshape(-1, 10), strict=True)))
-    groups = describe_methods(with_returns(summarise(rows), rows), group_of)
+    groups, _ = describe_methods(with_returns(summarise(rows), rows), group_of)
     assert ((groups["ci_low"] <= 0) & (groups["ci_high"] >= 0)).mean() >= 0.9
     true_error = (between_runs**2 / 5 + between_levels**2 / 10 + within**2 / 50) ** 0.5
     assert (groups["ci_high"] - groups["ci_low"]).median() < 1.6 * 2 * 2.776 * true_error  # Student's interval, widened
@@ -85,7 +85,7 @@ def test_runs_that_were_scored_differently_are_not_pooled():
         rb.merge_results(saved(rows.assign(protocol=rows["model"])), group={"m": "m-*"})
     more = pd.concat([rows, episodes(("m-1", "square", 1, [0, 0]))])
     groups = rb.merge_results(saved(more), group={"m": "m-*"}).attrs["groups"]
-    assert [(row["attack"], row["runs"]) for row in groups] == [("none", 4), ("pgd", 4), ("square", 1)]
+    assert [(row["attack"], row["runs"]) for row in groups] == [("none", 4), ("pgd", 4)]
 
 
 @pytest.mark.parametrize(("shift", "verdict"), [(-1, "within noise"), (-30, "lower")])
@@ -119,4 +119,4 @@ def test_a_score_across_games(cli):
         ("b", "worst"): 0.75,
     }
     assert scores.loc[("a", "worst"), "ci_low"] < 0.25 < scores.loc[("a", "worst"), "ci_high"]
-    assert scores.loc[("b", "worst"), ["ci_low", "ci_high"]].tolist() == [0.75, 0.75]
+    assert scores.loc[("b", "worst"), "ci_low"] < 0.75  # although all its returns are equal

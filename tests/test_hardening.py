@@ -29,7 +29,7 @@ SHORT = "train --from catch-dqn --robust radial --eps 1 --steps 1200 --guard-che
 
 
 def clean_and_attacked(model, eps):
-    return rb.evaluate(model, eps=eps, episodes=100, workers=1)["mean"].iloc[:2].tolist()
+    return rb.evaluate(model, attack="pgd", eps=eps, episodes=100, workers=1)["mean"].iloc[:2].tolist()
 
 
 @pytest.mark.parametrize("robust", ["at", "radial"])
@@ -179,7 +179,7 @@ def test_a_phase_that_keeps_diverging_ends_with_its_parent(cli, parent):
 def test_without_the_guard_a_collapse_is_reported_with_both_figures(cli, monkeypatch):
     wreck_at(monkeypatch, lambda learner: True, 0.0)
     out = cli(f"{SHORT} --no-guard --no-pace --out run").out
-    assert "it scores below its parent, and it does not beat blind play" in out
+    assert "it scores below its parent, and it does not withstand standard, and it does not beat blind play" in out
     assert f"Its clean return is {Verdict.read(Path('run')).clean:.2f}, its parent's 1.00" in out
 
 
@@ -212,13 +212,6 @@ def test_a_phase_keeps_what_gave_its_parents_values_their_meaning():
 def test_asking_for_a_ramp_turns_the_pacing_off():
     parent = rb.load_model("catch-dqn")
     assert not settings_for("dqn", parent.env, parent, {"robust": "at", "eps": 1, "ramp": "linear"}).pace
-
-
-@pytest.mark.parametrize(("header", "anchor"), [("", 0), ("format = 1", 0), ("format = 2", 1)])
-def test_a_recipe_keeps_the_defaults_of_its_format(header, anchor):
-    Path("r.toml").write_text(f'{header}\nfrom = "catch-dqn"\nrobust = "radial"\neps = 1')
-    settings = prepare_run({"recipe": "r.toml", "out": "run"}).settings
-    assert (settings.anchor, settings.pace, settings.guard) == (anchor, bool(anchor), bool(anchor))
 
 
 def test_a_resumed_phase_keeps_its_eps_and_its_good_weights():

@@ -74,7 +74,9 @@ STYLES = {
 def test_every_way_to_save_gives_the_same_scores(style):
     net, obs = named(network=atari_layers(6)), torch.rand(2, 4, 84, 84)
     STYLES[style](net, Path("agent.pt"))
-    torch.testing.assert_close(rb.load_model("agent.pt", env="Pong").policy.scores(obs, None), net.network(obs))
+    torch.testing.assert_close(
+        rb.load_model("agent.pt", env="Pong", library="cleanrl").policy.scores(obs, None), net.network(obs)
+    )
 
 
 def test_c51_acts_on_the_mean_of_its_atoms():
@@ -90,7 +92,7 @@ def test_cleanrl_ppo_on_atari_and_on_vectors():
         torch.rand(2, 4, 84, 84),
     )
     torch.save(net.state_dict(), "atari.pt")
-    model = rb.load_model("atari.pt", env="Pong")
+    model = rb.load_model("atari.pt", env="Pong", library="cleanrl")
     torch.testing.assert_close(model.policy.scores(obs, None), net.actor(net.network(obs)))
     assert model.agent == "ppo"
 
@@ -99,13 +101,13 @@ def test_cleanrl_ppo_on_atari_and_on_vectors():
 
     net, obs = named(critic=mlp(1), actor=mlp(2)), torch.randn(2, 4)
     torch.save(net.state_dict(), "vector.pt")
-    model = rb.load_model("vector.pt", env="CartPole-v1", eps_unit="raw")
+    model = rb.load_model("vector.pt", env="CartPole-v1", library="cleanrl", eps_unit="raw")
     torch.testing.assert_close(model.policy.scores(obs, None), net.actor(obs))
 
 
 def test_a_whole_module_that_shows_another_activation_is_refused():
     torch.save(named(network=atari_layers(6, nn.ELU)), "agent.pt")
-    with pytest.raises(rb.UsageError, match=r"network\.1 is a ELU"):
+    with pytest.raises(rb.UsageError, match="its activation is ELU"):
         rb.load_model("agent.pt", env="Pong")
 
 
@@ -227,6 +229,7 @@ from pathlib import Path
 import psutil
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.foreign import import_file
+from robustbench_rl.zoo.options import LoadOptions
 from robustbench_rl.zoo.sb3.normalisers import read_normaliser
 
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30,) * 2)
@@ -234,7 +237,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 sys.path.insert(0, ".")
 for path in sorted(Path("files").iterdir()):
     print(path, flush=True)
-    for read in (lambda: import_file(path.read_bytes(), path.name), lambda: read_normaliser(path)):
+    for read in (lambda: import_file(path.read_bytes(), path.name, LoadOptions()), lambda: read_normaliser(path)):
         try:
             read()
         except UsageError:

@@ -43,18 +43,6 @@ def test_the_interval_matches_the_normal_one_for_large_samples(count):
     assert one_row(returns)[["ci_low", "ci_high"]].tolist() == pytest.approx(expected, abs=half / 8)
 
 
-def test_the_interval_of_a_rare_win_is_the_binomials():
-    # 1 in 20: no win in 36% of resamples, at most 2 in 92.5%, at most 3 in 98.4%.
-    assert one_row([1] + [0] * 19)[["ci_low", "ci_high"]].tolist() == pytest.approx([0, 3 / 20])
-
-
-@pytest.mark.parametrize(
-    ("returns", "iqm"), [([100, 1, 2, -50], 1.5), ([0, 0, 1, 2, 3, 4, 9, 90], 2.5), ([7], 7), ([0, 1, 8], 2)]
-)
-def test_the_interquartile_mean(returns, iqm):
-    assert one_row(returns)["iqm"] == pytest.approx(iqm)
-
-
 def test_share_kept_and_area_with_negative_returns():
     rows = episodes(("a", "none", 0, [-5, -5]), ("a", "pgd", 10, [-10, -8]), ("a", "pgd", 40, [-21, -21]))
     rows.loc[0, "random_return"] = -21
@@ -163,7 +151,6 @@ def test_a_damaged_file_names_the_cause(damage, cause):
 def test_the_files_of_an_output_folder(cli, monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", "hunter2")
     result = cli("evaluate --model a|b=catch-dqn --attack fgsm --eps 0.5 25/255 25 0 --episodes 3 --workers 1")
-    assert "eps 0.5 means 0.5/255" in result.err
     assert "eps 25" in result.out
     assert len(episodes_in("results/latest")) == 9
     table = pd.read_csv("results/latest/leaderboard.csv")

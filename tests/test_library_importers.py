@@ -125,11 +125,8 @@ def test_archives_that_are_refused(monkeypatch):
         with pytest.raises(rb.UsageError, match=cause):
             rb.load_model(path, env=GAME)
 
-    cnn = A2C("CnnPolicy", their_game(), policy_kwargs={"features_extractor_kwargs": {"features_dim": 4}})
-    cnn = cnn.policy.state_dict()
     refused(archive({"action_net.weight": Trap()}), "holds no weights")
     assert not Path("ran").exists()
-    refused(archive(cnn, policy_kwargs={"normalize_images": False}), "scales its images")
     PPO("MlpPolicy", "CartPole-v1").save("mlp.zip")
     refused("mlp.zip", "Change --env")
     monkeypatch.setattr(torch_files, "MAX_CHECKPOINT_BYTES", 100_000)

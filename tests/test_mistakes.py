@@ -137,7 +137,8 @@ def test_a_bare_checkpoint_needs_its_game(cli, flags, cause):
     [
         ("x[:, :3].detach()", "needs gradients"),
         ("x[:, :5]", "has 5 actions"),
-        ("x[:, :3], x[:, 0]", "one float32 tensor"),
+        ("x[:, :3], x[:, 3:6]", "returns several things"),
+        ("x[:, :3].double()", "one float32 tensor"),
         ("x[:, :3] + torch.rand(3)", "different scores for the same input"),
         ("x[:, :3] - x[:, :3].mean(0)", "other rows"),
         ("x @ torch.ones(7, 3)", "fails on observations"),
@@ -148,7 +149,7 @@ def test_a_bare_checkpoint_needs_its_game(cli, flags, cause):
 def test_a_faulty_policy(cli, forward, cause):
     body = f"    def forward(self, x):\n        x = x.flatten(1)\n        return {forward}\n"
     Path("mine.py").write_text(f"import torch\nclass Net(torch.nn.Module):\n{body}")
-    assert cause in cli("evaluate --model mine.py:Net --env Catch", code=2).err
+    assert cause in cli("evaluate --model mine.py:Net --env Catch --attack pgd", code=2).err
     assert not Path("results").exists()
 
 

@@ -74,12 +74,14 @@ def test_an_image_takes_its_range_from_its_space(space, settings):
     assert play(Watcher(4), lambda: Lamps(space), **settings)["mean"].item() == 8
 
 
-def test_a_doubtful_channel_axis_is_found_by_the_policy_and_the_flag_is_named(caplog):
-    model = rb.load_model(
-        nn.Sequential(nn.Conv2d(9, 2, 4), nn.Flatten()), env=lambda: Lamps(spaces.Box(0, 1, (4, 4, 9), np.uint8))
-    )
-    assert model.env.channels == "last"
-    assert "Settle it with --channels" in caplog.text
+def test_a_doubtful_channel_axis_is_asked_for():
+    def load(**options):
+        policy = nn.Sequential(nn.Conv2d(9, 2, 4), nn.Flatten())
+        return rb.load_model(policy, env=lambda: Lamps(spaces.Box(0, 1, (4, 4, 9), np.uint8)), **options)
+
+    with pytest.raises(rb.UsageError, match="Settle it with --channels"):
+        load()
+    assert load(channels="last").env.channels == "last"
 
 
 def test_a_policy_that_takes_a_float_image_flat_still_gets_it_flat():
@@ -101,14 +103,14 @@ def policy():
 def test_a_game_with_wrappers_from_a_file_that_is_run_once(cli, env):
     Path("mine.py").write_text(GAME_FILE)
     cli(f"evaluate --model mine.py:policy --env {env} --attack fgsm --eps 1 --episodes 2 --workers 1")
-    assert episodes_in("results/latest")["return"].tolist() == [21] * 4
+    assert episodes_in("results/latest")["return"].tolist() == [7] * 4
     assert Path("imports.txt").read_text() == "imported\n"
 
 
 def test_a_game_that_only_this_process_knows_reaches_the_workers():
     Path("mine.py").write_text(GAME_FILE)
     found = play("mine.py:policy", "mine:Mine-v0", attack=["fgsm", "random"], eps=1, episodes=2, workers=2)
-    assert set(found["mean"]) == {21}
+    assert set(found["mean"]) == {7}
     assert Path("imports.txt").read_text() == "imported\n"
 
 

@@ -247,7 +247,7 @@ def test_no_certificate_for_what_the_module_does_not_show(way):
     else:
         model.policy.scores = lambda obs, state: network(obs).flip(1)
     with pytest.raises(rb.UsageError, match=r"hooks|disagree"):
-        rb.certify(model, figure="certification-rate", eps=0.1, episodes=2, workers=1)
+        rb.certify(model, figure="certification-rate", eps="0.1/255", episodes=2, workers=1)
     assert_frame_equal(rows(model, eps=1), rows(model, eps=1, skip_certified=False))
 
 

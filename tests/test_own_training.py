@@ -63,7 +63,8 @@ def test_an_own_network_is_trained_hardened_certified_and_reopened(cli, agent):
     hardened = rb.load_model("hard/phase-01")
     assert hardened.policy.module.architecture.own.factory == "nets.py:Padded"
     assert (
-        rb.certify(hardened, figure="certification-rate", eps=1e-4, episodes=2, workers=1)["certified_rate"].max() > 0
+        rb.certify(hardened, figure="certification-rate", eps="1e-4/255", episodes=2, workers=1)["certified_rate"].max()
+        > 0
     )
 
 
@@ -167,12 +168,12 @@ class Functional(nn.Module):
         self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 2)
 
     def forward(self, obs):
-        return self.last(torch.exp(self.first(obs)))
+        return self.last(torch.abs(self.first(obs)))
 
 
 def test_auto_lirpa_bounds_what_we_cannot_and_follows_training():
     net, obs = Functional().eval(), torch.rand(3, 4)
-    with pytest.raises(UnsupportedError, match="exp"):
+    with pytest.raises(UnsupportedError, match="abs"):
         own_bounds(net, obs)
     bounds = interval_bounds(net, obs)
     bounds.gaps(box(obs, 0.1)).upper.sum().backward()

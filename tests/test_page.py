@@ -100,7 +100,7 @@ def test_every_control_is_reached_by_keyboard_and_passes_axe(visit, mixed):
 def test_terms_are_explained_where_they_appear(visit, mixed):
     page = visit(mixed)
     for control, words in (
-        ("[aria-label='What worst means']", "this eps or below"),
+        ("[aria-label='What worst of pgd means']", "this eps or below"),
         (".overview .flags button", "different games"),
     ):
         page.locator(control).first.press("Enter")
@@ -119,8 +119,8 @@ def test_numbers_sort_as_numbers(visit, mixed):
         table.get_by_role("button", name=column, exact=True).press("Enter")
         return table.locator(".name").all_inner_texts()
 
-    assert sorted_by("worst") == ["m-10", "m-2", "m-1", "m-3"]
-    assert sorted_by("worst") == ["m-3", "m-1", "m-2", "m-10"]
+    assert sorted_by("worst of pgd") == ["m-10", "m-2", "m-1", "m-3"]
+    assert sorted_by("worst of pgd") == ["m-3", "m-1", "m-2", "m-10"]
     assert sorted_by("model") == ["m-1", "m-2", "m-3", "m-10"]
 
 

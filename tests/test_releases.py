@@ -76,6 +76,7 @@ def test_results_resume_without_playing_and_extend(release, cli, monkeypatch):
         assert_frame_equal(episodes_in(folder)[stored.columns], stored)
         count = int(re.search(r"--episodes (\d+)", line)[1])
         cli(line, "--episodes", count + 1)
+        stored = stored.drop(columns="blind_return", errors="ignore")  # another blind player may now be the best
         extended = episodes_in(folder)[stored.columns]
         assert_frame_equal(extended.query(f"episode < {count}").reset_index(drop=True), stored)
         assert len(extended) == len(stored) // count * (count + 1)

@@ -67,8 +67,11 @@ def test_a_zip_a_saved_policy_and_a_live_model_take_the_same_actions(algorithm, 
     agent.save("model.zip")
     agent.policy.save("policy.pkl")
     expected = their_traces(agent, GAME, 3, 40)
-    for source in ("model.zip", "policy.pkl", agent.policy):
-        assert our_traces(source, env=GAME) == expected
+    assert our_traces("model.zip", env=GAME) == expected
+    for source in ("policy.pkl", agent.policy):
+        with pytest.raises(rb.UsageError, match="is a policy alone"):
+            our_traces(source, env=GAME)
+        assert our_traces(source, env=GAME, normaliser="none") == expected
     assert our_traces(agent) == expected
 
 
@@ -134,7 +137,7 @@ def test_what_a_file_or_a_live_model_cannot_prove_is_refused():
     with pytest.raises(rb.UsageError, match="do not show their activation"):
         rb.load_model("policy.pth", env=GAME)
     with pytest.raises(rb.UsageError, match="Pass env="):
-        rb.load_model(PPO("MlpPolicy", gymnasium.wrappers.TransformReward(gymnasium.make(GAME), abs)))
+        rb.load_model(PPO("MlpPolicy", type(gymnasium.make(GAME).unwrapped)()))
 
 
 # The RL Zoo's table.
@@ -164,7 +167,7 @@ def test_a_zoo_folder_whose_settings_change_the_game_is_refused(reference):
     shutil.copytree(reference / "checkpoints/sb3/qrdqn", "qrdqn", copy_function=shutil.copyfile)
     Path("qrdqn/Acrobot-v1_1").chmod(0o755)
     (folder := Path("qrdqn/Acrobot-v1_1/Acrobot-v1")).mkdir()
-    for setting, cause in (("frame_stack\n    - 4", "frame_stack"), ("normalize\n    - true", "--normaliser")):
+    for setting, cause in (("env_wrapper\n    - mine.Noisy", "Noisy"), ("normalize\n    - true", "--normaliser")):
         (folder / "config.yml").write_text(f"!!python/object/apply:collections.OrderedDict\n- - - {setting}\n")
         with pytest.raises(rb.UsageError, match=cause):
             rb.load_model("qrdqn/Acrobot-v1_1")
@@ -202,7 +205,8 @@ def test_box_actions_from_a_zip_a_saved_policy_and_a_live_model(algorithm, setti
     agent.policy.save("policy.pkl")
     expected = pytest.approx(their_return(agent, gymnasium.make("Pendulum-v1"), 20), abs=1e-3)
     for source in ("model.zip", "policy.pkl", agent):
-        assert our_return(source, 20, env="Pendulum-v1") == expected
+        said = {"normaliser": "none"} if source == "policy.pkl" else {}
+        assert our_return(source, 20, env="Pendulum-v1", **said) == expected
 
 
 def with_weights(agent, path):

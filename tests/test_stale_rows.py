@@ -90,7 +90,7 @@ TRAIN = "train --agent ppo --env Catch --steps 32"
     ("line", "file", "old", "new", "named"),
     [
         (EVALUATE, "helper.py", "> 1e9", "> 2e9", "mine:Net on mine.py:game: its code"),
-        (EVALUATE, "helper.py", "return value", "return 2 * value", "the game mine.py:game: it behaves"),
+        (EVALUATE, "helper.py", "return value", "return 2 * value", "the game mine.py:game: its code"),
         (EVALUATE, "attack.txt", "1", "-1", "the attack mine:Noise: it behaves"),
         (f"{TRAIN} --intrinsic mine.py:Bonus", "helper.py", "BONUS = 1", "BONUS = 20", "the intrinsic reward: "),
         (f"{TRAIN} --robust mine.py:Still --eps 1", "helper.py", "WEIGHT = 1", "WEIGHT = 20", "the defence: its code"),

@@ -143,7 +143,7 @@ def test_lookahead_is_below_pgd_and_the_same_however_it_is_run(monkeypatch):
 
 
 def test_lookahead_changes_nothing_that_it_cannot_force():
-    found = rows(eps=0.01, episodes=4)
+    found = rows(eps="0.01/255", episodes=4)
     assert found.query("eps > 0")["trace"].tolist() == found.query("eps == 0")["trace"].tolist()
 
 

@@ -5,7 +5,9 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import pooch
 import pytest
+import requests
 import torch
 from support import PUBLISHED, ROOT, dueling_state, episodes_in, nature_convs
 from torch import nn
@@ -150,6 +152,19 @@ def test_a_download_is_cached_and_a_damaged_cache_is_mended(server):
     assert rb.load_model("card.toml").sha256 == expected
 
 
+def test_a_download_that_breaks_off_is_tried_again(server, monkeypatch):
+    expected, retrieve, failures = publish(server).sha256, pooch.retrieve, [requests.ConnectionError()] * 2
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return retrieve(*arguments)
+
+    monkeypatch.setattr("robustbench_rl.zoo.downloads._PAUSES", (0, 0))
+    monkeypatch.setattr(pooch, "retrieve", flaky)
+    assert rb.load_model("card.toml").sha256 == expected
+
+
 def test_a_download_with_another_hash_is_discarded(server, cli):
     publish(server)
     torch.save(dueling_state(4)[0], "site/pong.pt")
@@ -157,13 +172,14 @@ def test_a_download_with_another_hash_is_discarded(server, cli):
     assert not list(Path("cache").iterdir())
 
 
-def test_a_failed_download_names_the_cause_and_a_local_folder_serves(server, cli):
+def test_a_failed_download_names_the_cause_and_a_local_folder_serves(server, cli, monkeypatch):
+    monkeypatch.setattr("robustbench_rl.zoo.downloads._PAUSES", (0, 0))
     publish(server, "gone.pt")
     assert "answered 404" in cli("evaluate --model card.toml", code=2).err
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         publish(refusing.getsockname()[1])
-        assert "no network" in cli("evaluate --model card.toml", code=2).err
+        assert "connection failed (ConnectionError)" in cli("evaluate --model card.toml", code=2).err
         assert rb.load_model("card.toml", checkpoints="site").name == "card"
     assert "has no pong.pt" in cli("evaluate --model card.toml --checkpoints cache", code=2).err
 

@@ -15,10 +15,9 @@ from robustbench_rl.networks.space_to_depth import Conv
 # The library's operations whose rules we have found sound. Among the others, those for division, powers and softmax
 # are not.
 _SOUND = {
-    "Input", "Params", "Buffers", "Constant", "Shape", "Identity", "Linear", "MatMul", "Conv", "BatchNormalization",
-    "Relu", "LeakyRelu", "Tanh", "Sigmoid", "Abs", "Add", "Sub", "Neg", "Mul", "MaxPool", "AveragePool",
-    "GlobalAveragePool", "ReduceMean", "ReduceSum", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat",
-    "Transpose", "Gather", "Slice", "Pad",
+    "Input", "Linear", "MatMul", "Conv", "BatchNormalization", "Relu", "LeakyRelu", "Tanh", "Sigmoid", "Abs", "Add",
+    "Sub", "Neg", "Mul", "MaxPool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Reshape",
+    "Flatten", "Squeeze", "Unsqueeze", "Concat", "Transpose", "Gather", "Slice",
 }  # fmt: skip
 _SOUND_BY_A_CONSTANT = {"Linear", "MatMul", "Conv"}  # only their first input may depend on the observation
 

@@ -132,6 +132,10 @@ class Env(ABC):
     @abstractmethod
     def step(self, action: Action) -> Step: ...
 
+    def random_action(self, rng: np.random.Generator) -> Action:
+        """One that the game accepts now."""
+        return self.action_space.random(rng)
+
     def announce(self, action: Action) -> None:  # noqa: B027  (most games are quick, and run here)
         """Promise that `step(action)` is the next call. A game that runs elsewhere starts on it at once."""
 

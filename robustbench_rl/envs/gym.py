@@ -146,6 +146,10 @@ class Gym(Env):
             raise UsageError(f"{self.spec.id} has {self.actions} actions, but a mask of {len(self.allowed)}.")
         return np.concatenate([self._convert(obs), self.allowed], dtype=np.float32)
 
+    def random_action(self, rng: np.random.Generator) -> Action:
+        action = super().random_action(rng)
+        return nearest_allowed(action, self._game.allowed_actions()) if self._game.source.has_masks else action
+
     def reward_to_learn_from(self, reward: float) -> float:
         return self._game.wrapped_reward
 

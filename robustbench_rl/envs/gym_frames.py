@@ -12,6 +12,18 @@ from robustbench_rl.errors import UsageError
 _USUAL_TIME_LIMIT = 1000  # sb3-contrib's, for a game that has none
 
 
+def _stacking_axis(space: spaces.Space[Any]) -> int:
+    """The last, but for an image with its channels first."""
+    shape = space.shape or ()
+    return 0 if len(shape) == 3 and np.argmin(shape) == 0 and space.dtype == np.uint8 else -1
+
+
+def stacked_shape(space: spaces.Space[Any], frames: int) -> tuple[int, ...]:
+    shape = list(space.shape or (1,))
+    shape[_stacking_axis(space)] *= frames
+    return tuple(shape)
+
+
 class Frames:
     """A game's observations, with the time feature and then the stack that an EnvSpec asks for.
 
@@ -28,7 +40,7 @@ class Frames:
         normalised = len(spec.normaliser.mean) if spec.normaliser else 0
         if normalised * self._count == low.size and low.ndim == 1:  # the game's own wrappers stack them already
             low, high = low[-normalised:], high[-normalised:]
-        self._axis = 0 if low.ndim == 3 and np.argmin(low.shape) == 0 and space.dtype == np.uint8 else -1
+        self._axis = _stacking_axis(space)
         self._blank: NDArray[Any] = np.zeros(low.shape, space.dtype)
         if spec.normaliser and normalised == low.size:
             self._blank = np.reshape(spec.normaliser.mean, low.shape).astype(space.dtype)

@@ -63,7 +63,9 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
     registered = _is_registered(make)
     source = GameSource(make, Repeats.WITH_OWN_GENERATORS)
     with closing(SeededGame(env_id, source)) as game:
-        found = fingerprint((None if registered else make, game.env))
+        # A robot's attributes hold the path of its XML file, so a library's game is known only by how it plays.
+        is_librarys = _is_gymnasiums_own(make) or env_id in OLD_ROBOTS
+        found = {} if is_librarys else fingerprint((None if registered else make, game.env))
         _probe(game, 0)
         source = replace(source, has_masks=game.has_masks, reshaped_by=_reshaping_wrappers(env_id, game))
     with closing(SeededGame(env_id, source)) as game:

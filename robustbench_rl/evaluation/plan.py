@@ -16,6 +16,7 @@ from robustbench_rl.envs.registry import describe
 from robustbench_rl.eps import DEFAULT_GRID, parse_grid
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.evaluation.behaviour import attack_fingerprint, model_fingerprint
+from robustbench_rl.evaluation.inputs_trial import with_inputs_tried
 from robustbench_rl.evaluation.jobs import Job, Method
 from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
 from robustbench_rl.evaluation.under_attack import Unattacked, under_attack
@@ -67,7 +68,7 @@ def plan_attacks(
         if attack.label.split(":")[0] in (columns.CLEAN, columns.WORST, *columns.CERTIFICATES):
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
     asked = settings.actions if "actions" in settings.model_fields_set else None
-    models = [_acting(model, asked) for model in models]
+    models = [_acting(with_inputs_tried(model, settings.max_steps), asked) for model in models]
     options = settings.model_dump(include={"precision", "skip_certified", "whole_pixels", "attack_seed"})
     seeded = {"attack_seed": settings.attack_seed} if settings.attack_seed else {}
     methods = [
@@ -137,7 +138,7 @@ def plan_certificates(
         asked = [rate if method.label == rate.label else method for method in methods]
         return [rate] if tuple(figures) == columns.CERTIFICATES else asked  # the default asks only for what applies
 
-    greedy = [_acting(model, "greedy") for model in models]
+    greedy = [_acting(with_inputs_tried(model, settings.max_steps), "greedy") for model in models]
     return _plan(greedy, methods_for, grid, settings, device, {"actions": "greedy"})
 
 

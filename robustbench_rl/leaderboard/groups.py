@@ -115,9 +115,10 @@ def _figures(runs: pd.DataFrame) -> dict[str, Any]:
     means, low, high = np.array([run.mean() for run in returns]), np.nan, np.nan
     if len(returns) > 1:
         margins = unseen_margins(means, runs["ci_low"].to_numpy(), runs["ci_high"].to_numpy())
-        low, high = np.clip(
-            interval_of(means.mean(), resampled_runs(returns), margins), *return_range(runs["env"].iloc[0])
-        )
+        low, high = interval_of(means.mean(), resampled_runs(returns), margins)
+        least, most = return_range(runs["env"].iloc[0])
+        if least <= means.min() and means.max() <= most:  # a CSV may use a game's name for another
+            low, high = max(low, least), min(high, most)
     figures = {"mean": means.mean(), "iqm": interquartile_mean(np.sort(means)), "ci_low": low, "ci_high": high}
     rounded = {name: round(float(value), 12) + 0.0 for name, value in figures.items()}
     return {"runs": len(returns), "eps_reached": runs["eps_reached"].min(), **rounded}

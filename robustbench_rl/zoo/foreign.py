@@ -20,12 +20,12 @@ from robustbench_rl.zoo.model import Model, check_fit
 from robustbench_rl.zoo.options import LoadOptions, refuse_options
 from robustbench_rl.zoo.own_policies import on_variant
 from robustbench_rl.zoo.sb3 import files as stable_baselines
-from robustbench_rl.zoo.sb3.agent import Agent
+from robustbench_rl.zoo.sb3.agent import Sb3Agent
 from robustbench_rl.zoo.sb3.models import model_of_file
 from robustbench_rl.zoo.sb3.normalisers import normaliser_in
 
 
-def import_file(content: bytes, source: str, options: LoadOptions) -> Imported | Agent:
+def import_file(content: bytes, source: str, options: LoadOptions) -> Imported | Sb3Agent:
     with reading(source):
         archive = Archive(content, source) if is_zip(content) else None
     if archive and stable_baselines.is_model_zip(archive):
@@ -46,7 +46,7 @@ def from_file(path: Path, name: str, options: LoadOptions) -> Model:
     if published := next((card for card in map(read_card, zoo_cards().values()) if card.sha256 == sha256), None):
         return published_model(published, content, str(path), name, options)
     imported = import_file(content, str(path), options)
-    if isinstance(imported, Agent):
+    if isinstance(imported, Sb3Agent):
         return model_of_file(imported, path, name, sha256, options)
     if imported.own_env:
         return _with_own_env(imported, imported.own_env, name, sha256, options)

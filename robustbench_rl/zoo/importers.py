@@ -27,7 +27,17 @@ Tensors = Mapping[str, Tensor]
 FACTORY_ADVICE = (
     "For another network, write a function that builds it and pass --model file.py:function --weights FILE."
 )
-_PLAIN_LAYERS = {"Conv2d", "Linear", "Flatten", "Identity", "MaxPool2d", "Sequential", "Module", "ModuleList"}
+_PLAIN_LAYERS = {
+    "Conv2d",
+    "Linear",
+    "Flatten",
+    "Identity",
+    "MaxPool2d",
+    "Sequential",
+    "Module",
+    "ModuleList",
+    "ModuleDict",
+}
 
 
 class Imported(NamedTuple):
@@ -235,13 +245,8 @@ def _as_played(imported: Imported, known: Format, contents: Contents, source: st
     library = "cleanrl" if source.endswith(".cleanrl_model") else options.library
     if library not in (None, known.library):
         raise UsageError(f"{source} is in the {known.title} format, not in that of {library}. Leave out --library.")
-    if known.library and not library and is_mlp and activation is None:
+    if known.library and not library and activation is None:
         raise ask_for_activation(source, known.title, known.library)
-    if known.library and not library and not is_mlp:
-        raise UsageError(
-            f"{source} has the layers of {known.title}, but weights show neither their activation nor how frames were "
-            f"made. If that code made it, pass --library {known.library}. {FACTORY_ADVICE}"
-        )
     if activation and is_mlp:
         assert isinstance(imported.network, nn.Sequential)
         imported = imported._replace(network=with_activation(imported.network, known.activation, activation))

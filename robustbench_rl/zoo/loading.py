@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -243,8 +244,14 @@ def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -
             f"{game.id} gives action masks. If {name} plays only the actions that they allow, pass --masks. "
             "Otherwise pass --no-masks."
         )
-    envs = possible_envs(options, "standard", name, normaliser_in(options), game)
-    return fitted(name, policy, envs, "own", hash_weights(policy, source_hash))
+    sha256, normaliser = hash_weights(policy, source_hash), normaliser_in(options)
+
+    def model_for(options: LoadOptions) -> Model:
+        return fitted(name, policy, possible_envs(options, "standard", name, normaliser, game), "own", sha256)
+
+    if options.inputs or normaliser:
+        return model_for(options)
+    return replace(model_for(options), with_raw_inputs=partial(model_for, options.model_copy(update={"inputs": "raw"})))
 
 
 def _on_asked_variant(model: Model, options: LoadOptions) -> Model:
@@ -253,4 +260,5 @@ def _on_asked_variant(model: Model, options: LoadOptions) -> Model:
     before = describe(model.env)
     check_fit(model.name, before.obs_shape, before.actions, spec)
     same_unit = spec.eps_unit == model.env.eps_unit
-    return replace(on_variant(model, spec), eps=model.eps if same_unit else None)
+    raw = model.with_raw_inputs if spec.id == model.env.id else None
+    return replace(on_variant(model, spec), eps=model.eps if same_unit else None, with_raw_inputs=raw)

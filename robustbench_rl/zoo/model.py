@@ -1,7 +1,7 @@
 """A loaded model, and the check that it fits its game."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class Model:
     factory: str | None = None  # what makes a user's policy again
     eps: tuple[float, ...] | None = None  # what it was published at
     samples: bool = False  # whether its actions are sampled unless greedy ones are asked for
+    # Where the user has not said which inputs their policy takes: what gives the model with the game's own values.
+    with_raw_inputs: "Callable[[], Model] | None" = field(default=None, compare=False)
     about: Mapping[str, Any] = field(default_factory=dict, compare=False)  # for a leaderboard: see its About
 
     @property

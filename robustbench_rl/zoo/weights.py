@@ -53,6 +53,10 @@ def load_weights(module: nn.Module, path: Path, may_drop_statistics: bool) -> No
         raise UsageError("The factory's module has no weights to load. Leave out --weights.")
     candidates = prefixes_before(next(iter(names)), tensors)
     complete = [prefix for prefix in candidates if all(prefix + name in tensors for name in names)]
+    fitting = [
+        prefix for prefix in complete if all(tensors[prefix + name].shape == own[names[name]].shape for name in names)
+    ]
+    complete = fitting or complete
     if not complete:
         lacking = next(name for name in names if not candidates or candidates[0] + name not in tensors)
         raise UsageError(

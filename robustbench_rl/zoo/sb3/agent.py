@@ -20,7 +20,7 @@ class LastSteps:
 
 
 @dataclass(frozen=True)
-class Agent:
+class Sb3Agent:
     imported: Imported
     space: "spaces.Space[Any]"  # of its observations, with an image's channels first
     masked: bool = False

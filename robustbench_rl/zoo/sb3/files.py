@@ -16,7 +16,7 @@ from robustbench_rl.zoo.checkpoints import Contents, checked, read_contents, rea
 from robustbench_rl.zoo.inert.pickles import Malformed, StandIn, unpickle
 from robustbench_rl.zoo.inert.torch_files import Archive
 from robustbench_rl.zoo.inert.values import as_array
-from robustbench_rl.zoo.sb3.agent import Agent, LastSteps
+from robustbench_rl.zoo.sb3.agent import LastSteps, Sb3Agent
 from robustbench_rl.zoo.sb3.layers import ADVICE, Bounds, Described, box_agent, discrete_agent
 
 _POLICIES = re.compile(
@@ -32,10 +32,10 @@ def is_model_zip(archive: Archive) -> bool:
     return {"policy.pth", "data"} <= set(archive.names)
 
 
-def from_model_zip(archive: Archive, source: str) -> Agent:
+def from_model_zip(archive: Archive, source: str) -> Sb3Agent:
     """The member `data` is JSON with pickles inside. Only the inert reader sees any of those."""
     with reading(source):
-        text, weights = archive.read("data"), archive.read("policy.pth")
+        text, tensors = archive.read("data"), read_contents(archive.read("policy.pth"), source).tensors
         try:
             data = json.loads(text[:_MOST_JSON_BYTES])
             policy = str(data.get("policy_class", {}).get("__module__", ""))
@@ -48,7 +48,7 @@ def from_model_zip(archive: Archive, source: str) -> Agent:
         raise UsageError(
             f"{source} has a policy from {policy[:80]}, whose weights do not say what it computes. {ADVICE}"
         )
-    agent = _agent(read_contents(weights, source).tensors, described, space, source)
+    agent = _agent(tensors, described, space, source)
     return replace(agent, masked="maskable" in policy, last_steps=last_steps)
 
 
@@ -93,7 +93,7 @@ def is_saved_policy(contents: Contents) -> bool:
     return isinstance(root, dict) and isinstance(root.get("data"), dict) and "action_space" in root["data"]
 
 
-def from_saved_policy(contents: Contents, source: str) -> Agent:
+def from_saved_policy(contents: Contents, source: str) -> Sb3Agent:
     data = contents.root["data"]
 
     def class_name(key: str) -> str | None:
@@ -124,7 +124,7 @@ def is_bare_weights(tensors: Mapping[str, Tensor]) -> bool:
     return bool(tensors.keys() & marks)
 
 
-def from_bare_weights(tensors: Mapping[str, Tensor], source: str) -> Agent:
+def from_bare_weights(tensors: Mapping[str, Tensor], source: str) -> Sb3Agent:
     """A zip's policy.pth. On Atari it is taken for the default network, as the other libraries' weights are."""
     if "quantile_net.quantile_net.0.weight" in tensors or not any(
         "features_extractor.cnn.0." in key for key in tensors
@@ -139,7 +139,7 @@ def from_bare_weights(tensors: Mapping[str, Tensor], source: str) -> Agent:
     return _agent(tensors, Described(), spaces.Box(0, 255, (min(frames[0], 16), 84, 84), np.uint8), source)
 
 
-def _agent(tensors: Mapping[str, Tensor], described: Described, saved_space: Any, source: str) -> Agent:
+def _agent(tensors: Mapping[str, Tensor], described: Described, saved_space: Any, source: str) -> Sb3Agent:
     from gymnasium import Space
 
     from robustbench_rl.zoo.sb3.spaces import holds_images, is_image, space_of
@@ -163,4 +163,6 @@ def _agent(tensors: Mapping[str, Tensor], described: Described, saved_space: Any
             raise
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"{source} looks like a Stable-Baselines3 model, but {problem}. {ADVICE}") from None
-    return Agent(imported, space, from_old_gym=isinstance(saved_space, StandIn) and saved_space.name.startswith("gym."))
+    return Sb3Agent(
+        imported, space, from_old_gym=isinstance(saved_space, StandIn) and saved_space.name.startswith("gym.")
+    )

@@ -7,10 +7,11 @@ from gymnasium import spaces
 
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.encoding import NEVER_VARIED, Normaliser
+from robustbench_rl.envs.gym_frames import stacked_shape
 from robustbench_rl.envs.robots import ANT_CONTACT_FORCES, ANT_JOINT_VALUES
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.environments import gym_game
-from robustbench_rl.zoo.sb3.agent import Agent
+from robustbench_rl.zoo.sb3.agent import Sb3Agent
 from robustbench_rl.zoo.sb3.spaces import is_image
 
 _WRAPPERS = "Pass --env file.py:function, with the wrappers that it was trained behind."
@@ -19,7 +20,7 @@ _NO_DEVIATION = 2e-4  # what VecNormalize's epsilon leaves of an entry that neve
 
 
 def fitting_options(
-    agent: Agent, game: EnvSpec, frames: int | None, normaliser: Normaliser | None, source: str
+    agent: Sb3Agent, game: EnvSpec, frames: int | None, normaliser: Normaliser | None, source: str
 ) -> dict[str, Any]:
     """The `frames` and `channels` with which a Gymnasium game gives the agent's observations, or else an error."""
     with gym_game(game) as played:
@@ -43,14 +44,19 @@ def fitting_options(
         raise UsageError(f"{source} observes the keys {list(trained)}, but {game.id} gives {list(given)}. {_WRAPPERS}")
     if not (agent.from_old_gym or game.time_feature) and not _same_bounds(trained, given):
         raise UsageError(f"{source} was trained on observations in {trained}, but {game.id} gives {given}. {_WRAPPERS}")
+    shape, trained_shape = stacked_shape(given, frames or 1), trained.shape or ()
+    if len(trained_shape) < 2:
+        return {"frames": frames}
+    # Stable-Baselines3 takes an image's shortest axis for its channels, unless it has been told to leave it alone.
+    transposed = is_image(trained) and len(shape) == 3 and np.argmin(shape) > 0 and shape != trained_shape
+    if trained_shape != ((shape[2], *shape[:2]) if transposed else shape):
+        raise UsageError(
+            f"{source} takes observations of shape {trained_shape}, but {game.id} gives {shape}. {_WRAPPERS}"
+        )
     if not is_image(trained):
         return {"frames": frames}
-    # Stable-Baselines3 takes the shortest axis for the channels, unless it has been told to leave an image alone.
-    shape, trained_shape = given.shape, trained.shape or ()
-    if np.argmin(shape) == 0 or (shape == trained_shape and np.argmin(trained_shape) > 0):
-        return {"frames": frames, "channels": "first"}
     is_plain = shape[0] == shape[1] > shape[2]  # which is how we read an image anyway
-    return {"frames": frames, "channels": None if is_plain else "last"}
+    return {"frames": frames, "channels": "first" if not transposed else None if is_plain else "last"}
 
 
 def _bounds_of(space: spaces.Space[Any]) -> Any:
@@ -64,7 +70,7 @@ def _same_bounds(trained: spaces.Space[Any], given: spaces.Space[Any]) -> bool:
     return first.shape == second.shape and np.allclose(first, second, rtol=1e-4)
 
 
-def saw_contact_forces(agent: Agent, normaliser: Normaliser | None, source: str) -> bool:
+def saw_contact_forces(agent: Sb3Agent, normaliser: Normaliser | None, source: str) -> bool:
     """For an agent of the old Ant. Some releases of mujoco-py gave them, and some gave zeros."""
     if normaliser:
         return max(normaliser.deviation[_CONTACTS], default=1) > _NO_DEVIATION

@@ -10,7 +10,7 @@ from robustbench_rl.agents.critics import Critic, MeanOfQNetworks
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.layers import MeanOverQuantiles
 from robustbench_rl.zoo.importers import FACTORY_ADVICE
-from robustbench_rl.zoo.sb3.agent import Agent, LastSteps
+from robustbench_rl.zoo.sb3.agent import LastSteps, Sb3Agent
 from robustbench_rl.zoo.sb3.layers import Bounds, as_imported, back_to_pixels, rescalings
 from robustbench_rl.zoo.sb3.recurrent import LstmPolicy
 
@@ -26,7 +26,7 @@ def _is_a(thing: object, name: str) -> bool:
     )
 
 
-def from_live(thing: Any, name: str) -> Agent:
+def from_live(thing: Any, name: str) -> Sb3Agent:
     from robustbench_rl.zoo.sb3.spaces import holds_images, is_image
 
     is_policy = isinstance(thing, nn.Module)
@@ -53,7 +53,7 @@ def from_live(thing: Any, name: str) -> Agent:
         last = thing._last_obs, thing._last_original_obs
         last_steps = LastSteps(hasattr(thing, "gae_lambda"), thing.num_timesteps, *last)
     imported = as_imported(network, agent, is_image(space), action_bounds=bounds, critic=critic)
-    return Agent(imported, space, _is_a(policy, "MaskableActorCriticPolicy"), last_steps)
+    return Sb3Agent(imported, space, _is_a(policy, "MaskableActorCriticPolicy"), last_steps)
 
 
 def _features(policy: Any, extractor: nn.Module) -> nn.Sequential:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.gym_sources import random_action
 from robustbench_rl.zoo.environments import gym_game
-from robustbench_rl.zoo.sb3.agent import Agent
+from robustbench_rl.zoo.sb3.agent import Sb3Agent
 from robustbench_rl.zoo.sb3.spaces import box_values
 
 Rows = NDArray[np.float64]
@@ -19,7 +19,7 @@ _ROOM = 4  # times the largest change in random play, since a trained agent move
 _ODD_ENTRIES = 0.1  # the share that may go beyond that
 
 
-def why_normalised(agent: Agent, game: EnvSpec) -> str | None:
+def why_normalised(agent: Sb3Agent, game: EnvSpec) -> str | None:
     """None if the model shows that it was not, or has never been trained."""
     last = agent.last_steps
     if last is None:
@@ -31,7 +31,7 @@ def why_normalised(agent: Agent, game: EnvSpec) -> str | None:
     return None if _are_steps_of_the_game(agent, game) else "seems to have been trained behind VecNormalize"
 
 
-def _are_steps_of_the_game(agent: Agent, game: EnvSpec) -> bool:
+def _are_steps_of_the_game(agent: Sb3Agent, game: EnvSpec) -> bool:
     """An off-policy model keeps two observations of each game. Without a VecNormalize, one followed the other.
 
     With one, they are the same observation before and after it. So we ask whether the game could have made that step.

@@ -13,14 +13,14 @@ from robustbench_rl.zoo.environments import is_old_ant, named_game, refuse_other
 from robustbench_rl.zoo.imported_models import imported_model
 from robustbench_rl.zoo.model import Model, hash_weights
 from robustbench_rl.zoo.options import NO_NORMALISER, LoadOptions
-from robustbench_rl.zoo.sb3.agent import Agent
+from robustbench_rl.zoo.sb3.agent import Sb3Agent
 from robustbench_rl.zoo.sb3.live import from_live
 from robustbench_rl.zoo.sb3.normalisers import live_normaliser, normaliser_in
 from robustbench_rl.zoo.sb3.rl_zoo import zoo_run
 from robustbench_rl.zoo.sb3.training_game import TrainingGame, training_game_of
 
 
-def model_of_file(agent: Agent, path: Path, name: str, sha256: str, options: LoadOptions) -> Model:
+def model_of_file(agent: Sb3Agent, path: Path, name: str, sha256: str, options: LoadOptions) -> Model:
     run, source = zoo_run(path), str(path)
     if run:
         found = run.normaliser if agent.imported.raw_inputs else None
@@ -93,7 +93,7 @@ def _normaliser_beside(path: Path) -> Path | None:
     return next(beside, None)
 
 
-def _refuse_lost_normaliser(agent: Agent, game: EnvSpec, source: str, beside: Path | None) -> None:
+def _refuse_lost_normaliser(agent: Sb3Agent, game: EnvSpec, source: str, beside: Path | None) -> None:
     from robustbench_rl.zoo.sb3.lost_normaliser import why_normalised
     from robustbench_rl.zoo.sb3.spaces import can_be_normalised
 
@@ -114,7 +114,7 @@ def _ask_for_normaliser(source: str, why: str) -> UsageError:
 
 
 def _model(
-    agent: Agent,
+    agent: Sb3Agent,
     name: str,
     source: str,
     sha256: str,
