@@ -58,7 +58,7 @@ def test_robust_training_is_refused_where_there_is_none(cli, line):
 def test_iqn_and_rnd_ppo_take_the_robust_losses(cli, flags):
     """Any training changes the weights, so what must show is eps."""
     for eps in (1, 9):
-        cli(f"train --from {flags} --eps-start {eps} --eps {eps} --steps 64 --no-guard --out {eps}")
+        cli(f"train --from {flags} --eps-start {eps} --eps {eps} --steps 64 --no-guard --no-final-attack --out {eps}")
     assert rb.load_model("1").sha256 != rb.load_model("9").sha256
 
 

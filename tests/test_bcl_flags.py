@@ -34,7 +34,7 @@ def test_the_authors_atari_training_command(cli):
     torch.save(dueling_state(4)[0], "pong.pt")
     result = cli("train --env PongNoFrameskip-v4 --robust --load-path pong.pt --linear-kappa --kappa-end 0.5 "
         "--attack-epsilon-start 3.0 --lr 0.000000125 --adam-eps 0.00015 --max-episode-length 5 "
-        "--total-frames 8 --envs 2 --batch-size 2 --exp-name mine --threads 1")  # fmt: skip
+        "--total-frames 8 --envs 2 --batch-size 2 --exp-name mine --threads 1 --no-final-attack")  # fmt: skip
     model = rb.load_model("runs/mine")
     expected = {"robust": "at", "eps_start": 3, "eps": 4, "kappa": 1, "kappa_end": 0.5, "lr": 1.25e-7}
     assert model.history[-1].settings.items() >= expected.items()
@@ -45,7 +45,7 @@ def test_the_authors_atari_training_command(cli):
 @pytest.mark.parametrize("robust", ["", "--robust radial"])
 def test_the_authors_procgen_training_command(cli, published, robust):
     flags = f"--exp-name new --env-name=jumper --eps-start 1.0 --epsilon-end 3.92e-3 {robust}"
-    flags += " --steps 8 --max-steps 2 --guard-episodes 2 --envs 2 --threads 1"
+    flags += " --steps 8 --max-steps 2 --guard-episodes 2 --envs 2 --threads 1 --no-final-attack"
     cli(f"train {flags}", f"--model-file={published / 'Jumper_ppo.pt'}")
     settings = rb.load_model("runs/new").history[-1].settings
     assert (settings["eps_start"], settings["eps"], settings["max_steps"]) == (1, 2, 2)

@@ -94,7 +94,7 @@ def test_a_failed_curriculum_says_so_and_leaves_the_parent(cli):
         ("[1, 2]", "[2, 1]", "grid must rise, but 1 follows 2"),
         ("[1, 2]", "[1, 300]", "from 0 to 255"),
         ("k = 2", "k = 2\nk_min = 3", "k_min"),
-        ("[score]", "[radial]\nkapa = 1\n[score]", "Did you mean 'kappa'"),
+        ("[radial]", "[radial]\nkapa = 1", "Did you mean 'kappa'"),
         ("[score]", "[train]\neps = 1\n[score]", "train.eps"),
         ("fgsm", "fgms", "Did you mean 'fgsm'"),
         ("k = 2", "k = ", "not valid TOML"),

@@ -60,6 +60,6 @@ def test_another_unit_and_range_need_only_another_threat_model():
 
 def test_a_built_in_defence_takes_one_line_of_the_table(monkeypatch):
     monkeypatch.setitem(registry.DEFENCES, "twin", registry.DEFENCES["radial"])
-    settings = {"eps": 1, "steps": 96, "guard": False}
+    settings = {"eps": 1, "steps": 96, "guard": False, "final_attack": False}
     twin, radial = (rb.train("catch-dqn", robust=name, out=name, **settings) for name in ("twin", "radial"))
     assert twin.sha256 == radial.sha256 != rb.load_model("catch-dqn").sha256

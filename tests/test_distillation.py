@@ -92,6 +92,7 @@ def test_noise_on_the_background_stays_silent_as_eps_and_the_weights_move():
 @pytest.mark.parametrize("student", ["gated", "tiny"])
 def test_a_new_student_is_certified_on_catch(cli, student):
     flags = "--steps 3000 --learning-starts 200 --train-every 8 --lr 3e-3 --margin-scale 1 --ramp-start 0.2"
+    flags += " --no-final-attack"
     cli(f"train --from catch-dqn --robust distill --student {student} --merge-frames --eps 25 {flags} --out run")
     table = rb.certify("run", figure="absolute-worst-case", eps=25, episodes=50, workers=1)
     assert table["mean"].iloc[-1] >= 0.7

@@ -51,7 +51,7 @@ def test_the_example_files_are_accepted(cli):
     for name in ("curriculum", "training", "attacks"):
         Path(f"{name}.toml").write_text(blocks(f"{name}.md", "toml")[0])
     assert "eps 2, 5, 10" in cli("curriculum curriculum.toml --dry-run").out
-    cli("train training.toml --steps 64 --out run")
+    cli("train training.toml --steps 64 --no-final-attack --out run")
     assert rb.load_model("run").agent == "muzero"
     assert (
         "restarts=50"

@@ -22,7 +22,7 @@ def rows(model="catch-dqn", **settings):
 
 
 def test_rows_are_those_of_a_plain_loop():
-    model = rb.load_model(nn.Linear(4, 2), env="CartPole-v1")
+    model = rb.load_model(nn.Linear(4, 2), env="CartPole-v1", inputs="unit")
     env, expected = make_env(model.env), []
     for seed in range(5, 45):
         obs, total, ended = env.reset(seed), 0, False

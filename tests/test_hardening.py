@@ -25,7 +25,7 @@ from robustbench_rl.training.request import prepare_run
 from robustbench_rl.training.run import TrainingRun, settings_for
 from robustbench_rl.training.settings.shared import Settings
 
-SHORT = "train --from catch-dqn --robust radial --eps 1 --steps 1200 --guard-checks 3"
+SHORT = "train --from catch-dqn --robust radial --eps 1 --steps 1200 --guard-checks 3 --no-final-attack"
 
 
 def clean_and_attacked(model, eps):
@@ -35,7 +35,8 @@ def clean_and_attacked(model, eps):
 @pytest.mark.parametrize("robust", ["at", "radial"])
 @pytest.mark.parametrize(("parent", "steps"), [("catch-dqn", 3000), ("catch-ppo", 7000)])
 def test_each_loss_hardens_each_learner_and_keeps_its_skill(cli, parent, robust, steps):
-    out = cli(f"train --from {parent} --robust {robust} --eps 15 --steps {steps} --guard-checks 3 --out run").out
+    line = f"train --from {parent} --robust {robust} --eps 15 --steps {steps} --guard-checks 3 --no-final-attack"
+    out = cli(f"{line} --out run").out
     assert "The phase reached eps 15." in out
     assert "evaluate --model run/model.toml --attack standard --eps 15" in out
     clean, attacked = clean_and_attacked("run", 15)
@@ -57,14 +58,15 @@ def test_each_loss_hardens_each_learner_and_keeps_its_skill(cli, parent, robust,
     ],
 )
 def test_bound_training_raises_the_certification_rate(cli, parent, flags):
-    cli(f"train --from {parent} --eps 1 --robust {flags} --out run")
+    cli(f"train --from {parent} --eps 1 --robust {flags} --no-final-attack --out run")
     rates = rb.certify([parent, "run"], figure="certification-rate", eps=1, workers=1)["certified_rate"].dropna()
     assert rates.iloc[1] > rates.iloc[0] + 0.1
     assert ("ours" in rb.load_model("run").history[-1].note) == (parent in ("catch-iqn", "catch-rnd-ppo"))
 
 
 def test_the_papers_adversarial_loss_raises_the_attacked_return(cli):
-    cli("train --from catch-ppo --robust at --anchor 0 --no-pace --no-guard --eps 8 --steps 7000 --out run")
+    cli("train --from catch-ppo --robust at --anchor 0 --no-pace --no-guard --eps 8 --steps 7000 --out run",
+        "--no-final-attack")  # fmt: skip
     assert clean_and_attacked("run", 8)[1] > clean_and_attacked("catch-ppo", 8)[1] + 0.3
 
 
@@ -72,7 +74,7 @@ def test_the_papers_adversarial_loss_raises_the_attacked_return(cli):
 def test_the_anchor_lets_a_weak_parent_improve(name, bias, steps):
     parent = rb.load_model(name)
     parent.policy.module.head[-1].bias.data[0] += bias  # too fond of going left
-    rb.train(parent, robust="radial", eps=2, steps=steps, out="run")
+    rb.train(parent, robust="radial", eps=2, steps=steps, final_attack=False, out="run")
     verdict = Verdict.read(Path("run"))
     assert "anchor" in rb.load_model("run").history[-1].note
     assert verdict.blind + 0.2 < verdict.parent < 0.7
@@ -156,7 +158,7 @@ def test_the_guard_gives_up_no_eps_for_a_loss_that_a_few_random_actions_end(monk
     monkeypatch.setattr(
         TrainingRun, "_play", lambda self, network, explore=0: (explored if explore else next(greedy),) * 120
     )
-    rb.train("catch-dqn", robust="radial", eps=1, steps=400, guard_checks=3, out="run")
+    rb.train("catch-dqn", robust="radial", eps=1, steps=400, guard_checks=3, final_attack=False, out="run")
     assert Verdict.read(Path("run")).collapses == collapses
 
 

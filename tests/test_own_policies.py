@@ -50,14 +50,16 @@ def test_the_same_function_gives_the_same_rows(parts, settings):
 def test_a_policy_that_changes_its_input_can_be_hardened():
     settings = {"env": "Catch", "agent": "dqn", "robust": "at", "eps": 2, "steps": 96, "guard": False}
     plain, in_place = (
-        rb.train(Around(before), out=name, **settings).policy.module.state_dict()
+        rb.train(Around(before), final_attack=False, out=name, **settings).policy.module.state_dict()
         for name, before in (("plain", lambda obs: obs * 2 / 2), ("in_place", lambda obs: obs.mul_(2) / 2))
     )
     torch.testing.assert_close(in_place, plain, rtol=0, atol=0)
 
 
-def test_a_policy_on_the_wrong_range_is_flagged_with_a_hint(caplog):
-    table = rb.evaluate(Around(lambda obs: obs / 255), env="Catch", attack="none", workers=1)
+def test_a_policy_on_the_wrong_range_is_refused_or_else_flagged_with_a_hint(caplog):
+    with pytest.raises(rb.UsageError, match="--inputs raw"):
+        rb.evaluate(Around(lambda obs: obs / 255), env="Catch", attack="none", workers=1)
+    table = rb.evaluate(Around(lambda obs: obs * 0), env="Catch", attack="none", workers=1)
     assert "no-better-than-blind" in table["flags"].item()
     assert "--inputs unit" in caplog.text
     assert rb.evaluate(Around(), env="Catch", attack="none", workers=1)["flags"].item() == ""

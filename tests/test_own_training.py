@@ -76,7 +76,7 @@ def test_an_own_network_learns(cli):
 def test_adversarial_training_needs_only_gradients_and_bounds_name_the_layer(cli):
     line = f"train --from nets.py:Odd --agent dqn --eps 1 {BRIEF}"
     assert "the layer Hardshrink" in cli(f"{line} --robust radial", code=2).err
-    cli(f"{line} --robust at --no-guard")
+    cli(f"{line} --robust at --no-guard --no-final-attack")
     assert "the layer Hardshrink" in cli("certify --model run --eps 1", code=2).err
 
 
@@ -230,7 +230,7 @@ def test_a_faulty_defence_is_shown_as_the_users(cli, body, code, cause):
 def test_a_run_does_not_resume_under_a_changed_defence():
     namespace = {}
     exec(DEFENCE.format("batch.gap_bounds.relu().mean()"), namespace)
-    model = rb.train("catch-ppo", robust=namespace["Mine"](), eps=1, steps=64, out="run")
+    model = rb.train("catch-ppo", robust=namespace["Mine"](), eps=1, steps=64, final_attack=False, out="run")
     assert model.history[-1].settings["robust"] == "Mine(weight=1.0)"
     with pytest.raises(rb.UsageError, match=r"now Mine\(weight=2\)"):
-        rb.train("catch-ppo", robust=namespace["Mine"](2), eps=1, steps=64, out="run")
+        rb.train("catch-ppo", robust=namespace["Mine"](2), eps=1, steps=64, final_attack=False, out="run")

@@ -104,7 +104,7 @@ def test_training_resumes_and_extends(release, cli):
         stored, curve = rb.load_model(folder), (folder / "curve.csv").read_text()
         cli(line)
         assert rb.load_model(folder).sha256 == stored.sha256
-        cli(line, "--steps", steps := stored.history[-1].steps + 200)
+        cli(line, "--no-final-attack", "--steps", steps := stored.history[-1].steps + 200)
         longer = rb.load_model(folder)
         assert longer.sha256 != stored.sha256
         assert longer.history[-1].steps >= steps
@@ -119,7 +119,7 @@ def test_a_curriculum_resumes_with_its_own_settings(release, cli):
         last = max(folder.glob("phase-*"))
         shutil.rmtree(last)
         (folder / "scores.json").unlink()
-        cli(line)
+        cli(line, "--no-final-attack")
         again, before = (json.loads((root / last / "run-1/train.json").read_text()) for root in (Path(), release))
         assert again["settings"].items() >= before["settings"].items()
         assert again["format"] == before["format"]
