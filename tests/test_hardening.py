@@ -180,7 +180,7 @@ def test_a_phase_that_keeps_diverging_ends_with_its_parent(cli, parent):
 
 def test_without_the_guard_a_collapse_is_reported_with_both_figures(cli, monkeypatch):
     wreck_at(monkeypatch, lambda learner: True, 0.0)
-    out = cli(f"{SHORT} --no-guard --no-pace --out run").out
+    out = cli(f"{SHORT} --no-guard --no-pace --final-attack --out run").out
     assert "it scores below its parent, and it does not withstand standard, and it does not beat blind play" in out
     assert f"Its clean return is {Verdict.read(Path('run')).clean:.2f}, its parent's 1.00" in out
 
