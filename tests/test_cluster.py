@@ -59,7 +59,7 @@ def dask(tmp_path_factory):
 
 def test_rows_are_those_of_one_worker_though_a_dask_worker_dies(dask, cli):
     doomed, _ = dask.worker(), dask.worker()
-    client = start(f"{LONG} --cluster {dask.address} --no-final-attack --out far")
+    client = start(f"{LONG} --cluster {dask.address} --out far")
     wait_until(lambda: Path("far/episodes.csv").exists() and doomed.children(), client)
     (child,) = doomed.children()
     doomed.kill()
@@ -69,7 +69,7 @@ def test_rows_are_those_of_one_worker_though_a_dask_worker_dies(dask, cli):
     assert gone(child)
     with distributed.Client(dask.address, set_as_default=False) as later:
         assert not [topic for topic in later.get_events() if topic.startswith("robustbench-rl")]
-    cli(f"{LONG} --cache --workers 1 --no-final-attack --out near")
+    cli(f"{LONG} --cache --workers 1 --out near")
     assert Path("far/episodes.csv").read_text() == Path("near/episodes.csv").read_text()
 
 
