@@ -64,7 +64,7 @@ def play(model: rb.Model, network: nn.Module, attack: Perturb, steps: int, seed:
             frames.append(obs := to_tensor(frame[None], device))
             action = int(network(attack(network, obs)).argmax())
             flips += action != int(network(obs).argmax())
-            frame, _, terminated, truncated = env.step(action)
+            frame, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 frame = env.reset(seed + step)
     return torch.cat(frames), flips / steps

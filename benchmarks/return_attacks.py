@@ -41,7 +41,7 @@ class Critic(rb.EpisodeAttack):
             while not ended:
                 values.append(self._value(frame := to_tensor(obs)))
                 totals.append(total)
-                obs, reward, terminated, truncated = env.step(int(network(frame[None]).argmax()))
+                obs, reward, terminated, truncated, _ = env.step(int(network(frame[None]).argmax()))
                 total, ended = total + reward, terminated or truncated
         self._scale = abs((total - np.mean(totals)) / np.mean(values))
 

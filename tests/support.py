@@ -81,7 +81,7 @@ def frames_of(model, count, every=1):
     obs = env.reset(seed)
     while len(seen) < count * every:
         seen.append(to_tensor(obs[None]))
-        obs, _, terminated, _ = env.step(int(model.policy.scores(seen[-1], None).argmax()))
+        obs, _, terminated, *_ = env.step(int(model.policy.scores(seen[-1], None).argmax()))
         if terminated:
             seed += 1
             obs = env.reset(seed)

@@ -133,7 +133,7 @@ def test_dqn_bootstraps_from_the_target_network_and_learns_nothing_through_it(do
         ahead = learner.target(sample.next_obs)[range(32), chooser(sample.next_obs).argmax(1)]
     error = learner.network(sample.obs)[range(32), sample.action] - (sample.reward + 0.5 * ahead)
     expected, weights = torch.where(error.abs() < 1, error**2, error.abs()).mean(), list(learner.network.parameters())
-    found, _ = learner.loss(sample, 0.0, 1.0)
+    found, *_ = learner.loss(sample, 0.0, 1.0)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found, weights), torch.autograd.grad(expected, weights))
 

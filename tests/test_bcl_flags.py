@@ -162,7 +162,7 @@ def test_perturb_once_attacks_each_step_once_and_trains_on_that(monkeypatch):
         learner.advance()
     assert (len(learner.losses), learner.steps) == (10, 40)
     assert sum(map(len, made)) == learner.steps + learner.settings.envs  # each game's next step is chosen already
-    batch = learner.replay.sample(16, 1, 0.9, learner.rng)
+    batch = learner.replay.batch(learner.replay.draw_uniformly(16, learner.rng), 1, 0.9)
     distance = np.abs(batch.extras - batch.obs.reshape(16, -1) / 255).max(1)
     assert distance == pytest.approx(8 / 255, abs=1e-6)
 

@@ -36,7 +36,7 @@ def test_the_three_figures_against_brute_force():
         obs, certified, ended = env.reset(seed), 0, False
         while not ended:
             certified += len(possible(obs)) == 1
-            obs, reward, ended, _ = env.step(possible(obs)[pick])
+            obs, reward, ended, *_ = env.step(possible(obs)[pick])
         return reward, certified
 
     known = {}

@@ -65,7 +65,7 @@ def test_a_game_that_nobody_watches_plays_out_alike(env_id, preprocessing):
     unwatched.reset(0)
     rng, total, ended = np.random.default_rng(0), 0, False
     while not ended:
-        _, reward, ended, truncated = watched.step(action := watched.action_space.random(rng))
+        _, reward, ended, truncated, _ = watched.step(action := watched.action_space.random(rng))
         assert unwatched.step(action)[1:] == (reward, ended, truncated)
         total += reward
     assert total > 0
@@ -116,7 +116,7 @@ def test_catch_can_always_be_won_and_is_otherwise_lost(towards, outcomes):
         obs, total = env.reset(seed), 0.0
         for _ in range(11):
             ball, paddle = (np.nonzero(part > 128)[-1].mean() for part in (obs[0, :-2], obs[0, -2:]))
-            obs, reward, terminated, _ = env.step(1 + towards * int(np.sign(ball - paddle)))
+            obs, reward, terminated, *_ = env.step(1 + towards * int(np.sign(ball - paddle)))
             total += reward
         assert terminated
         returns.add(total)

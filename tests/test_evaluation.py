@@ -27,7 +27,7 @@ def test_rows_are_those_of_a_plain_loop():
     for seed in range(5, 45):
         obs, total, ended = env.reset(seed), 0, False
         while not ended:
-            obs, reward, ended, _ = env.step(int(model.policy.scores(to_tensor(obs[None]), None).argmax()))
+            obs, reward, ended, *_ = env.step(int(model.policy.scores(to_tensor(obs[None]), None).argmax()))
             total += reward
         expected.append(total)
     found = rows(model, attack="none", episodes=40, seed=5)

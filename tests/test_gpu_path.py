@@ -113,7 +113,7 @@ def replay_sample(device):
     for _ in range(25):
         ended = rng.random(3) < 0.2
         buffer.add(rng.integers(3, size=3), Transitions(np.ones(3, np.float32), ended, ended, frames()), frames())
-    segment = buffer.segments(50, 3, rng, frames=2)
+    segment = buffer.segments(buffer.draw_uniformly(50, rng), 3, frames=2)
     return segment.obs, segment.next_obs
 
 

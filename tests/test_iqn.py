@@ -25,7 +25,7 @@ def test_the_quantile_loss_recovers_the_quantiles_of_an_exponential():
     optimiser = torch.optim.SGD([guess], 0.5)
     for _ in range(300):
         optimiser.zero_grad()
-        quantile_huber_loss(guess, taus, samples, huber=0.01).backward()
+        quantile_huber_loss(guess, taus, samples, huber=0.01).mean().backward()
         optimiser.step()
     torch.testing.assert_close(guess.detach(), -(1 - taus).log(), atol=0.01, rtol=0)
 
@@ -35,7 +35,7 @@ def test_the_quantile_loss_is_pfrls():
 
     predicted, taus, targets = 3 * torch.randn(4, 5), torch.rand(4, 5), 3 * torch.randn(4, 6)
     theirs = compute_value_loss(compute_eltwise_huber_quantile_loss(predicted, targets, taus))
-    torch.testing.assert_close(quantile_huber_loss(predicted, taus, targets, huber=1), theirs)
+    torch.testing.assert_close(quantile_huber_loss(predicted, taus, targets, huber=1).mean(), theirs)
 
 
 def test_an_attack_on_sampled_quantiles_follows_the_mean_over_the_draws():

@@ -73,9 +73,12 @@ def test_dots_and_brackets_in_text_are_not_nesting():
     assert read_toml(Path("fine.toml"), 1)["b"] == busy
 
 
-@pytest.mark.parametrize(("flags", "stored"), [({}, 1), ({"rewards": "raw"}, 7)])
-def test_dqn_clips_rewards_unless_told_not_to(flags, stored):
-    run = prepare_run({"agent": "dqn", "env": "Catch", "envs": 1, "out": "run"} | flags)
-    learner, never = run.learner(run.network(), 0, Resources()), np.array([False])
-    learner.remember(learner.greedy_actions(), Transitions(np.float32([7]), never, never, learner.envs.obs))
-    assert learner.replay.sample(1, 1, 0.9, learner.rng).reward.item() == stored
+@pytest.mark.parametrize(("rewards", "learnt"), [("clip", [1, -1, 0]), ("sqrt", [1, -3, 0]), ("raw", [10, -90, 0])])
+def test_dqn_learns_from_rewards_as_scaled(rewards, learnt, monkeypatch):
+    run = prepare_run({"agent": "dqn", "env": "Catch", "envs": 3, "n_step": 1, "rewards": rewards, "out": "run"})
+    learner, never, samples = run.learner(run.network(), 0, Resources()), np.zeros(3, bool), []
+    learner.remember(learner.greedy_actions(), Transitions(np.float32([10, -90, 0]), never, never, learner.envs.obs))
+    loss = learner.loss
+    monkeypatch.setattr(learner, "loss", lambda sample, *rest: samples.append(sample) or loss(sample, *rest))
+    learner.update()
+    assert set(samples[0].reward.tolist()) == set(learnt)

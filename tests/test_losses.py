@@ -1,6 +1,7 @@
 """Each loss on numbers small enough to check by hand."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from robustbench_rl.training.defences.inner_attack import adversarial_examples
 from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
 from robustbench_rl.training.hardening.terms import CleanPass, Hardening
 from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.training.vector_env import Transitions
+from robustbench_rl.training.vector_env import RandomActions, Transitions
 
 FIRST = tensor([0])
 THREAT = ThreatModel()
@@ -42,7 +43,7 @@ def on_linear_network(parent_scores=None, **settings):
 
 def test_td_loss():
     q = tensor([[1.0, 9.0], [9.0, 0.0]])
-    assert dqn.td_loss(q, tensor([0, 1]), tensor([1.5, -3.0])) == (0.25 + 3) / 2
+    assert dqn.td_loss(q, tensor([0, 1]), tensor([1.5, -3.0])).loss.tolist() == [0.25, 3]
 
 
 def test_interval_q_loss():
@@ -192,7 +193,7 @@ def test_replay_gives_n_step_returns_across_ends_and_the_wrap():
         step = Transitions(np.float32([now]), np.array([terminated]), np.array([ended]), np.uint8([[now + 1]]))
         now += 1 + ended
         replay.add(np.array([now % 3]), step, np.uint8([[now]]))
-    batch = replay.sample(500, 3, 0.5, np.random.default_rng(0))
+    batch = replay.batch(replay.draw_uniformly(500, np.random.default_rng(0)), 3, 0.5)
     found = dict(
         zip(
             batch.obs[:, 0].tolist(),
@@ -205,3 +206,37 @@ def test_replay_gives_n_step_returns_across_ends_and_the_wrap():
     assert found[18] == (18 + 19 / 2, 0, 20)  # terminated
     assert found[24] == (24 + 25 / 2, 1 / 4, 26)  # cut off, so it bootstraps
     assert found[31] == (31, 1 / 2, 32)  # the newest step
+
+
+def one_game(rewards, terminated=()):
+    """A buffer whose observations count the steps."""
+    replay = ReplayBuffer(100, np.zeros((1, 1), np.uint8), torch.device("cpu"))
+    for now, reward in enumerate(rewards):
+        step = Transitions(
+            np.float32([reward]), np.array([now in terminated]), np.array([False]), np.uint8([[now + 1]])
+        )
+        replay.add(np.array([0]), step, step.next_obs)
+    return replay
+
+
+def test_a_lost_life_ends_a_return_although_the_game_goes_on():
+    batch = one_game([1, 2, 4, 8, 16], terminated=[1]).batch((np.zeros(3, int), np.arange(3)), 3, 1.0)
+    assert (batch.reward.tolist(), batch.discount.tolist()) == ([3, 2, 28], [0, 0, 1])
+
+
+def test_prioritised_replay_draws_a_step_in_proportion_to_a_power_of_its_error():
+    replay, errors = one_game([0] * 4), np.float32([1, 4, 9, 16])
+    replay.record_errors((np.zeros(4, int), np.arange(4)), errors)
+    (_, slots), chance = replay.draw_by_error(4000, 0.5, np.random.default_rng(0))
+    assert np.bincount(slots) / 4000 == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.025)
+    assert chance == pytest.approx(np.sqrt(errors)[slots] / 2.5, rel=0.02)
+
+
+@pytest.mark.parametrize(("repeat", "zeta"), [(1, 0), (10, 0), (1, 1.5)])
+def test_held_actions_take_the_share_of_the_steps_that_is_asked_for(repeat, zeta):
+    games = SimpleNamespace(actions=1000, obs=range(200))
+    exploration = RandomActions(games, repeat, np.random.default_rng(0), zeta)
+    actions = np.array([exploration.draw(0.2) for _ in range(1500)])
+    assert (actions >= 0).mean() == pytest.approx(0.2, abs=0.02)
+    held = ((actions[1:] == actions[:-1]) & (actions[1:] >= 0)).sum() / (actions[1:] >= 0).sum()
+    assert held == pytest.approx(1 - 1 / (7.7 if zeta else repeat), abs=0.02)

@@ -46,8 +46,8 @@ class Parser(argparse.ArgumentParser):
             options: dict[str, Any] = {"help": text, "metavar": "X"}
             if bool in kinds:
                 options = {"help": text, "action": argparse.BooleanOptionalAction}
-            elif name == "rewards":  # PPO has one choice more than DQN
-                options |= {"metavar": "{clip,raw,normalise}", "type": str.lower}
+            elif name == "rewards":  # PPO and DQN have different choices
+                options |= {"metavar": "{clip,sqrt,raw,normalise}", "type": str.lower}
             elif choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
                 options |= {"metavar": "{" + ",".join(choices) + "}", "type": str.lower}
             elif any(get_origin(kind) is tuple for kind in kinds):

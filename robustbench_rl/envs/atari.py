@@ -101,10 +101,11 @@ class Atari(Env):
         lives = self._ale.lives()
         frame, reward = self._press(action)
         self._frames = (*self._frames[1:], frame)
-        if self._pipeline.restarts_lives and 0 < self._ale.lives() < lives:
+        lost_life = 0 < self._ale.lives() < lives
+        if lost_life and self._pipeline.restarts_lives:
             frame, earned = self._press(0)
             reward += earned + self._begin_life(frame)
-        return Step(np.stack(self._frames), reward, self._ale.game_over(with_truncation=False))
+        return Step(np.stack(self._frames), reward, self._ale.game_over(with_truncation=False), lost_life=lost_life)
 
     def _press(self, action: int) -> tuple[Image, float]:
         reward, screens = 0, []

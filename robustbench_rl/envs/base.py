@@ -90,6 +90,7 @@ class Step(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool = False
+    lost_life: bool = False
 
 
 class Env(ABC):

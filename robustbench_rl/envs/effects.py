@@ -46,7 +46,7 @@ def _outcome(env: Env, action: int, seed: int, whole_episode: bool) -> bytes:
     steps = env.max_steps if whole_episode else _FIRST_STEPS
     env.reset(seed)
     for tried, other in zip(rng.random(steps) < 0.5, rng.integers(env.actions, size=steps), strict=True):
-        obs, reward, terminated, truncated = env.step(action if tried else int(other))
+        obs, reward, terminated, truncated, _ = env.step(action if tried else int(other))
         digest.update(obs.tobytes() + repr(reward).encode())
         if terminated or truncated:
             if whole_episode:

@@ -28,7 +28,7 @@ class CatchEnv(gymnasium.Env[Any, np.int64]):
         return self._game.reset(int(self.np_random.integers(2**62)) if seed is None else seed).transpose(1, 2, 0), {}
 
     def step(self, action: np.int64) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated = self._game.step(int(action))
+        obs, reward, terminated, truncated, _ = self._game.step(int(action))
         return obs.transpose(1, 2, 0), reward, terminated, truncated, {}
 
 

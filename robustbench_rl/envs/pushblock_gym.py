@@ -37,7 +37,7 @@ class PushBlockEnv(gymnasium.Env[Picture, np.int64]):
 
     def step(self, action: np.int64) -> tuple[Picture, float, bool, bool, dict[str, Any]]:
         before = self._game.potential()
-        obs, reward, solved, _ = self._game.step(int(action))
+        obs, reward, solved, *_ = self._game.step(int(action))
         self._obs, self._steps = obs.transpose(1, 2, 0), self._steps + 1
         shaped = reward + self._shaping * (self._game.potential() - before)
         out_of_time = not solved and self._steps >= self._game.max_steps

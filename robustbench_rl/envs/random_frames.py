@@ -27,6 +27,6 @@ def _played(spec: EnvSpec, count: int) -> NDArray[Any]:
             if ended:
                 obs = env.reset(next(starts))
             frames.append(obs)
-            obs, _, terminated, truncated = env.step(env.random_action(rng))
+            obs, _, terminated, truncated, _ = env.step(env.random_action(rng))
             ended = terminated or truncated
     return np.stack(frames[_EVERY - 1 :: _EVERY])

@@ -67,7 +67,7 @@ def _play(env: Env, action: Action | None, seed: int, max_steps: int) -> tuple[f
     env.look_away()
     env.reset(seed)
     while not ended and length < max_steps:
-        _, reward, terminated, truncated = env.step(space.random(rng) if action is None else action)
+        _, reward, terminated, truncated, _ = env.step(space.random(rng) if action is None else action)
         total, length, ended = total + reward, length + 1, terminated or truncated
     return total, length
 

@@ -125,7 +125,7 @@ class Episode:
         return cls(env, seeds, obs, frame, frame, runner.initial_state(1), eps, max_steps)
 
     def take(self, decision: Decision) -> None:
-        self.obs, reward, terminated, truncated = self.env.step(decision.action)
+        self.obs, reward, terminated, truncated, _ = self.env.step(decision.action)
         self.frame = frame_key(self.obs)
         self.history = chained(self.history, self.frame, reward)
         self.actions.append(decision.action)

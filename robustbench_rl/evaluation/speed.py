@@ -51,7 +51,7 @@ def _step_seconds(spec: EnvSpec, seed: int) -> float:
         env.reset(seed)
         started, rng, steps, ended = time.thread_time(), np.random.default_rng(0), 0, False
         while steps < _GAME_STEPS and not ended:
-            steps, ended = steps + 1, any(env.step(env.action_space.random(rng))[2:])
+            steps, ended = steps + 1, any(env.step(env.action_space.random(rng))[2:4])
         return (time.thread_time() - started) / steps
 
 

@@ -86,7 +86,7 @@ class WorstCaseSearch:
                     if not (complete or clean or rank == 0):
                         continue
                     env.restore(node.snapshot)
-                    obs, reward, terminated, truncated = env.step(decision.action)
+                    obs, reward, terminated, truncated, _ = env.step(decision.action)
                     frame, before = frame_key(obs), node.path.history if node.path else first_frame
                     total, path = node.total + reward, _Path(node.path, decision, chained(before, frame, reward))
                     if not (terminated or truncated or depth >= self._max_steps):

@@ -1,7 +1,9 @@
 """The games that a learner plays: side by side, each starting over when it ends."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +17,15 @@ from robustbench_rl.envs.names import family
 from robustbench_rl.training.normalising import RunningNormaliser
 from robustbench_rl.training.settings.shared import Settings
 
+_LONGEST_HOLD = 100  # steps
+
 
 class Transitions(NamedTuple):
     """One step of every game."""
 
     reward: NDArray[np.float32]
-    terminated: NDArray[np.bool_]
-    ended: NDArray[np.bool_]  # terminated or cut off
+    terminated: NDArray[np.bool_]  # no later reward counts towards this step's return
+    ended: NDArray[np.bool_]  # the game is over or cut off, and starts again
     next_obs: NDArray[Any]  # what the action led to, even where a new episode has begun since
 
 
@@ -72,7 +76,7 @@ class VectorEnv:
     def step_one(self, index: int, action: Action) -> Step:
         """`truncated` includes the step limit. The game does not start over."""
         env, settings = self._envs[index], self._settings
-        obs, reward, terminated, truncated = env.step(action)
+        obs, reward, terminated, truncated, lost_life = env.step(action)
         self._returns[index] += reward
         self._lengths[index] += 1
         truncated = truncated or self._lengths[index] >= self._max_steps
@@ -83,7 +87,7 @@ class VectorEnv:
         if settings.shaping:  # Ng et al., 1999: a loop earns nothing, so it cannot be farmed
             before, self._potentials[index] = self._potentials[index], env.potential()
             reward += settings.shaping * (settings.gamma * self._potentials[index] - before)
-        return Step(obs, reward, terminated, truncated)
+        return Step(obs, reward, terminated, truncated, lost_life)
 
     def step(self, actions: NDArray[Any]) -> Transitions:
         self.start_step(actions)
@@ -107,17 +111,26 @@ class VectorEnv:
             self._normaliser.update(self.obs)
             self.obs, next_obs = self._normaliser(self.obs), self._normaliser(next_obs)
         reward = np.array([step.reward for step in steps], np.float32)
-        return Transitions(reward, np.array([step.terminated for step in steps]), ended, next_obs)
+        terminated = [step.terminated or (step.lost_life and self._settings.terminal_on_life_loss) for step in steps]
+        return Transitions(reward, np.array(terminated), ended, next_obs)
 
     def close(self) -> None:
         self._open.close()
 
 
 class RandomActions:
-    """Exploration that holds each random action for `repeat` steps on average."""
+    """Exploration that holds each random action for `repeat` steps on average.
 
-    def __init__(self, envs: VectorEnv, repeat: float, rng: np.random.Generator) -> None:
+    With `zeta`, the lengths follow a power law (Dabney et al., 2021): most are short, and a few are very long.
+    """
+
+    def __init__(self, envs: VectorEnv, repeat: float, rng: np.random.Generator, zeta: float = 0) -> None:
         self._actions, self._repeat, self._rng = envs.actions, repeat, rng
+        self._draw_lengths: Callable[[int], Any] = partial(rng.geometric, 1 / repeat)
+        if zeta:
+            lengths = np.arange(1, _LONGEST_HOLD + 1)
+            chances = lengths**-zeta / (lengths**-zeta).sum()
+            self._draw_lengths, self._repeat = partial(rng.choice, lengths, p=chances), float(lengths @ chances)
         self._held, self._held_for = np.zeros((2, len(envs.obs)), np.int64)
 
     def draw(self, share: float) -> NDArray[np.int64]:
@@ -126,7 +139,7 @@ class RandomActions:
         chance = share / (share + self._repeat * (1 - share))  # of starting to hold one
         starts = (self._held_for == 0) & (rng.random(count) < chance)
         self._held[starts] = rng.integers(self._actions, size=count)[starts]
-        self._held_for[starts] = rng.geometric(1 / self._repeat, count)[starts]
+        self._held_for[starts] = self._draw_lengths(count)[starts]
         action = np.where(self._held_for > 0, self._held, -1)
         self._held_for = np.maximum(self._held_for - 1, 0)
         return action

@@ -31,8 +31,18 @@ class Sample(NamedTuple):
     extras: Tensor  # what a robust phase stored with each step
 
 
-def td_loss(q: Tensor, action: Tensor, td_target: Tensor) -> Tensor:
-    return penalty(q.gather(1, action[:, None]).squeeze(1) - td_target).mean()
+class StandardLoss(NamedTuple):
+    """Of each step in a batch."""
+
+    loss: Tensor
+    td_target: Tensor
+    td_error: Tensor
+    q: Tensor | None = None  # [B, A], if the loss needed them
+
+
+def td_loss(q: Tensor, action: Tensor, td_target: Tensor) -> StandardLoss:
+    error = q.gather(1, action[:, None]).squeeze(1) - td_target
+    return StandardLoss(penalty(error), td_target, error.detach(), q)
 
 
 class DQN(OffPolicyLearner[Q]):
@@ -44,6 +54,7 @@ class DQN(OffPolicyLearner[Q]):
         self.target = self.saved["target"] = copy.deepcopy(network).requires_grad_(False)
         extras = self.hardening.extras_size if self.hardening else 0
         self.replay = ReplayBuffer(settings.buffer_size, self.envs.obs, self.device, extras)
+        self._least_reward = np.float32(np.inf)  # the smallest size of any reward so far, other than 0
 
     def advance(self) -> None:
         period = self.steps // self.settings.target_every
@@ -58,36 +69,50 @@ class DQN(OffPolicyLearner[Q]):
         return action.cpu().numpy()
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
-        reward = step.reward.clip(-1, 1) if self.settings.rewards == "clip" else step.reward
-        self.replay.add(action, step._replace(reward=reward), self.envs.obs, self._extras)
+        self._least_reward = np.abs(step.reward).min(where=step.reward != 0, initial=self._least_reward)
+        self.replay.add(action, step, self.envs.obs, self._extras)
+
+    def _scaled(self, reward: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The square root keeps a large reward worth more than a small one, which clipping does not."""
+        if self.settings.rewards == "sqrt":
+            return np.sign(reward) * np.sqrt(np.abs(reward) / self._least_reward)
+        return reward.clip(-1, 1) if self.settings.rewards == "clip" else reward
 
     def update(self) -> None:
-        settings = self.settings
-        batch = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma, self.rng)
+        settings, weight = self.settings, None
+        if settings.prioritise:
+            places, chance = self.replay.draw_by_error(settings.batch_size, settings.prioritise, self.rng)
+            weight = self.tensor(chance**-settings.importance_weights)
+        else:
+            places = self.replay.draw_uniformly(settings.batch_size, self.rng)
+        sample = Sample(*map(self.tensor, self.replay.batch(places, settings.n_step, settings.gamma, self._scaled)))
         with self.precision():
-            loss, regret = self.loss(Sample(*map(self.tensor, batch)), self.radius, self.kappa)
+            loss, regret, td_error = self.loss(sample, self.radius, self.kappa, weight)
         self.descend(loss)
         self.pace(regret)
+        if settings.prioritise:
+            self.replay.record_errors(places, td_error.abs().cpu().numpy())
 
-    def loss(self, sample: Sample, radius: float, kappa: float) -> tuple[Tensor, Tensor]:
-        """The loss, and the regret that paces eps."""
+    def loss(
+        self, sample: Sample, radius: float, kappa: float, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, the regret that paces eps, and each step's TD error. `weight` is each step's importance."""
         features, first_layer = self.network.encode(sample.obs)
-        standard, q, td_target = self.standard_loss(sample, features)
+        losses, td_target, td_error, q = self.standard_loss(sample, features)
+        standard = losses.mean() if weight is None else (losses * weight).sum() / weight.sum()
         if not self.hardening:
-            return standard, standard.new_zeros(())
+            return standard, standard.new_zeros(()), td_error
         q = self.network.scores(features) if q is None else q
         clean = CleanPass(sample.obs, first_layer, q, sample.action, *self.hardening.unpack_extras(sample.extras))
         robust = self.hardening.q_terms(clean, radius, td_target, self.target)
-        return kappa * standard + (1 - kappa) * robust.loss + robust.anchor, robust.regret
+        return kappa * standard + (1 - kappa) * robust.loss + robust.anchor, robust.regret, td_error
 
-    def standard_loss(self, sample: Sample, features: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The loss, the Q-values if it computed them, and their TD targets."""
+    def standard_loss(self, sample: Sample, features: Tensor) -> StandardLoss:
         with torch.no_grad():
             next_q = self.target(sample.next_obs)
             next_action = (self.network(sample.next_obs) if self.settings.double else next_q).argmax(1)
             td_target = sample.reward + sample.discount * next_q.gather(1, next_action[:, None]).squeeze(1)
-        q = self.network.scores(features)
-        return td_loss(q, sample.action, td_target), q, td_target
+        return td_loss(self.network.scores(features), sample.action, td_target)
 
     def anchor_moved(self) -> None:
         if self.hardening and (anchor := self.hardening.anchor):

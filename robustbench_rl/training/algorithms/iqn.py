@@ -5,22 +5,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_rl.networks.network import Network
-from robustbench_rl.training.algorithms.dqn import DQN, Sample
+from robustbench_rl.training.algorithms.dqn import DQN, Sample, StandardLoss
 from robustbench_rl.training.settings.learners import IQNSettings
 
 
 def quantile_huber_loss(predicted: Tensor, taus: Tensor, targets: Tensor, huber: float) -> Tensor:
-    """`predicted` [B, N] are the returns at the quantiles `taus` [B, N], and `targets` [B, M] are samples."""
+    """[B]. `predicted` [B, N] are the returns at the quantiles `taus` [B, N], and `targets` [B, M] are samples."""
     predicted, targets = torch.broadcast_tensors(predicted[:, :, None], targets[:, None, :])
     weight = (taus[:, :, None] - (targets < predicted).float()).abs()
-    return (weight * F.smooth_l1_loss(predicted, targets, reduction="none", beta=huber)).mean(2).sum(1).mean()
+    return (weight * F.smooth_l1_loss(predicted, targets, reduction="none", beta=huber)).mean(2).sum(1)
 
 
 class IQN(DQN[IQNSettings]):
     network: Network
     target: Network
 
-    def standard_loss(self, sample: Sample, features: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    def standard_loss(self, sample: Sample, features: Tensor) -> StandardLoss:
         def returns(network: Network, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
             shape = len(features), self.settings.train_quantiles
             taus = torch.rand(shape, generator=self.generator, device=self.device)
@@ -31,4 +31,5 @@ class IQN(DQN[IQNSettings]):
             ahead, _ = returns(self.target, self.target.trunk(sample.next_obs), next_action)
         targets = sample.reward[:, None] + sample.discount[:, None] * ahead
         predicted, taus = returns(self.network, features, sample.action)
-        return quantile_huber_loss(predicted, taus, targets, self.settings.huber), None, targets.mean(1)
+        losses, td_target = quantile_huber_loss(predicted, taus, targets, self.settings.huber), targets.mean(1)
+        return StandardLoss(losses, td_target, predicted.detach().mean(1) - td_target)

@@ -71,7 +71,9 @@ class MuZero(OffPolicyLearner[MuZeroSettings]):
 
     def loss(self) -> Tensor:
         settings, unroll = self.settings, self.settings.unroll
-        segment = self.replay.segments(settings.batch_size, unroll + settings.n_step + 1, self.rng, unroll + 1)
+        segment = self.replay.segments(
+            self.replay.draw_uniformly(settings.batch_size, self.rng), unroll + settings.n_step + 1, unroll + 1
+        )
         targets = value_targets(segment, unroll, settings.n_step, settings.gamma)
         actions = np.where(
             segment.acted, segment.action, self.rng.integers(self.envs.actions, size=segment.action.shape)

@@ -26,7 +26,7 @@ class OffPolicyLearner(Learner[R]):
 
     def __init__(self, network: CardNetwork, settings: R, setup: Setup) -> None:
         super().__init__(network, settings, setup)
-        self._exploration = RandomActions(self.envs, settings.explore_repeat, self.rng)
+        self._exploration = RandomActions(self.envs, settings.explore_repeat, self.rng, settings.explore_zeta)
         # Checkpoints leave the buffer out, so a resumed run first refills part of it, uncounted.
         self._refill = min(self.steps, settings.buffer_size // 2)
         self._announced: NDArray[np.int64] | None = None

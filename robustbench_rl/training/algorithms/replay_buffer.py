@@ -12,7 +12,10 @@ from robustbench_rl.accel.device_frames import frame_store
 from robustbench_rl.training.vector_env import Transitions
 
 Frames = NDArray[Any] | Tensor
+Places = tuple[NDArray[np.int64], NDArray[np.int64]]  # the game and the slot of each step
 _REWRITTEN_AT_ONCE = 128
+_CANDIDATES = 32  # for each step of a prioritised batch
+_LEAST_ERROR = 1e-3  # so that every step can be drawn again
 
 
 class Batch(NamedTuple):
@@ -53,6 +56,8 @@ class ReplayBuffer:
         self._extras = np.zeros((*shape, extras), np.float32)
         self._terminated = np.zeros(shape, bool)
         self._acted = np.zeros(shape, bool)
+        self._errors = np.zeros(shape, np.float32)
+        self._new_error = 1.0  # given to steps that no update has seen, so that one soon does
         self._newest = np.zeros(games, np.int64)  # counts up without wrapping
         self._slots = shape[1]
         self._obs[np.arange(games), self._newest] = first_obs
@@ -62,7 +67,7 @@ class ReplayBuffer:
         games = np.arange(len(action))
         at = games, self._newest % self._slots
         self._action[at], self._reward[at], self._extras[at] = action, step.reward, extras
-        self._terminated[at], self._acted[at] = step.terminated, True
+        self._terminated[at], self._acted[at], self._errors[at] = step.terminated, True, self._new_error
         self._push(games, step.next_obs)
         self._push(games[step.ended], obs_now[step.ended])
 
@@ -71,7 +76,7 @@ class ReplayBuffer:
         at = games, self._newest[games] % self._slots
         self._obs[at], self._acted[at] = obs, False
 
-    def _choose(self, size: int, rng: np.random.Generator) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def draw_uniformly(self, size: int, rng: np.random.Generator) -> Places:
         game, slot = np.zeros(size, np.int64), np.zeros(size, np.int64)
         redraw = np.ones(size, bool)
         while count := int(redraw.sum()):
@@ -80,10 +85,26 @@ class ReplayBuffer:
             redraw = ~self._acted[game, slot]
         return game, slot
 
-    def segments(self, size: int, length: int, rng: np.random.Generator, frames: int = 1) -> Segment:
-        game, first = self._choose(size, rng)
+    def draw_by_error(self, size: int, power: float, rng: np.random.Generator) -> tuple[Places, NDArray[np.float32]]:
+        """Prioritised replay (Schaul et al., 2016). Also returns each step's chance, relative to a uniform draw.
+
+        The steps are drawn from uniform candidates, so the cost does not grow with the buffer.
+        """
+        game, slot = self.draw_uniformly(size * _CANDIDATES, rng)
+        priority = (self._errors[game, slot] + _LEAST_ERROR) ** np.float32(power)
+        chosen = rng.choice(len(game), size, p=priority / priority.sum())
+        return (game[chosen], slot[chosen]), priority[chosen] / priority.mean()
+
+    def record_errors(self, places: Places, errors: NDArray[np.float32]) -> None:
+        self._errors[places] = errors
+        self._new_error = max(0.999 * self._new_error, float(errors.max()))
+
+    def segments(self, places: Places, length: int, frames: int = 1) -> Segment:
+        game, first = places
         at = game[:, None], (first[:, None] + np.arange(length)) % self._slots
-        acted = np.logical_and.accumulate(self._acted[at], 1)
+        acted = self._acted[at]
+        acted[:, 1:] &= ~self._terminated[at][:, :-1]
+        acted = np.logical_and.accumulate(acted, 1)
         return Segment(
             self._obs[at[0], at[1][:, :frames]],
             self._action[at],
@@ -94,11 +115,12 @@ class ReplayBuffer:
             self._obs[game, (first + acted.sum(1)) % self._slots],
         )
 
-    def sample(self, size: int, n_step: int, gamma: float, rng: np.random.Generator) -> Batch:
-        segment, powers = self.segments(size, n_step, rng), np.float32(gamma) ** np.arange(n_step + 1, dtype=np.float32)
+    def batch(self, places: Places, n_step: int, gamma: float, scale: Callable[[Any], Any] = np.asarray) -> Batch:
+        """`scale` is applied to each reward before they are summed."""
+        segment, powers = self.segments(places, n_step), np.float32(gamma) ** np.arange(n_step + 1, dtype=np.float32)
         discount = powers[segment.acted.sum(1)] * ~segment.terminated
         action, extras = segment.action[:, 0].copy(), segment.extras[:, 0].copy()
-        return Batch(segment.obs[:, 0], action, segment.reward @ powers[:-1], discount, segment.next_obs, extras)
+        return Batch(segment.obs[:, 0], action, scale(segment.reward) @ powers[:-1], discount, segment.next_obs, extras)
 
     def rewrite_extras(self, first_extras: Callable[[Frames], NDArray[np.float32]]) -> None:
         """Replace the first few extras of every stored step by what its observation gives."""

@@ -23,7 +23,8 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
     "dqn": {
         "any": {"steps": 50_000, "steps_per_eps": 10_000, "learning_starts": 16_000, "train_every": 8}
         | {"robust_share": 0.5, "explore_start": 0.01, "explore_end": 0.01},
-        "atari": {"steps": 100_000, "robust_share": 0.25},
+        "atari": {"steps": 100_000, "robust_share": 0.25, "envs": 8, "n_step": 3, "prioritise": 0, "double": True}
+        | {"target_every": 2_000, "explore_zeta": 0, "explore_steps": 60_000},
         "atari at": {"kappa": 0.5},
         "atari radial": {"robust_share": 0.125, "guard_checks": 3},
         # An attacker leads the agent to states that good play never meets, so Catch explores.
@@ -55,7 +56,7 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
 _STEPS_FOR_EACH_GUARD_EPISODE = 12_000  # on Atari, where one costs as much as a few hundred steps of training
 
 # These give the parent's values their meaning, so a phase keeps them.
-_INHERITED = ("gamma", "gae_lambda", "rewards", "reward_gamma", "shaping")
+_INHERITED = ("gamma", "gae_lambda", "rewards", "reward_gamma", "shaping", "terminal_on_life_loss")
 
 
 def hardening_defaults(

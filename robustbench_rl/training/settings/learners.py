@@ -29,6 +29,8 @@ class ReplaySettings(Settings):
     """Steps over which exploration falls."""
     explore_repeat: Annotated[float, Field(ge=1, le=1e6)] = 1
     """Mean number of steps for which a random action is held."""
+    explore_zeta: Annotated[float, Field(ge=0, le=10)] = 0
+    """If above 0, replaces explore_repeat: an action is held for n steps with a chance like n to the minus this."""
 
     def stored_steps(self) -> dict[str, int]:
         return {"--buffer-size": self.buffer_size}
@@ -43,12 +45,16 @@ class ReplaySettings(Settings):
 class QSettings(ReplaySettings):
     n_step: UpToAThousand = 3
     """Rewards summed before bootstrapping."""
+    prioritise: Share = 0
+    """Prioritised replay: a step is drawn in proportion to its TD error to this power; 0 draws uniformly."""
+    importance_weights: Share = 0.5
+    """How much of the bias of prioritised replay is corrected."""
     target_every: UpToATrillion = 2_000
     """Environment steps between copies to the target network."""
     double: bool = True
     """Whether the online network, not the target, chooses the action to bootstrap from."""
-    rewards: Literal["clip", "raw"] = "clip"
-    """How rewards are scaled for learning: clipped to [-1, 1], left raw, or for PPO normalised."""
+    rewards: Literal["clip", "sqrt", "raw"] = "clip"
+    """For learning: clip to [-1, 1], take the square root in units of the smallest reward, or (PPO) normalise."""
     perturb_once: bool = False
     """Adversarial training: attack each step when it is collected and store the result, as BCL's authors do."""
 

@@ -35,8 +35,9 @@ _BY_GAME: Mapping[str, Mapping[str, Values]] = {
         "catch": {**_QUICK_REPLAY, "network": "tiny", "steps": 25_000, "target_every": 400, "gamma": 0.9},
         "gymnasium": {**_QUICK_REPLAY, "steps": 100_000, "target_every": 500},
         "procgen": {"network": "impala"},
-        "atari": {"batch_size": 32, "lr": 3e-4},
-        "freeway": {"network": "narrow", "steps": 200_000, "explore_repeat": 10, "explore_steps": 40_000},
+        "atari": {"steps": 240_000, "envs": 16, "train_every": 8, "lr": 5e-4, "lr_end": 0.05, "learning_starts": 3_000}
+        | {"n_step": 5, "prioritise": 0.5, "double": False, "target_every": 1_000, "rewards": "sqrt"}
+        | {"terminal_on_life_loss": True, "explore_zeta": 1.5, "explore_steps": 40_000, "explore_end": 0.02},
     },
     "ppo": {
         "any": {"lr": 5e-4, "adam_eps": 1e-5, "max_grad_norm": 0.5, "batch_size": 256, "kappa": 0.5}

@@ -58,6 +58,8 @@ class Settings(Record):
     """Gradients are scaled down to this norm; 0 leaves them alone."""
     gamma: Share = 0.99
     """Discount."""
+    terminal_on_life_loss: bool = False
+    """Atari: whether a lost life ends the return that is learnt. The game goes on, and evaluation plays all lives."""
     shaping: NonNegativeFloat = 0
     """PushBlock: weight of the potential-based shaping added to the rewards that are learnt from."""
     eval_every: Annotated[int, Field(ge=0, le=10**12)] = 0

@@ -46,7 +46,7 @@ def check_against_predict(model: Model, live: Any, vec_normalize: Any) -> None:
             if not gap <= _TOLERANCE * float(scores.nan_to_num(neginf=0).abs().max()) + 1e-6:
                 raise UsageError(f"{model.name} chooses other actions than its layers do. {FACTORY_ADVICE}")
             obs, _, *ends = env.step(env.action_space.random(rng))
-            ended = any(ends)
+            ended = any(ends[:2])
 
 
 def _as_theirs(env: Env, obs: Observation, space: spaces.Space[Any], vec_normalize: Any) -> Any:

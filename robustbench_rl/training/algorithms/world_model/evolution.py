@@ -77,7 +77,7 @@ def play_population(
         for move in moves:
             envs.announce(*move)
         for slot, chosen in moves:
-            obs[slot], reward, terminated, truncated = envs.step_one(slot, chosen)
+            obs[slot], reward, terminated, truncated, _ = envs.step_one(slot, chosen)
             returns[owner[slot]] += reward / len(seeds)
             if terminated or truncated:
                 live.remove(slot)
