@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import robustbench_rl as rb
 from robustbench_rl.devices import choose_device, describe_machine
-from robustbench_rl.evaluation.blind import noise
+from robustbench_rl.results.noise import standard_error
 
 ROOT = Path(__file__).parents[1]
 ERRORS = 4  # standard errors by which two devices may differ, since each rounds in its own way
@@ -36,7 +36,7 @@ class Setting(NamedTuple):
             measure(device, self.out / f"{name}-{side}") for side, device in (("device", self.device), ("cpu", "cpu"))
         )
         gaps = pd.Series(ours) - pd.Series(cpu)
-        agree = abs(gaps.mean()) <= ERRORS * noise(list(gaps), 1) + slack
+        agree = abs(gaps.mean()) <= ERRORS * standard_error(list(gaps)) + slack
         return (
             agree,
             f"Mean return {pd.Series(ours).mean():.2f} on {self.device}, {pd.Series(cpu).mean():.2f} on the CPU.",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from robustbench_rl.leaderboard.statistics import Floats, describe_groups, interval_of, resampled_runs, unseen_margins
+from robustbench_rl.results.statistics import Floats, describe_groups, interval_of, resampled_runs, unseen_margins
 
 EPISODES = 20
 Simulate = Callable[[np.random.Generator, int], Floats]  # [runs, EPISODES], with a true mean of 0

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from robustbench_rl.leaderboard.csv_files import write_table
+from robustbench_rl.results.csv_files import write_table
 
 CELLS = [("none", 0), *((attack, eps) for attack in ("pgd", "lookahead", "square") for eps in (10, 20, 25))]
 GAMES = 10

@@ -13,9 +13,9 @@ import pandas as pd
 from studies import Row, run
 
 import robustbench_rl as rb
-from robustbench_rl.command_lines import command_line
+from robustbench_rl.specs.command_lines import command_line
+from robustbench_rl.specs.defaults import resolve_settings
 from robustbench_rl.training.hardening.verdict import Verdict
-from robustbench_rl.training.run import settings_for
 
 LOSSES = ("radial", "at")
 PONG = ("pong-dqn", "pong-ppo", "pong-iqn", "pong-rnd-ppo")
@@ -57,7 +57,7 @@ def cost(args: argparse.Namespace) -> Iterator[Row]:
     """Whole commands, so the guard and the verdict count. It trains the `pong` study's DQN phases anew."""
     threads, taken = f" --threads {args.cores}" if args.cores else "", {}
     parent = rb.load_model("pong-dqn")
-    settings = settings_for(parent.agent, parent.env, parent, {"robust": "radial", "eps": 1})
+    settings = resolve_settings(parent.agent, parent.env, {"robust": "radial", "eps": 1}, parent.history)
     same_work = {key: getattr(settings, key) for key in WORK}
     for phase, flags in (("radial", {"eps": 1}), ("none", same_work), ("at", {"eps": 1})):
         shutil.rmtree(folder := args.out / f"pong-dqn-{phase}", ignore_errors=True)

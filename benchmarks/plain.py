@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import robustbench_rl as rb
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.agents.policy import own_network
+from robustbench_rl.agents.policy import builtin_network
 from robustbench_rl.envs.registry import make_env
 from robustbench_rl.networks.space_to_depth import Conv
+from robustbench_rl.spaces.observations import to_tensor
 
 EPS = 10
 Perturb = Callable[[nn.Module, Tensor], Tensor]
@@ -20,7 +20,7 @@ Perturb = Callable[[nn.Module, Tensor], Tensor]
 
 def plain_network(model: rb.Model) -> nn.Module:
     """The model's weights in stock layers."""
-    network = copy.deepcopy(own_network(model.policy))
+    network = copy.deepcopy(builtin_network(model.policy))
     assert network is not None
     for layer in network.modules():
         if type(layer) is Conv:

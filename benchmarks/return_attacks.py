@@ -13,16 +13,16 @@ from studies import run
 
 import robustbench_rl as rb
 from robustbench_rl.accel.frame_cache import FrameCache
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.agents.policy import own_network
+from robustbench_rl.agents.policy import builtin_network
 from robustbench_rl.attacks.lookahead import Lookahead
 from robustbench_rl.envs.base import Observation
-from robustbench_rl.envs.effects import effects_of
+from robustbench_rl.envs.random_play import effects_of
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.evaluation.episodes import Decision, Episode
-from robustbench_rl.evaluation.jobs import Job
-from robustbench_rl.evaluation.stepper import Stepper
 from robustbench_rl.evaluation.under_attack import UnderAttack
+from robustbench_rl.play.episodes import Decision, ScoredEpisode
+from robustbench_rl.play.jobs import Job
+from robustbench_rl.play.rollout import Stepper
+from robustbench_rl.spaces.observations import to_tensor
 
 _CACHE = FrameCache[Decision]()
 
@@ -33,7 +33,7 @@ class Critic(rb.EpisodeAttack):
     deterministic = needs_copies = True
 
     def __init__(self, model: rb.Model, seed: int) -> None:
-        network = own_network(model.policy)
+        network = builtin_network(model.policy)
         assert network is not None
         self._network, values, totals, total, ended = network, [], [], 0.0, False
         with closing(make_env(model.env)) as env:  # PPO's values are in units of its scaled rewards
@@ -76,7 +76,7 @@ class Directed(gymnasium.Env[Any, int]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict[str, Any]]:
         assert seed is not None
-        self._episode = Episode.start(self._env, [seed], self._actor.runner, self._job.eps, self._job.max_steps)
+        self._episode = ScoredEpisode.start(self._env, [seed], self._actor.runner, self._job.eps, self._job.max_steps)
         return self._episode.obs, {}
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from robustbench_rl import evaluate, load_model
+from robustbench_rl.api import evaluate, load_model
 from robustbench_rl.zoo.model import Model, hash_weights
 
 OURS = "hopper-ppo-bcl"

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import robustbench_rl as rb
-from robustbench_rl.agents.policy import ModulePolicy, own_network
-from robustbench_rl.attacks.registry import ATTACKS
+from robustbench_rl.agents.policy import ModulePolicy, builtin_network
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.bounds.interval import Interval
 from robustbench_rl.devices import has_fast_bfloat16, repeatable
-from robustbench_rl.evaluation.episodes import TimeStep
-from robustbench_rl.evaluation.jobs import Job
-from robustbench_rl.evaluation.rollout import BATCH_EPISODES
 from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
 from robustbench_rl.networks.network import Network, he_initialise
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.play.episodes import TimeStep
+from robustbench_rl.play.jobs import Job
+from robustbench_rl.play.rollout import BATCH_EPISODES
+from robustbench_rl.specs.catalogue import ATTACKS
+from robustbench_rl.threats.linf import Linf
 
 FRAMES = 64
 COPIES = {"cpu": 1, "cuda": 16}  # of those frames, to fill a GPU
@@ -86,7 +86,7 @@ def foolbox_pgd(name: str, machine: Machine) -> Round:
 
 def our_pgd(name: str, machine: Machine) -> Round:
     model, _, frames = _setting(name, machine)
-    method = UnderAttack("pgd", ATTACKS["pgd"], skip_certified=False)
+    method = UnderAttack("pgd", ATTACKS["pgd"].make(), skip_certified=False)
     actor = method.actor(Job(model, method, (plain.EPS,), [], 1, machine.device))
 
     @torch.no_grad()
@@ -104,7 +104,7 @@ def our_pgd(name: str, machine: Machine) -> Round:
 
 def pgd_operations(name: str) -> int:
     """Floating-point operations in the 30 gradients of one frame, without any that we skip."""
-    network = own_network(load(name).policy)
+    network = builtin_network(load(name).policy)
     assert network is not None
     with FlopCounterMode(display=False) as counter:
         network.decision_layers()(torch.zeros(1, *network.architecture.obs_shape))
@@ -136,9 +136,7 @@ def bounds(name: str, backend: str, machine: Machine) -> Round:
     @torch.no_grad()
     def work() -> tuple[float, float]:
         batches = frames.split(BATCH_EPISODES[machine.device.type]) * 5
-        return sum(
-            len(gaps(Interval.enclosing(ThreatModel().ball(batch, 1 / 255))).lower) for batch in batches
-        ), math.nan
+        return sum(len(gaps(Interval.enclosing(Linf().ball(batch, 1 / 255))).lower) for batch in batches), math.nan
 
     work()
     return work

@@ -10,11 +10,11 @@ import torch
 import robustbench_rl as rb
 from robustbench_rl.agents.policy import ModulePolicy
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.devices import choose_device, repeatable
-from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
 from robustbench_rl.networks.network import Network, he_initialise
+from robustbench_rl.spaces.discrete import Discrete
+from robustbench_rl.specs.catalogue import ATTACKS
 
 # A search of fixed length takes as long with any weights and frames, so this needs no game and no download.
 NETWORKS = {
@@ -30,7 +30,7 @@ def milliseconds(runner: Runner, obs: torch.Tensor, repeats: int) -> float:
     victim = rb.Victim(scores, torch.ones_like(scores).bool(), runner, None)
 
     def attack(times: int) -> None:
-        seen = [ATTACKS["pgd"].perturb(victim, obs, eps, rb.Draws.keyed([], obs.device)) for _ in range(times)]
+        seen = [ATTACKS["pgd"].make().perturb(victim, obs, eps, rb.Draws.keyed([], obs.device)) for _ in range(times)]
         float(seen[-1].sum())  # waits for the GPU
 
     attack(1)

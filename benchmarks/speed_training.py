@@ -6,19 +6,21 @@ from typing import Any
 from timing import Machine, Round
 from torch import Tensor, nn
 
-from robustbench_rl.devices import repeatable, tiny_numbers_flushed
+from robustbench_rl.devices import denormals_flushed, repeatable
 from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.specs.defaults import resolve_settings
 from robustbench_rl.training.fresh import fresh_network
 from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.resources import Resources
-from robustbench_rl.training.run import LEARNERS, settings_for
+from robustbench_rl.training.run import LEARNERS
 
 GAME, GAMES, STEPS = "PongNoFrameskip-v4", 8, 1024
 FRAMES = {"small": 1, "nature": 4}  # stacked for each network
 
 OURS: dict[str, dict[str, Any]] = {
     "dqn": {"batch_size": 32, "train_every": 4, "buffer_size": 10_000, "learning_starts": 64, "target_every": 1000}
-    | {"double": False, "dueling": False, "n_step": 1, "explore_start": 0.05, "explore_end": 0.05},
+    | {"double": False, "dueling": False, "n_step": 1, "explore_start": 0.05, "explore_end": 0.05}
+    | {"prioritise": 0, "explore_zeta": 0, "rewards": "clip"},
     "ppo": {"batch_size": 256, "rollout_steps": 128, "epochs": 4},
 }
 THEIRS: dict[str, dict[str, Any]] = {
@@ -30,14 +32,14 @@ THEIRS: dict[str, dict[str, Any]] = {
 
 def ours(agent: str, network: str, machine: Machine) -> Round:
     env = EnvSpec(id=GAME, preprocessing="sb3", frames=FRAMES[network])
-    settings = settings_for(agent, env, None, {"network": network, "envs": GAMES, **OURS[agent]})
+    settings = resolve_settings(agent, env, {"network": network, "envs": GAMES, **OURS[agent]}, None)
     weights = fresh_network(env, settings)
     resources = Resources.best(weights, settings, env, machine.device, machine.cores)
     learner = LEARNERS[agent](weights, settings, Setup(env, machine.device, resources=resources))
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.steps
-        with repeatable(resources.threads), tiny_numbers_flushed():
+        with repeatable(resources.threads), denormals_flushed():
             while learner.steps < before + steps:
                 learner.advance()
         return learner.steps - before, math.nan
@@ -73,7 +75,7 @@ def stable_baselines(agent: str, network: str, machine: Machine) -> Round:
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.num_timesteps
-        with tiny_numbers_flushed():
+        with denormals_flushed():
             learner.learn(steps, reset_num_timesteps=False)
         return learner.num_timesteps - before, math.nan
 

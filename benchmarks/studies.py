@@ -18,7 +18,7 @@ from torch import Tensor
 import robustbench_rl as rb
 from robustbench_rl.agents.muzero import TreeSearch, unrolled_values
 from robustbench_rl.cli.main import main as command
-from robustbench_rl.curriculum.variants import VARIANTS
+from robustbench_rl.specs.curriculum import VARIANTS
 
 Row = dict[str, Any]
 
@@ -52,10 +52,10 @@ class ValueSurrogate(TreeSearch):
         return unrolled_values(self.module, self.module.represent(obs), depth=1)
 
 
-def own_network(out: Path, seed: int) -> Iterator[Row]:
+def builtin_network(out: Path, seed: int) -> Iterator[Row]:
     """Run it from the repository's folder, where the cards look for the network's file."""
     parent, hardened = out / f"own-{seed}", out / f"own-radial-{seed}"
-    run(f"train --from benchmarks/own_network.py:Padded --agent dqn --env Catch --seed {seed}", parent)
+    run(f"train --from benchmarks/builtin_network.py:Padded --agent dqn --env Catch --seed {seed}", parent)
     run(f"curriculum --from {parent} --variant bcl-radial --eps 20 --seed {seed} --workers 1", hardened)
     for name, folder in (("parent", parent), ("bcl-radial", hardened)):
         rates = rb.certify(folder, figure="certification-rate", eps=20, episodes=100, workers=1)["certified_rate"]
@@ -85,7 +85,7 @@ def shaping(out: Path, seed: int) -> Iterator[Row]:
         yield {"": f"--shaping {weight}", **returns(folder, [], 200)}
 
 
-STUDIES = {study.__name__: study for study in (variants, own_network, muzero, curiosity, shaping)}
+STUDIES = {study.__name__: study for study in (variants, builtin_network, muzero, curiosity, shaping)}
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from robustbench_rl.accel.allocator import keep_freed_memory
+from robustbench_rl.processes import keep_freed_memory
 
 T = TypeVar("T")
 Round = Callable[[], tuple[float, float]]  # does some work; gives how much, and the flip rate or NaN

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from robustbench_rl import merge_results
-from robustbench_rl.zoo.cards import read_card, zoo_cards
+from robustbench_rl.results_api import merge_results
+from robustbench_rl.specs.cards import read_card, zoo_cards
 
 ROOT = Path(__file__).parents[1]
 HEADLINES = (

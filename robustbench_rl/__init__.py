@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from robustbench_rl.attacks.base import Attack
     from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
     from robustbench_rl.attacks.victim import Victim
-    from robustbench_rl.envs.gym_ids import register_games
-    from robustbench_rl.envs.pushblock_gym import PushBlockEnv
+    from robustbench_rl.envs.gym_ids import PushBlockEnv, register_games
     from robustbench_rl.results_api import compare, merge_results
+    from robustbench_rl.threats.base import Norm, Threat
     from robustbench_rl.training.algorithms.intrinsic import IntrinsicReward
     from robustbench_rl.training.defences.base import Defence, Minibatch
     from robustbench_rl.training_api import run_curriculum, train
@@ -28,10 +28,12 @@ __all__ = [
     "IntrinsicReward",
     "Minibatch",
     "Model",
+    "Norm",
     "Policy",
     "PushBlockEnv",
     "RunError",
     "Simulator",
+    "Threat",
     "Trajectory",
     "UsageError",
     "Victim",
@@ -54,9 +56,11 @@ _HOMES = {
     "IntrinsicReward": "training.algorithms.intrinsic",
     "Minibatch": "training.defences.base",
     "Model": "zoo.model",
+    "Norm": "threats.base",
     "Policy": "agents.policy",
-    "PushBlockEnv": "envs.pushblock_gym",
+    "PushBlockEnv": "envs.gym_ids",
     "Simulator": "attacks.episode",
+    "Threat": "threats.base",
     "Trajectory": "attacks.episode",
     "Victim": "attacks.victim",
     "certify": "api",

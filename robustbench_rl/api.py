@@ -8,23 +8,25 @@ from typing import Any, TypeVar, get_args
 
 import pandas as pd
 
-from robustbench_rl.agents.options import ActOptions
-from robustbench_rl.attacks.options import AttackOptions
-from robustbench_rl.attacks.registry import AnyAttack, NamedAttack, resolve_attacks
+from robustbench_rl.attacks.base import AnyAttack
+from robustbench_rl.attacks.registry import NamedAttack, resolve_attacks
 from robustbench_rl.devices import choose_device
 from robustbench_rl.eps import DEFAULT_GRID
 from robustbench_rl.errors import UsageError, unknown
-from robustbench_rl.evaluation.adversaries import opened
-from robustbench_rl.evaluation.episodes import EpisodeResult
+from robustbench_rl.evaluation.adversaries import load_adversary
 from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import EvaluationPlan, plan_attacks, plan_certificates
-from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, Figure, WatchSettings
+from robustbench_rl.play.episodes import EpisodeResult
 from robustbench_rl.schema import Record
-from robustbench_rl.user_code import each_file_run_once
-from robustbench_rl.zoo.acting import with_acting
+from robustbench_rl.specs.attacks import AttackOptions
+from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.evaluation import CertifySettings, EvalSettings, Figure, WatchSettings
+from robustbench_rl.specs.loading import ActOptions, LoadOptions
+from robustbench_rl.threats.base import Threat
+from robustbench_rl.threats.registry import resolve_threat
+from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.loading import Source, load, load_models
-from robustbench_rl.zoo.model import Model
-from robustbench_rl.zoo.options import LoadOptions
+from robustbench_rl.zoo.model import Model, with_acting
 
 Grid = float | str | Iterable[float | str]
 Folder = str | os.PathLike[str]
@@ -63,9 +65,9 @@ def evaluate(
     _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions, ActOptions)
     chosen, grid = _pick(EvalSettings, settings), None if eps is None else _many(eps)
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
-    attacks = _attacks(attack, settings)
-    models = _models(model, settings)
-    return _run(plan_attacks(models, attacks, grid, chosen, device), out, per_episode, progress)
+    threat = resolve_threat(chosen.threat)
+    attacks, models = _attacks(attack, settings, threat.threat), _models(model, settings)
+    return _run(plan_attacks(models, attacks, grid, chosen, device, threat), out, per_episode, progress)
 
 
 @each_file_run_once()
@@ -92,23 +94,28 @@ def certify(
 
 @each_file_run_once()
 def watch(model: Source, *, attack: str, out: Path, eps: float | str | None = None, **settings: Any) -> EpisodeResult:
-    """For the command of that name. Not exported."""
+    """Write a GIF of one attacked episode. This serves the `watch` command, and is not exported."""
     from robustbench_rl.evaluation.watch import write_gif
 
-    chosen, attacks, models = _pick(WatchSettings, settings), _attacks(attack, settings), _models(model, settings)
+    threat = resolve_threat((chosen := _pick(WatchSettings, settings)).threat)
+    attacks, models = _attacks(attack, settings, threat.threat), _models(model, settings)
     jobs = []
     if len(attacks) == len(models) == 1:
         own = models[0].eps or (() if models[0].env.eps_unit else DEFAULT_GRID)
-        grid = own[:1] or None if eps is None else _many(eps)
-        jobs = list(plan_attacks(models, attacks, grid, chosen, choose_device(chosen.device)).cells.values())
+        grid = (own[:1] if threat.label == LINF else ()) or None if eps is None else _many(eps)
+        jobs = list(plan_attacks(models, attacks, grid, chosen, choose_device(chosen.device), threat).cells.values())
     if len(jobs) != 2:  # the first is the clean one
         raise UsageError("watch shows one model under one attack, such as pgd or lookahead, at one eps above 0.")
     return write_gif(jobs[1], out)
 
 
-def _attacks(requests: str | AnyAttack | Iterable[str | AnyAttack], settings: Mapping[str, Any]) -> list[NamedAttack]:
+def _attacks(
+    requests: str | AnyAttack | Iterable[str | AnyAttack], settings: Mapping[str, Any], threat: Threat
+) -> list[NamedAttack]:
     options = _pick(LoadOptions, settings)
-    return resolve_attacks([opened(each, options) for each in _many(requests)], _pick(AttackOptions, settings))
+    return resolve_attacks(
+        [load_adversary(each, options) for each in _many(requests)], _pick(AttackOptions, settings), threat
+    )
 
 
 def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, Any]) -> list[Model]:

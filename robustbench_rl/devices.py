@@ -17,7 +17,7 @@ _PACKAGES = ("robustbench-rl", "torch", "numpy", "gymnasium", "ale-py", "envpool
 
 
 def choose_device(name: str, elsewhere: bool = False) -> torch.device:
-    """With `elsewhere` the device is another machine's, which checks it when a job arrives."""
+    """The device that a name stands for. With `elsewhere` it is on another machine, which checks it itself."""
     name = name.lower()
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() and not elsewhere else "cpu")
@@ -49,13 +49,13 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def count_cores() -> int:
-    """Those that this process may use."""
+    """The number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
 def repeatable(threads: int = 1) -> Iterator[None]:
-    """True float32 and a fixed thread count: either one changes how sums are rounded."""
+    """Use true float32 and a fixed number of threads, since both affect how sums are rounded."""
     cudnn = torch.backends.cudnn
     with without_autocast(), ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -107,8 +107,8 @@ def allow_recurrent_gradients(module: nn.Module) -> None:
 
 
 @contextmanager
-def tiny_numbers_flushed() -> Iterator[None]:
-    """Adam's moments for idle weights decay into denormal numbers, on which some CPUs crawl."""
+def denormals_flushed() -> Iterator[None]:
+    """Treat denormal numbers as zero. Adam's moments for idle weights decay into them, which slows some CPUs."""
     torch.set_flush_denormal(True)
     try:
         yield

@@ -28,7 +28,7 @@ def parse_grid(values: Iterable[str | float], unit: str | None) -> list[float]:
     """`unit` is None for 1/255 of the range. Values may also be joined by commas."""
     pieces = [piece for value in values for piece in _split(value)]
     if unit is not None:
-        return sorted({_parse_in_unit(piece, unit) for piece in pieces})
+        return sorted({_parse_plain(piece) for piece in pieces})
     grid = sorted(set(map(parse_eps, pieces)))
     # Papers give eps on the [0, 1] scale too. A value above 1 shows that this grid is not on it.
     for piece in pieces if grid and grid[-1] <= 1 else ():
@@ -42,7 +42,7 @@ def parse_grid(values: Iterable[str | float], unit: str | None) -> list[float]:
 
 
 def as_typed(eps: float, unit: str | None) -> str:
-    """As a command must give it."""
+    """The text with which a command asks for this eps."""
     return format_eps(eps) + "/255" * (unit in (None, "255") and 0 < eps < 1)
 
 
@@ -57,13 +57,13 @@ def _split(value: str | float) -> list[str | float]:
     return [piece for piece in value.split(",") if piece.strip()] or ([] if "," in value else [value])
 
 
-def _parse_in_unit(value: str | float, unit: str) -> float:
+def _parse_plain(value: str | float) -> float:
     try:
         eps = float(value)
     except ValueError:
-        raise UsageError(f"With --eps-unit {unit}, eps must be a plain number such as 0.075, not '{value}'.") from None
+        raise UsageError(f"In this unit or threat, eps must be a plain number such as 0.075, not '{value}'.") from None
     if not 0 <= eps <= MAX_EPS_IN_UNITS:
-        raise UsageError(f"With --eps-unit {unit}, eps must be from 0 to {MAX_EPS_IN_UNITS:,}, not {value}.")
+        raise UsageError(f"In this unit or threat, eps must be from 0 to {MAX_EPS_IN_UNITS:,}, not {value}.")
     return float(format_eps(abs(eps)))
 
 

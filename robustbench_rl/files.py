@@ -1,17 +1,14 @@
 """Output folders: one writer at a time, and files that are never seen half written."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from robustbench_rl.errors import RunError, UsageError
-from robustbench_rl.schema import check_format
 
 # The file by which each kind of output folder is known.
 MANIFESTS = {
@@ -35,23 +32,6 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         raise RunError(
             f"Cannot write {path}: {error.strerror}. Mend that, then run the same command to go on."
         ) from None
-
-
-def write_json(path: Path, values: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(values, indent=2) + "\n")
-
-
-def read_json(path: Path, newest_format: int) -> dict[str, Any] | None:
-    """The contents of a file that `write_json` made, or None if there is none."""
-    if not path.exists():
-        return None
-    try:
-        values: dict[str, Any] = json.loads(path.read_bytes())
-        found = values["format"]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged ({error}). Restore it, or choose another --out.") from None
-    check_format(found, newest_format, path)
-    return values
 
 
 @contextmanager

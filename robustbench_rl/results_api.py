@@ -8,14 +8,13 @@ from pathlib import Path
 import pandas as pd
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.leaderboard import comparison
-from robustbench_rl.leaderboard.groups import Globs, describe_methods, members, refuse_copies, with_returns
-from robustbench_rl.leaderboard.merging import merge
-from robustbench_rl.leaderboard.method_tables import GROUPS, SCORES
-from robustbench_rl.leaderboard.report import write_merged
-from robustbench_rl.leaderboard.scores import across_games
-from robustbench_rl.leaderboard.sources import read_results
-from robustbench_rl.leaderboard.tables import REMARKS
+from robustbench_rl.report import comparison
+from robustbench_rl.report.files import write_merged
+from robustbench_rl.results.groups import Globs, describe_methods, members, refuse_copies, with_returns
+from robustbench_rl.results.merging import merge
+from robustbench_rl.results.schema import GROUPS, REMARKS, SCORES
+from robustbench_rl.results.scores import across_games
+from robustbench_rl.results.sources import read_results
 
 log = logging.getLogger(__name__)
 

@@ -77,7 +77,7 @@ def take(arguments: dict[str, Any], record: type[Record]) -> dict[str, Any]:
     return {name: arguments.pop(name) for name in list(arguments) if name in record.model_fields}
 
 
-def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     """Read a TOML file, with its keys in lower case."""
     try:
         if path.stat().st_size > MAX_TOML_BYTES:
@@ -94,12 +94,11 @@ def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
         raise
     except (ValueError, RecursionError) as error:  # TOMLDecodeError, or a number with too many digits
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
-    check_format(values.get("format", 1), newest_format, path)
     return values
 
 
 def _depth(toml: str) -> int:
-    """Of its deepest brackets or its longest dotted key. The parser takes gigabytes for a long one."""
+    """How deeply brackets or dotted keys nest. The parser takes gigabytes for a long dotted key."""
     bare = _TEXT_OR_COMMENT.sub("", toml)
     brackets = accumulate(1 if character in "[{" else -1 for character in re.findall(r"[][{}]", bare))
     return max(0, *brackets, *(piece.count(".") for piece in re.split(r"[=,\n]", bare)))
@@ -109,14 +108,6 @@ def bundled_files(package: str, folder: str = "") -> dict[str, Path]:
     """The TOML files that ship as `robustbench_rl.bundled_<package>`, by name."""
     root = Path(str(resources.files(f"robustbench_rl.bundled_{package}")), folder)
     return dict(sorted((path.stem, path) for path in root.glob("*.toml")))
-
-
-def read_recipe(reference: str, bundled: Mapping[str, Path], newest_format: int) -> dict[str, Any]:
-    """The unvalidated contents of a bundled recipe or a file, to which flags may still be added."""
-    path = bundled.get(reference.lower(), Path(reference))
-    if not path.suffix and not path.is_file():
-        raise unknown("recipe", reference, bundled)
-    return read_toml(path, newest_format)
 
 
 def _lower_keys(value: Any, path: Path) -> Any:
@@ -131,11 +122,6 @@ def _lower_keys(value: Any, path: Path) -> Any:
             raise UsageError(f"{path} gives '{name}' twice. Keep one.")
         lowered[name] = _lower_keys(item, path)
     return lowered
-
-
-def check_format(found: object, newest: int, path: Path) -> None:
-    if isinstance(found, int) and found > newest:
-        raise UsageError(f"{path} has format {found}, and this version reads up to {newest}. Upgrade robustbench-rl.")
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:

@@ -33,7 +33,7 @@ def train(
     `settings` are the other flags of the `train` command, such as `agent`, `env`, `eps` and `steps`.
     """
     run = prepare_run(_given(settings | {"from": parent, "out": out, "robust": robust, "recipe": recipe}))
-    run.to_the_end(progress)
+    run.run_to_completion(progress)
     if verdict := Verdict.read(run.folder):
         log.log(logging.WARNING if verdict.failures() else logging.INFO, str(verdict))
     return trained_model(run.folder, run.env, run.parent)

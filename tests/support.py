@@ -16,10 +16,11 @@ from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.bounds.interval import Interval
-from robustbench_rl.envs.action_space import Discrete
-from robustbench_rl.leaderboard.columns import EPISODE_COLUMNS
-from robustbench_rl.leaderboard.csv_files import read_episodes
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.results.csv_files import read_episodes
+from robustbench_rl.results.schema import EPISODE_COLUMNS
+from robustbench_rl.spaces.discrete import Discrete
+from robustbench_rl.specs.defaults import resolve_settings
+from robustbench_rl.threats.linf import Linf
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
@@ -46,7 +47,7 @@ def runner_for(module, obs, dtype=torch.float32):
 
 
 def box(obs, radius):
-    return Interval.enclosing(ThreatModel().ball(obs, radius))
+    return Interval.enclosing(Linf().ball(obs, radius))
 
 
 def perturb(attack, runner, obs, eps, possible=None):
@@ -74,8 +75,8 @@ def plain_pgd(module, obs, eps, steps=30):
 
 def frames_of(model, count, every=1):
     """Observations that the model meets when it plays."""
-    from robustbench_rl.agents.observations import to_tensor
     from robustbench_rl.envs.registry import make_env
+    from robustbench_rl.spaces.observations import to_tensor
 
     env, seen, seed = make_env(model.env), [], 0
     obs = env.reset(seed)
@@ -150,3 +151,7 @@ def nature_convs():
 
 def catch_mlp():
     return nn.Sequential(nn.Flatten(), nn.Linear(576, 16), nn.ReLU(), nn.Linear(16, 3))
+
+
+def settings_for(agent, env, parent, chosen):
+    return resolve_settings(agent, env, chosen, parent.history if parent else None)

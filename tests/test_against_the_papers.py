@@ -3,16 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from support import CPU, perturb, runner_for
+from support import CPU, perturb, runner_for, settings_for
 from torch import nn, tensor
 
 import robustbench_rl as rb
 from robustbench_rl.attacks.lookahead import Lookahead
 from robustbench_rl.bounds.certifier import Certifier
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training.algorithms import dqn, ppo
 from robustbench_rl.training.learner import Setup
-from robustbench_rl.training.run import settings_for
 
 
 class Hills(nn.Module):
@@ -107,7 +106,7 @@ def test_a_lead_within_rounding_proves_nothing(lead, rival_possible):
     policy, obs = nn.Linear(1, 2), tensor([[0.5]])
     policy.load_state_dict({"weight": tensor([[1.0], [0.0]]), "bias": tensor([0.0, 0.4 - lead])})
     runner = runner_for(policy, obs)
-    possible = Certifier(runner).possible(ThreatModel().ball(obs, 0.1), runner.scores(obs, None))
+    possible = Certifier(runner).possible(Linf().ball(obs, 0.1), runner.scores(obs, None))
     assert possible.tolist() == [[True, rival_possible]]
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import robustbench_rl as rb
-from robustbench_rl.training.settings.learners import AGENTS
+from robustbench_rl.specs.learners import AGENTS
 
 NEW_KINDS = ["catch-iqn", "catch-rnd-ppo", "catch-muzero", "catch-world-model"]
 

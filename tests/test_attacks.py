@@ -9,12 +9,13 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.accel import packed
-from robustbench_rl.attacks.losses import LogOddsAgainst, input_gradient, log_odds_against
-from robustbench_rl.attacks.options import AttackOptions
-from robustbench_rl.attacks.registry import ATTACKS, resolve_attacks
-from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.attacks.victim import Victim, input_gradient
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
+from robustbench_rl.spaces.losses import LogOddsAgainst, log_odds_against
+from robustbench_rl.specs.attacks import AttackOptions
+from robustbench_rl.specs.catalogue import ATTACKS
 
 GRADIENT_ATTACKS = [
     "fgsm",
@@ -106,7 +107,7 @@ def test_restarts_choose_as_if_every_start_were_tried():
     runner, clean = runner_for(policy, obs), policy(obs).detach()
     victim, rng = rb.Victim(clean, clean.bool(), runner, None), rb.Draws.keyed([(row,) for row in range(40)])
     sizes = torch.full((40, 1), eps / 255)
-    every = torch.stack([ATTACKS["ri-fgsm"].perturb(victim, obs, sizes, rng) for _ in range(starts)], 1)
+    every = torch.stack([ATTACKS["ri-fgsm"].make().perturb(victim, obs, sizes, rng) for _ in range(starts)], 1)
     actions, rows = policy(every).argmax(2), torch.arange(40)
     first_flip = (actions != clean.argmax(1, keepdim=True)).int().argmax(1)
     lowest = clean.gather(1, actions).argmin(1)
@@ -138,7 +139,7 @@ def test_rows_that_cycle_stop_early_and_end_where_they_would_have(steps, monkeyp
     monkeypatch.setattr(Victim, "gradient", lambda self, at, loss: rows.append(len(at)) or gradient(self, at, loss))
     stopping = perturb(f"pgd:steps={steps}", runner, obs, 10)
     assert 2 * len(obs) < sum(rows) < 0.9 * steps * len(obs)
-    monkeypatch.setattr("robustbench_rl.attacks.cycles.own_network", lambda policy: None)
+    monkeypatch.setattr("robustbench_rl.attacks.cycles.builtin_network", lambda policy: None)
     assert torch.equal(perturb(f"pgd:steps={steps}", runner, obs, 10), stopping)
     assert not torch.equal(perturb(f"pgd:steps={steps + 1}", runner, obs, 10), stopping)
 

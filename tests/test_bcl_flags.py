@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import CPU, dueling_state, episodes_in
+from support import CPU, dueling_state, episodes_in, settings_for
 
 import robustbench_rl as rb
 from robustbench_rl.curriculum.loop import Phase
@@ -14,14 +14,14 @@ from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.training.algorithms import dqn, ppo
 from robustbench_rl.training.hardening.terms import Hardening
 from robustbench_rl.training.learner import Setup
-from robustbench_rl.training.run import TrainingRun, settings_for
+from robustbench_rl.training.run import TrainingRun
 
 
 @pytest.fixture
 def asked(cli, monkeypatch):
     """The run that a `train` line asks for, unstarted, and what it printed to stderr."""
     runs = []
-    monkeypatch.setattr(TrainingRun, "to_the_end", lambda self, show_progress: runs.append(self))
+    monkeypatch.setattr(TrainingRun, "run_to_completion", lambda self, show_progress: runs.append(self))
 
     def ask(flags):
         err = cli(f"train {flags}").err

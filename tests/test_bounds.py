@@ -14,7 +14,7 @@ from robustbench_rl.bounds.lirpa import LirpaBounds
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.threats.linf import Linf
 
 SHAPES = {
     "dueling": {"head": "dueling", "convs": ((4, 4, 2), (4, 2, 1)), "hidden": (8,), "inputs": "centred"},
@@ -123,7 +123,7 @@ def test_no_attack_reaches_an_action_that_bounds_rule_out(name, eps):
     model = rb.load_model(name)
     obs = frames_of(model, 48, every=5)
     runner = runner_for(model.policy, obs)
-    possible = Certifier(runner).possible(ThreatModel().ball(obs, eps / 255), runner.scores(obs, None))
+    possible = Certifier(runner).possible(Linf().ball(obs, eps / 255), runner.scores(obs, None))
     assert (possible.sum(1) == 1).any()
     assert (possible.sum(1) > 1).any()
     for attack in ("pgd", "fgsm", "ri-fgsm-multi-t:restarts=10"):

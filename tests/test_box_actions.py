@@ -14,8 +14,8 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl import seeds
-from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.evaluation import attack_training
+from robustbench_rl.specs.catalogue import ATTACKS
 
 WEIGHTS, STEPS, EPS = torch.tensor([[0.5, -0.25, 1.0]]), 10, 0.2
 FARTHEST = EPS * WEIGHTS.abs().sum().item()

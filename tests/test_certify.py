@@ -8,9 +8,9 @@ from support import box, catch_mlp
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.bounds.interval import gap_bounds
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.spaces.observations import to_tensor
 
 EPS = 0.3  # where catch-dqn has certified steps and uncertified ones
 

@@ -7,7 +7,7 @@ from support import episodes
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard.summary import summarise
+from robustbench_rl.results.summary import summarise
 
 BASE = np.arange(20.0)
 NOISE = np.array([3, -2.5] * 10)

@@ -7,9 +7,9 @@ import pytest
 from support import start, wait_until
 
 import robustbench_rl as rb
-from robustbench_rl.curriculum.recipe import Recipe, bundled_recipes, recipe_values
 from robustbench_rl.curriculum.request import make_plan
 from robustbench_rl.errors import DivergedError
+from robustbench_rl.specs.curriculum import Recipe, bundled_recipes, recipe_values
 from robustbench_rl.training.algorithms.dqn import DQN
 
 QUICK = """

@@ -3,8 +3,7 @@
 import pytest
 
 from robustbench_rl.curriculum.loop import Curriculum
-from robustbench_rl.curriculum.recipe import Recipe, Thresholds
-from robustbench_rl.curriculum.variants import stages_of
+from robustbench_rl.specs.curriculum import Recipe, Thresholds, stages_of
 
 
 class Script:

@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from support import box, flip_rate, frames_of, perturb, runner_for
+from support import box, flip_rate, frames_of, perturb, runner_for, settings_for
 
 import robustbench_rl as rb
 from robustbench_rl.bounds.interval import score_bounds
 from robustbench_rl.networks.layers import Gate
 from robustbench_rl.training.algorithms.distillation.buffer import DistillationBuffer
 from robustbench_rl.training.algorithms.distillation.students import keep_background_silent, student_of
-from robustbench_rl.training.run import settings_for
 
 
 def first_pixel(frames):

@@ -12,8 +12,8 @@ import torch
 from support import ROOT
 
 import robustbench_rl as rb
+from robustbench_rl.specs.cards import read_card, zoo_cards
 from robustbench_rl.training.checkpoint import Checkpoint
-from robustbench_rl.zoo.cards import read_card, zoo_cards
 
 PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -24,7 +24,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("source", [block for block in blocks("api.md", "python") if "print(" in block])
 def test_an_api_example_prints_a_table(source, capsys, monkeypatch):
-    monkeypatch.setattr("robustbench_rl.workers.choice.count_cores", lambda: 1)
+    monkeypatch.setattr("robustbench_rl.workers.local.count_cores", lambda: 1)
     Path("example.py").write_text(source)
     runpy.run_path("example.py")
     assert "worst" in capsys.readouterr().out
@@ -108,7 +108,7 @@ def test_every_agent_of_the_zoo_has_met_standard_for_20_episodes():
 
 def test_the_notebook_runs_from_top_to_bottom(monkeypatch):
     """But for its installation, and with less training and fewer episodes."""
-    monkeypatch.setattr("robustbench_rl.workers.choice.count_cores", lambda: 1)
+    monkeypatch.setattr("robustbench_rl.workers.local.count_cores", lambda: 1)
     cells, names = json.loads((ROOT / "docs/colab.ipynb").read_text())["cells"], {}
     install, *sources = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     assert install.startswith("%pip install")

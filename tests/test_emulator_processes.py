@@ -13,9 +13,9 @@ import robustbench_rl as rb
 from robustbench_rl.accel.emulator_processes import open_envs
 from robustbench_rl.attacks.lookahead import Lookahead
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.evaluation.episodes import EpisodeResult
-from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.under_attack import under_attack
+from robustbench_rl.play.episodes import EpisodeResult
+from robustbench_rl.play.jobs import Job
 
 
 def new_children(before):
@@ -37,7 +37,7 @@ def test_announced_steps_in_any_order_are_the_plain_steps(spec, processes):
             for env, action in zip(elsewhere, actions, strict=True):
                 if env.has_snapshots:
                     env.restore(env.snapshot())
-                env.announce(action)
+                env.step_async(action)
             for at in rng.permutation(4):
                 np.testing.assert_equal(elsewhere[at].step(actions[at]), plain[at].step(actions[at]))
     assert not new_children(before)

@@ -60,13 +60,13 @@ def test_the_last_game_does_not_show_in_the_first_frame(game):
 @pytest.mark.parametrize(("env_id", "preprocessing"), [("QbertNoFrameskip-v4", "sb3"), ("ALE/Qbert-v5", "bcl")])
 def test_a_game_that_nobody_watches_plays_out_alike(env_id, preprocessing):
     watched, unwatched = (make_env(EnvSpec(id=env_id, preprocessing=preprocessing)) for _ in range(2))
-    unwatched.look_away()
+    unwatched.disable_rendering()
     watched.reset(0)
     unwatched.reset(0)
     rng, total, ended = np.random.default_rng(0), 0, False
     while not ended:
         _, reward, ended, truncated, _ = watched.step(action := watched.action_space.random(rng))
-        assert unwatched.step(action)[1:] == (reward, ended, truncated)
+        assert unwatched.step(action)[1:4] == (reward, ended, truncated)
         total += reward
     assert total > 0
 

@@ -13,8 +13,8 @@ import robustbench_rl as rb
 from robustbench_rl.accel import frame_cache
 from robustbench_rl.accel.packed import Chain
 from robustbench_rl.agents import runner
-from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.spaces.observations import to_tensor
 
 
 def rows(model="catch-dqn", **settings):

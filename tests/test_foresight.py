@@ -13,8 +13,8 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.branching import Branching
 from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.play.branches import Branching
 
 ROUNDS = 6
 

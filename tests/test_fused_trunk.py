@@ -5,10 +5,9 @@ import weakref
 import pytest
 import torch
 
-from robustbench_rl.accel.fused_trunk import FusedTrunk
+from robustbench_rl.accel.mixed_precision import FusedTrunk, in_bfloat16
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
 from robustbench_rl.networks.network import Network, channels_last, he_initialise
-from robustbench_rl.training.mixed_precision import in_bfloat16
 
 SHAPES = {
     "small": {"convs": ((16, 8, 4), (32, 4, 2)), "hidden": (128,), "head": "actor-critic", "inputs": "centred"},

@@ -21,17 +21,17 @@ from robustbench_rl.accel import device_frames, emulator_processes
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents import runner
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.devices import allow_recurrent_gradients, repeatable
 from robustbench_rl.envs.catch import Catch
 from robustbench_rl.envs.registry import describe
-from robustbench_rl.evaluation import rollout
-from robustbench_rl.evaluation.attacked import AttackedActor
+from robustbench_rl.play import rollout
+from robustbench_rl.play.loop import AttackedActor
+from robustbench_rl.play.training_games import Transitions
+from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.specs.catalogue import ATTACKS
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
 from robustbench_rl.training.learner import Learner
-from robustbench_rl.training.vector_env import Transitions
-from robustbench_rl.workers.choice import open_pool
+from robustbench_rl.workers.local import open_pool
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -56,7 +56,7 @@ def test_sign_steps_stay_on_the_device_and_read_no_value(name, dtype):
     on_meta._search_sizes = FixedBatchSizes((4,))
     scores = on_meta.policy.scores(obs, state := on_meta.initial_state(3))
     victim = rb.Victim(scores, torch.ones_like(scores).bool(), on_meta, state)
-    seen = ATTACKS["fgsm"].perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([(0,)] * 3, META))
+    seen = ATTACKS["fgsm"].make().perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([(0,)] * 3, META))
     assert (seen.device, seen.shape) == (META, obs.shape)
 
 
@@ -79,7 +79,7 @@ def test_eps_values_share_batches_and_change_no_row(plain):
 def test_games_step_while_another_batch_is_attacked(model, monkeypatch):
     expected, under_way, overlapped = rows(model), set(), []
     perturb_, step = AttackedActor._perturb, Catch.step
-    monkeypatch.setattr(Catch, "announce", lambda game, action: under_way.add(game))
+    monkeypatch.setattr(Catch, "step_async", lambda game, action: under_way.add(game))
     monkeypatch.setattr(Catch, "step", lambda game, action: under_way.discard(game) or step(game, action))
     monkeypatch.setattr(
         AttackedActor, "_perturb", lambda *arguments: overlapped.extend(under_way) or perturb_(*arguments)

@@ -18,14 +18,14 @@ from robustbench_rl.accel import cuda_graphs as graphs
 from robustbench_rl.accel import packed
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.registry import ATTACKS
 from robustbench_rl.attacks.square import Square
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.bounds.certifier import Certifier
-from robustbench_rl.evaluation.attacked import AttackedActor
 from robustbench_rl.networks import space_to_depth
 from robustbench_rl.networks.network import Network
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.play.loop import AttackedActor
+from robustbench_rl.specs.catalogue import ATTACKS
+from robustbench_rl.threats.linf import Linf
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SHORT = "pgd:steps=3", "ri-fgsm-multi:restarts=6", "apgd-t:steps=5", "square:steps=12", "lookahead:steps=3:horizon=6"
@@ -244,7 +244,7 @@ def test_searches_and_bounds_in_a_graph_read_no_value(attack, monkeypatch):
     monkeypatch.setattr(FixedBatchSizes, "probe", lambda *arguments, **options: FixedBatchSizes((4,)))
     obs, scores = torch.zeros(3, 1, 84, 84, device="meta"), torch.zeros(3, 4, device="meta")
     runner = runner_for(rb.load_model("pong-dqn").policy, obs)
-    victim = rb.Victim(scores, Certifier(runner).possible(ThreatModel().ball(obs, 0.1), scores), runner, None)
+    victim = rb.Victim(scores, Certifier(runner).possible(Linf().ball(obs, 0.1), scores), runner, None)
     assert attack.perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([], "meta")).shape == obs.shape
 
 
@@ -275,7 +275,7 @@ def test_pgd_never_waits_for_the_gpu():
     victim, eps = rb.Victim(scores, torch.ones_like(scores).bool(), runner, None), obs.new_full((64, 1, 1, 1), 0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        seen = ATTACKS["pgd"].perturb(victim, obs, eps, Draws.keyed([(0,)] * 64, "cuda"))
+        seen = ATTACKS["pgd"].make().perturb(victim, obs, eps, Draws.keyed([(0,)] * 64, "cuda"))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (seen - obs).abs().max().item() == pytest.approx(0.1)

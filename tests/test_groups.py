@@ -8,9 +8,9 @@ import pytest
 from support import episodes
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard.csv_files import write_table
-from robustbench_rl.leaderboard.groups import describe_methods, with_returns
-from robustbench_rl.leaderboard.summary import summarise
+from robustbench_rl.results.csv_files import write_table
+from robustbench_rl.results.groups import describe_methods, with_returns
+from robustbench_rl.results.summary import summarise
 
 RUNS = {"m-1": [0, 2], "m-2": [2, 2, 2, 2], "m-3": [3, 3], "m-4": [9, 11], "other": [5, 5]}
 

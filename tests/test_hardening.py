@@ -7,23 +7,23 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import CPU, catch_mlp, start, wait_until
+from support import CPU, catch_mlp, settings_for, start, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import tensor
 
 import robustbench_rl as rb
-from robustbench_rl.bounds.training import TrainingBounds
+from robustbench_rl.bounds.backends import TrainingBounds
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.evaluation.blind import blind_returns
 from robustbench_rl.evaluation.selection import distinct_starts
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training.algorithms.dqn import DQN
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.hardening.pacing import Pacer, regret
 from robustbench_rl.training.hardening.verdict import Verdict
 from robustbench_rl.training.request import prepare_run
-from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.run import TrainingRun
 
 SHORT = "train --from catch-dqn --robust radial --eps 1 --steps 1200 --guard-checks 3 --no-final-attack"
 
@@ -271,7 +271,7 @@ def test_free_first_layer_bounds_equal_those_of_the_whole_box(parent):
     network = model.policy.module
     obs, bounds = (
         torch.rand(4, *network.architecture.obs_shape, device=CPU),
-        TrainingBounds(network, ThreatModel(), True, False),
+        TrainingBounds(network, Linf(), True, False),
     )
     _, first_layer = network.encode(obs)
     assert first_layer is not None

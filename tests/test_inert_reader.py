@@ -228,9 +228,9 @@ import resource, sys
 from pathlib import Path
 import psutil
 from robustbench_rl.errors import UsageError
-from robustbench_rl.zoo.foreign import import_file
-from robustbench_rl.zoo.options import LoadOptions
-from robustbench_rl.zoo.sb3.normalisers import read_normaliser
+from robustbench_rl.zoo.importers.registry import import_file
+from robustbench_rl.specs.loading import LoadOptions
+from robustbench_rl.zoo.importers.sb3.normalisers import read_normaliser
 
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))

@@ -6,10 +6,9 @@ import pytest
 from scipy import stats
 from support import ROOT, episodes
 
-from robustbench_rl.leaderboard.csv_files import read_episodes
-from robustbench_rl.leaderboard.outcomes import outcomes_of
-from robustbench_rl.leaderboard.statistics import describe_groups
-from robustbench_rl.leaderboard.summary import numbered, summarise
+from robustbench_rl.results.csv_files import read_episodes
+from robustbench_rl.results.statistics import describe_groups, outcomes_of
+from robustbench_rl.results.summary import numbered, summarise
 
 TRIALS = 400
 

@@ -5,12 +5,12 @@ from support import CPU
 
 import robustbench_rl as rb
 from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.specs.learners import PPOSettings, RNDSettings
 from robustbench_rl.training.algorithms.intrinsic import Curiosity
 from robustbench_rl.training.algorithms.ppo import PPO
 from robustbench_rl.training.algorithms.rnd import RND
 from robustbench_rl.training.fresh import fresh_network
 from robustbench_rl.training.learner import Setup
-from robustbench_rl.training.settings.learners import PPOSettings, RNDSettings
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from robustbench_rl.agents.draws import Draws
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
 from robustbench_rl.evaluation.selection import selection_episodes
+from robustbench_rl.specs.training import Settings
 from robustbench_rl.training.algorithms.iqn import quantile_huber_loss
-from robustbench_rl.training.periodic import periodic_score
-from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.loop import periodic_score
 
 
 def test_the_quantile_loss_recovers_the_quantiles_of_an_exponential():

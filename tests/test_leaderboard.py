@@ -12,9 +12,9 @@ from markdown_it import MarkdownIt
 from support import episodes, episodes_in
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard.csv_files import read_episodes, write_table
-from robustbench_rl.leaderboard.suites import suites
-from robustbench_rl.leaderboard.summary import summarise
+from robustbench_rl.results.csv_files import read_episodes, write_table
+from robustbench_rl.results.summary import summarise
+from robustbench_rl.specs.attacks import suites
 
 
 def test_a_worked_example():

@@ -16,9 +16,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.spaces.observations import to_tensor
 from robustbench_rl.zoo.inert import torch_files
 
 GAME, NOOPS = "BreakoutNoFrameskip-v4", 7

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import robustbench_rl as rb
-from robustbench_rl.attacks.options import AttackOptions
-from robustbench_rl.curriculum.recipe import Schedule
-from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings
+from robustbench_rl.play.training_games import Transitions
 from robustbench_rl.schema import read_toml
+from robustbench_rl.specs.attacks import AttackOptions
+from robustbench_rl.specs.curriculum import Schedule
+from robustbench_rl.specs.evaluation import CertifySettings, EvalSettings
+from robustbench_rl.specs.learners import LEARNER_SETTINGS
+from robustbench_rl.specs.training import TrainingMachine
 from robustbench_rl.training.request import prepare_run
 from robustbench_rl.training.resources import Resources
-from robustbench_rl.training.settings.learners import LEARNER_SETTINGS
-from robustbench_rl.training.settings.options import TrainingMachine
-from robustbench_rl.training.vector_env import Transitions
 
 RECORDS = [AttackOptions, CertifySettings, EvalSettings, Schedule, TrainingMachine, *LEARNER_SETTINGS.values()]
 

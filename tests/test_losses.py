@@ -10,20 +10,20 @@ from torch import tensor
 
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.play.training_games import RandomActions, Transitions
+from robustbench_rl.spaces.discrete import Categorical
+from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training import schedules
 from robustbench_rl.training.algorithms import dqn, ppo
-from robustbench_rl.training.algorithms.distributions import Categorical
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
+from robustbench_rl.training.defences.adversarial import adversarial_examples
 from robustbench_rl.training.defences.distill import distillation_loss
-from robustbench_rl.training.defences.inner_attack import adversarial_examples
-from robustbench_rl.training.defences.margins import policy_hinge, q_hinge
+from robustbench_rl.training.defences.losses import policy_hinge, q_hinge
 from robustbench_rl.training.hardening.terms import CleanPass, Hardening
-from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.training.vector_env import RandomActions, Transitions
 
 FIRST = tensor([0])
-THREAT = ThreatModel()
+THREAT = Linf()
 GENERATOR = torch.Generator()
 
 

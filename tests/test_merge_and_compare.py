@@ -8,7 +8,7 @@ from pandas.testing import assert_frame_equal
 from support import episodes
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard import csv_files
+from robustbench_rl.results import csv_files
 
 QUICK = {"attack": "fgsm", "eps": 30, "episodes": 6, "workers": 1}
 SPREAD = np.arange(20.0) * 3.5

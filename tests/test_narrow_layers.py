@@ -8,7 +8,7 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.envs.action_space import Discrete
+from robustbench_rl.spaces.discrete import Discrete
 
 
 @pytest.mark.parametrize("inputs", [6, 11])

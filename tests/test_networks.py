@@ -5,10 +5,11 @@ from torch import nn
 from robustbench_rl.accel import packed
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.accel.frozen import search_copy
-from robustbench_rl.attacks.losses import input_gradient, log_odds_against
+from robustbench_rl.attacks.victim import input_gradient
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
 from robustbench_rl.networks.space_to_depth import Conv
+from robustbench_rl.spaces.losses import log_odds_against
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from support import catch_mlp, episodes_in, frames_of
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.bounds.lirpa_compat import auto_lirpa
+from robustbench_rl.bounds.lirpa import auto_lirpa
 
 OUTCOME = ["eps", "seed", "return", "flips", "trace"]
 

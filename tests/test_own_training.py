@@ -12,7 +12,7 @@ from support import box
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.bounds.backends import interval_bounds, own_bounds
+from robustbench_rl.bounds.backends import builtin_bounds, interval_bounds
 from robustbench_rl.bounds.lirpa import LirpaBounds
 from robustbench_rl.errors import UnsupportedError
 
@@ -145,7 +145,7 @@ def test_traced_bounds_hold_every_point_of_the_box(eps, seed):
     net, obs = Wired().eval(), torch.rand(1, 2, 4, 4)
     region = box(obs, eps)
     scores = net(torch.lerp(*region, torch.rand(200, 2, 4, 4).round()))
-    bounds = own_bounds(net, obs)
+    bounds = builtin_bounds(net, obs)
     gaps = scores[:, :, None] - scores[:, None]
     for found, values in ((bounds.scores(region), scores), (bounds.gaps(region), gaps)):
         assert (found.lower - 1e-5 <= values).all()
@@ -159,7 +159,7 @@ def test_traced_bounds_match_auto_lirpa():
     net.stem[1].weight.data.normal_()
     region = box(obs, 0.01)
     theirs = LirpaBounds(net, obs, "IBP").gaps(region)
-    torch.testing.assert_close(own_bounds(net, obs).gaps(region), theirs, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(builtin_bounds(net, obs).gaps(region), theirs, rtol=1e-4, atol=1e-5)
 
 
 class Functional(nn.Module):
@@ -174,7 +174,7 @@ class Functional(nn.Module):
 def test_auto_lirpa_bounds_what_we_cannot_and_follows_training():
     net, obs = Functional().eval(), torch.rand(3, 4)
     with pytest.raises(UnsupportedError, match="abs"):
-        own_bounds(net, obs)
+        builtin_bounds(net, obs)
     bounds = interval_bounds(net, obs)
     bounds.gaps(box(obs, 0.1)).upper.sum().backward()
     assert net.first.weight.grad.abs().sum() > 0
@@ -195,7 +195,7 @@ class Aliased(Functional):
         return self.last(same)
 
 
-@pytest.mark.parametrize(("kind", "bounds"), [(Branching, interval_bounds), (Aliased, own_bounds)])
+@pytest.mark.parametrize(("kind", "bounds"), [(Branching, interval_bounds), (Aliased, builtin_bounds)])
 def test_code_that_a_trace_would_misread_gets_no_bounds(kind, bounds):
     with pytest.raises(UnsupportedError):
         bounds(kind().eval(), torch.rand(3, 4))

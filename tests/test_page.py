@@ -13,8 +13,8 @@ from playwright.sync_api import sync_playwright
 from support import ROOT, episodes
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard.csv_files import write_table
-from robustbench_rl.leaderboard.plots import LINES
+from robustbench_rl.report.plots import LINES
+from robustbench_rl.results.csv_files import write_table
 
 OFFLINE = [
     "--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic",

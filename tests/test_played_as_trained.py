@@ -14,8 +14,8 @@ from gymnasium import wrappers
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.fingerprints import fingerprint
-from robustbench_rl.user_code import is_installed
+from robustbench_rl.user_code.fingerprints import fingerprint
+from robustbench_rl.user_code.imports import is_installed
 
 PUSH = torch.tensor([1.0, 5.0, 100.0, 20.0])  # a linear policy that balances CartPole
 SHORT = 60

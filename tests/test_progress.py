@@ -9,9 +9,9 @@ from support import CPU
 import robustbench_rl as rb
 from robustbench_rl.evaluation import progress
 from robustbench_rl.evaluation.blind import BlindPlay
-from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
-from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.under_attack import UnderAttack
+from robustbench_rl.play.episodes import EpisodeResult, InPlay
+from robustbench_rl.play.jobs import Job
 
 
 @pytest.mark.parametrize("lengths", [[2000] * 20, [100] * 2 + [2000] * 18, [500, 1000, 1500, 2000, 2500] * 4])

@@ -12,7 +12,7 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.envs import old_physics
-from robustbench_rl.zoo.cards import read_card, zoo_cards
+from robustbench_rl.specs.cards import read_card, zoo_cards
 from robustbench_rl.zoo.checkpoints import read_contents, read_file, under
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import robustbench_rl as rb
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.training.vector_env import VectorEnv
+from robustbench_rl.play.training_games import VectorEnv
+from robustbench_rl.specs.training import Settings
 
 FORWARD, BACK, LEFT, RIGHT, STEP_LEFT, STEP_RIGHT = range(6)
 SPEC = EnvSpec(id="PushBlock")

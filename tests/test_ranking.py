@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from support import episodes, episodes_in
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard.about import Origins
-from robustbench_rl.leaderboard.csv_files import write_table
-from robustbench_rl.leaderboard.sources import read_results
-from robustbench_rl.leaderboard.summary import summarise
+from robustbench_rl.report.about import Origins
+from robustbench_rl.results.csv_files import write_table
+from robustbench_rl.results.sources import read_results
+from robustbench_rl.results.summary import summarise
 
 CELL = st.tuples(st.sampled_from("ab"), st.sampled_from(["pgd", "lookahead", "square"]), st.sampled_from([1, 2.5, 10]))
 RETURNS = st.lists(st.integers(-21, 21), min_size=2, max_size=2)

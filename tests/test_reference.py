@@ -7,11 +7,11 @@ import torch
 from support import PUBLISHED, episodes_in, flip_rate, perturb, runner_for
 
 import robustbench_rl as rb
-from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.bounds.interval import Interval, score_bounds
 from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.spaces.observations import to_tensor
 
 
 def replay(env, first, actions, every):

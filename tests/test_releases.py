@@ -71,7 +71,7 @@ def test_results_resume_without_playing_and_extend(release, cli, monkeypatch):
     for line, folder in commands("evaluate", "certify"):
         stored = episodes_in(release / folder)[pd.read_csv(release / folder / "episodes.csv").columns]
         with monkeypatch.context() as patch:
-            patch.setattr("robustbench_rl.evaluation.jobs.Job.__call__", None)
+            patch.setattr("robustbench_rl.play.jobs.Job.__call__", None)
             cli(line)
         assert_frame_equal(episodes_in(folder)[stored.columns], stored)
         count = int(re.search(r"--episodes (\d+)", line)[1])
@@ -122,5 +122,4 @@ def test_a_curriculum_resumes_with_its_own_settings(release, cli):
         cli(line, "--no-final-attack")
         again, before = (json.loads((root / last / "run-1/train.json").read_text()) for root in (Path(), release))
         assert again["settings"].items() >= before["settings"].items()
-        assert again["format"] == before["format"]
         assert again["settings"]["anchor"] == before["settings"].get("anchor", 0)

@@ -21,8 +21,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.envs.action_space import Discrete
-from robustbench_rl.evaluation.episodes import trace_of
+from robustbench_rl.play.episodes import trace_of
+from robustbench_rl.spaces.discrete import Discrete
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

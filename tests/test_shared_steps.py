@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from robustbench_rl.accel import shared_steps
+from robustbench_rl.accel import frame_cache as shared_steps
 from robustbench_rl.accel.emulator_processes import open_envs
 from robustbench_rl.envs.atari import Atari
 from robustbench_rl.envs.base import EnvSpec

@@ -7,9 +7,9 @@ from support import CPU
 
 import robustbench_rl as rb
 from robustbench_rl.attacks.registry import resolve_attacks
+from robustbench_rl.evaluation.execute import share_out
 from robustbench_rl.evaluation.plan import plan_attacks
-from robustbench_rl.evaluation.settings import EvalSettings
-from robustbench_rl.evaluation.sharing import share_out
+from robustbench_rl.specs.evaluation import EvalSettings
 
 
 def cells_of(name, grid, **settings):

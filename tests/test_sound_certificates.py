@@ -16,9 +16,9 @@ from robustbench_rl.bounds.backends import interval_bounds
 from robustbench_rl.bounds.interval import Interval
 from robustbench_rl.bounds.lirpa import LirpaBounds
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.leaderboard.summary import summarise
 from robustbench_rl.networks.layers import Centre, Gate, MeanOverQuantiles, Quantiles, Rearrange, Residual
 from robustbench_rl.networks.space_to_depth import Conv
+from robustbench_rl.results.summary import summarise
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHAPE = (2, 4, 4)

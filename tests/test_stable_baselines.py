@@ -18,8 +18,8 @@ from torch import nn
 
 import robustbench_rl as rb
 from robustbench_rl.envs import old_physics
-from robustbench_rl.envs.action_space import Discrete
-from robustbench_rl.evaluation.episodes import trace_of
+from robustbench_rl.play.episodes import trace_of
+from robustbench_rl.spaces.discrete import Discrete
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GAME = "Acrobot-v1"

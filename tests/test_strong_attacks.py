@@ -15,17 +15,18 @@ from support import flip_rate, frames_of, perturb, runner_for
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.attacks import losses
+from robustbench_rl.attacks import apgd as losses
 from robustbench_rl.attacks.apgd import checkpoints
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.attacks.steering import Steer
-from robustbench_rl.envs.action_space import Box, Discrete
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.branching import Branching
 from robustbench_rl.envs.catch import Catch
-from robustbench_rl.envs.effects import effects_of
+from robustbench_rl.envs.random_play import effects_of
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.leaderboard.suites import suites
+from robustbench_rl.play.branches import Branching
+from robustbench_rl.spaces.box import Box
+from robustbench_rl.spaces.discrete import Discrete
+from robustbench_rl.specs.attacks import suites
 
 WHITE_BOX = ["apgd-ce", "apgd-margin", "apgd-t", "minbest", "minq", "effect"]
 

@@ -5,14 +5,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import CPU, frames_of
+from support import CPU, frames_of, settings_for
 
 import robustbench_rl as rb
 from robustbench_rl.training import loop
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.learner import Setup
-from robustbench_rl.training.older_frames import with_older_frames
-from robustbench_rl.training.run import LEARNERS, TrainingRun, settings_for
+from robustbench_rl.training.parents import with_older_frames
+from robustbench_rl.training.run import LEARNERS, TrainingRun
 
 
 def mean_return(model, **settings):

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from support import CPU
+from support import CPU, settings_for
 
 import robustbench_rl as rb
 from robustbench_rl.devices import repeatable
@@ -11,7 +11,7 @@ from robustbench_rl.training import resources
 from robustbench_rl.training.fresh import fresh_network
 from robustbench_rl.training.learner import Setup
 from robustbench_rl.training.resources import Resources
-from robustbench_rl.training.run import LEARNERS, settings_for
+from robustbench_rl.training.run import LEARNERS
 
 PONG, CATCH = EnvSpec(id="PongNoFrameskip-v4", preprocessing="bcl"), EnvSpec(id="Catch")
 BRIEF = {

@@ -12,9 +12,10 @@ from support import ROOT, episodes
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.leaderboard.csv_files import write_table
+from robustbench_rl.results.csv_files import write_table
+from robustbench_rl.specs.cards import read_card
+from robustbench_rl.specs.presets import PRESETS
 from robustbench_rl.training.checkpoint import Checkpoint
-from robustbench_rl.zoo.cards import read_card
 
 TABLES = ("leaderboard.md", "leaderboard.tex", "index.html")
 BRIEF = {"steps": 96, "learning_starts": 32, "guard_episodes": 4, "threads": 1}
@@ -139,9 +140,8 @@ def test_a_run_resumes_with_the_defaults_that_it_stored(monkeypatch):
         return json.loads(Path("run/train.json").read_text())["settings"]
 
     first = train(64, n_step=2)
-    from robustbench_rl.training.settings.presets import _BY_GAME
 
-    monkeypatch.setitem(_BY_GAME["dqn"]["catch"], "lr", 0.5)
+    monkeypatch.setitem(PRESETS["new"]["dqn"]["catch"], "lr", 0.5)
     assert train(128, n_step=2) == first | {"steps": 128}
     with pytest.raises(rb.UsageError, match="n_step was 2, now 3"):
         train(128)

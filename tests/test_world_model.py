@@ -4,21 +4,21 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import CPU, frames_of, runner_for
+from support import CPU, frames_of, runner_for, settings_for
 from torch import distributions
 
 import robustbench_rl as rb
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.evaluation.attacked import AttackedActor
-from robustbench_rl.evaluation.episodes import TimeStep
 from robustbench_rl.networks.world_model import Forecast
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.play.episodes import TimeStep
+from robustbench_rl.play.loop import AttackedActor
+from robustbench_rl.play.training_games import VectorEnv
+from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training import loop
 from robustbench_rl.training.algorithms.world_model.evolution import play_population
 from robustbench_rl.training.algorithms.world_model.losses import mixture_loss
-from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.training.vector_env import VectorEnv
+from robustbench_rl.training.run import TrainingRun
 
 
 def test_the_mixture_loss_matches_torch_distributions():
@@ -42,7 +42,7 @@ def test_the_perturbation_stays_in_the_memory():
             return obs + eps
 
     with torch.no_grad():
-        _, after = AttackedActor(runner, model.env, ThreatModel(), Brighten()).decide(
+        _, after = AttackedActor(runner, model.env, Linf(), Brighten()).decide(
             obs, memory, [TimeStep(0, 0, 25.5), TimeStep(1, 0, 25.5)]
         )
         torch.testing.assert_close(after, model.policy.act(obs + 0.1, memory, None)[1], atol=1e-4, rtol=0)

@@ -13,7 +13,7 @@ from support import PUBLISHED, ROOT, dueling_state, episodes_in, nature_convs
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.zoo.cards import Card, Download, read_card, write_card, zoo_cards
+from robustbench_rl.specs.cards import Card, Download, read_card, write_card, zoo_cards
 
 BUNDLED = [name for name, path in zoo_cards().items() if not read_card(path).download]
 

@@ -9,15 +9,18 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 log = logging.getLogger(__name__)
 
 _REPEATS = 3
 # The first is the size that the others must agree with.
 SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32, 48, 64), "cuda": (64, 16, 32, 128, 256, 1024)}
+_NARROW = range(5, 12)
 
 
 @dataclass(frozen=True)
@@ -84,3 +87,25 @@ def padded(values: Tensor | None, span: slice, size: int) -> Tensor | None:
         return None
     part = values if span == slice(0, len(values)) else values[span]
     return torch.cat([part, part[:1].detach().expand(size - len(part), *part.shape[1:])])
+
+
+def narrow_layers(module: nn.Module) -> list[nn.Linear]:
+    """Dense layers with 5 to 11 inputs, in whose backward pass MKL may round a row by its place in the batch.
+
+    With the weight stored by columns, another kernel runs. That moves the fault to layers with as few outputs.
+    """
+    return [
+        layer
+        for layer in module.modules()
+        if type(layer) is nn.Linear
+        and layer.in_features in _NARROW
+        and layer.out_features not in _NARROW
+        and not (layer._forward_pre_hooks or "forward" in vars(layer))
+    ]
+
+
+def store_by_columns(module: nn.Module) -> None:
+    """Make a frozen module's narrow layers compute by columns. `weight` stays, since its code may take views of it."""
+    for layer in narrow_layers(module):
+        by_columns = layer.weight.T.contiguous().T
+        layer.forward = partial(F.linear, weight=by_columns, bias=layer.bias)  # type: ignore[method-assign]

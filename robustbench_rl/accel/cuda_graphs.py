@@ -29,12 +29,12 @@ def in_a_graph() -> bool:
 
 @cache
 def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    """One to warm up on and one to capture on. PyTorch hands out the same 32 in turn, so they are taken once."""
+    """A stream to warm up on and one to capture on. They are taken once, since PyTorch reuses the same 32 in turn."""
     return torch.cuda.Stream(device), torch.cuda.Stream(device)
 
 
 def capture(function: Function, inputs: list[Tensor]) -> tuple[Callable[[], None], Tensor]:
-    """What replays `function` on whatever `inputs` then hold, and the tensor that each replay overwrites."""
+    """Capture `function` as a graph. Returns a call that replays it on `inputs`, and the tensor that it overwrites."""
     with torch.cuda.device(inputs[0].device):
         (warm_up, capturing), usual = _streams(inputs[0].device), torch.cuda.current_stream()
         warm_up.wait_stream(usual)
@@ -79,7 +79,7 @@ def _clean_up(
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing an old graph would spoil the capture of a new one."""
+    """Pause garbage collection, since freeing an old graph would spoil the capture of a new one."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -11,7 +11,7 @@ _MOST_OF_GPU = 0.5  # of its free memory
 
 
 class DeviceFrames:
-    """Indexed as an array is."""
+    """Frames in a GPU's memory, which are read and written with NumPy's indices."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -> None:
         self._values = torch.zeros(shape, dtype=getattr(torch, dtype.name), device=device)
@@ -27,7 +27,7 @@ class DeviceFrames:
 
 
 def frame_store(shape: tuple[int, ...], dtype: np.dtype[Any], device: torch.device) -> DeviceFrames | NDArray[Any]:
-    """Zeros: on the GPU if there is room, else an array."""
+    """Storage for frames, filled with zeros: on the GPU if it has room, and otherwise an array."""
     fits = _has_room(device, int(np.prod(shape)) * dtype.itemsize)
     return DeviceFrames(shape, dtype, device) if fits else np.zeros(shape, dtype)
 

@@ -56,5 +56,9 @@ class EarlyExit(Generic[Subject]):
 
 
 def take_rows(state: RowState, index: Tensor) -> RowState:
-    parts: Iterable[Any] = (part[index] if isinstance(part, Tensor) else take_rows(part, index) for part in state)
+    parts: Iterable[Any] = (_rows_of(part, index) for part in state)
     return type(state)(*parts)
+
+
+def _rows_of(part: Any, index: Tensor) -> Any:
+    return part[index] if isinstance(part, Tensor) else take_rows(part, index) if isinstance(part, tuple) else part

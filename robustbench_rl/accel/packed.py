@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.layers import Centre
 from robustbench_rl.networks.space_to_depth import (
     blocks_to_pixels,
@@ -19,6 +18,7 @@ from robustbench_rl.networks.space_to_depth import (
     unfold,
     weight_in_blocks,
 )
+from robustbench_rl.user_code.generators import GlobalGenerators
 
 Backward = Callable[[Tensor], Tensor]  # from the gradient of a layer's outputs to that of its inputs
 
@@ -129,7 +129,7 @@ def _where_positive(values: Tensor, gradient: Tensor) -> Tensor:
 
 
 class PackedFlatten(Packed):
-    """Channels last."""
+    """Flattens images whose channels are last."""
 
     def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         pixels = inputs.permute(0, 2, 3, 1)
@@ -211,7 +211,7 @@ class PackedLinear(_Weighted):
 
 
 class PackedConv(_Weighted):
-    """For one size of input, which `example` shows."""
+    """A convolution that is prepared for inputs of the size of `example`."""
 
     def __init__(self, layer: nn.Conv2d, relu: bool, example: Tensor) -> None:
         super().__init__(layer, relu)

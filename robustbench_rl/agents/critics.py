@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.agents.inputs import taken_apart
-from robustbench_rl.agents.policy import ModulePolicy, Policy, own_network
+from robustbench_rl.agents.inputs import unwrap
+from robustbench_rl.agents.policy import ModulePolicy, Policy, builtin_network
 
 
 class Critic(NamedTuple):
@@ -22,7 +22,7 @@ class PolicyWithCritic(ModulePolicy):
 
 
 class MeanOfQNetworks(nn.Module):
-    """Each takes the observation's features, followed by the action on the scale from -1 to 1."""
+    """The mean of several critics, each of which takes an observation's features and an action scaled to -1..1."""
 
     def __init__(self, features: nn.Module, to_unit: nn.Module, networks: list[nn.Module]) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class MeanOfQNetworks(nn.Module):
         return torch.cat([network(both) for network in self.networks], 1).mean(1, keepdim=True)
 
 
-class _CriticBehindInputs(nn.Module):
+class _WrappedCritic(nn.Module):
     def __init__(self, inputs: list[nn.Module], critic: nn.Module) -> None:
         super().__init__()
         self.inputs, self.critic = nn.Sequential(*inputs), critic
@@ -44,13 +44,11 @@ class _CriticBehindInputs(nn.Module):
 
 def critic_of(policy: Policy) -> Critic | None:
     """A copy that takes what the policy takes. It is in float64, so that no sign of a gradient depends on its batch."""
-    inputs, inner = taken_apart(policy)
+    inputs, inner = unwrap(policy)
     if isinstance(inner, PolicyWithCritic):
         found = Critic(inner.critic, inner.rates_actions)
-    elif (network := own_network(inner)) and network.architecture.head == "gaussian" and network.value:
+    elif (network := builtin_network(inner)) and network.architecture.head == "gaussian" and network.value:
         found = Critic(nn.Sequential(network.trunk, network.value), rates_actions=False)
     else:
         return None
-    return found._replace(
-        module=copy.deepcopy(_CriticBehindInputs(inputs, found.module)).double().requires_grad_(False)
-    )
+    return found._replace(module=copy.deepcopy(_WrappedCritic(inputs, found.module)).double().requires_grad_(False))

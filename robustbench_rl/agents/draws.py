@@ -9,7 +9,7 @@ from robustbench_rl.seeds import derive
 
 
 class _Stream:
-    """Made on first use: most steps of most runs draw nothing."""
+    """One row's generator. It is made on first use, since most steps of most runs draw nothing."""
 
     def __init__(self, key: tuple[int | str, ...]) -> None:
         self._key = key

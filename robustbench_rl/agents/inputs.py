@@ -16,7 +16,7 @@ from robustbench_rl.networks.layers import Centre, Rearrange
 def input_layers(
     obs_shape: tuple[int, ...], given: Encoding, wanted: Encoding, layout: RawForm | None
 ) -> list[nn.Module]:
-    """From observations in one encoding to another, and perhaps to the game's own layout. Bounds know each layer."""
+    """Layers that re-encode observations, and may put them in the game's own layout. Bounds can pass each of them."""
     layers: list[nn.Module] = []
     if (given.shift, given.scale) != (wanted.shift, wanted.scale):
         affine = Centre(obs_shape)
@@ -30,25 +30,25 @@ def input_layers(
     return layers
 
 
-def behind(layers: list[nn.Module], policy: Policy) -> Policy:
+def wrap(layers: list[nn.Module], policy: Policy) -> Policy:
     if not layers:
         return policy
     if type(policy) is not ModulePolicy or card_network(policy):
-        return (_Behind if acts_greedily(policy) else _ActingBehind)(nn.Sequential(*layers), policy)
+        return (_Wrapped if acts_greedily(policy) else _ActingWrapped)(nn.Sequential(*layers), policy)
     module = policy.module
     inner = module if type(module) is nn.Sequential and not is_hooked(module) else [module]
     return ModulePolicy(nn.Sequential(*layers, *inner))
 
 
-def taken_apart(policy: Policy) -> tuple[list[nn.Module], Policy]:
-    """What `behind` made one of our networks' policies from."""
-    if not isinstance(policy, _Behind):
+def unwrap(policy: Policy) -> tuple[list[nn.Module], Policy]:
+    """The input layers and the inner policy that `wrap` was given."""
+    if not isinstance(policy, _Wrapped):
         return [], policy
-    layers, inner = taken_apart(policy.policy)
+    layers, inner = unwrap(policy.policy)
     return [*policy.inputs.children(), *layers], inner
 
 
-class _Behind(Policy):
+class _Wrapped(Policy):
     def __init__(self, inputs: nn.Module, policy: Policy) -> None:
         super().__init__()
         self.inputs, self.policy, self.averaged = inputs, policy, policy.averaged
@@ -67,7 +67,7 @@ class _Behind(Policy):
         return self.policy.deterministic
 
 
-class _ActingBehind(_Behind):
+class _ActingWrapped(_Wrapped):
     def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, State]:
         return self.policy.act(self.inputs(obs), state, rng)
 
@@ -81,7 +81,7 @@ def read_as(reading: Reading, policy: Policy) -> Policy:
     return (_Read if acts_greedily(policy) else _ActingRead)(reading, policy)
 
 
-class _Read(_Behind):
+class _Read(_Wrapped):
     def __init__(self, reading: Reading, policy: Policy) -> None:
         super().__init__(nn.Sequential(), policy)
         self.reading = reading
@@ -90,7 +90,7 @@ class _Read(_Behind):
         return self.reading.scores_from(lambda: self.policy.scores(obs, state))
 
 
-class _ActingRead(_Read, _ActingBehind):
+class _ActingRead(_Read, _ActingWrapped):
     pass
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.options import ActOptions
 from robustbench_rl.agents.policy import Policy, State
 from robustbench_rl.agents.tree_search import Floats, Found, Ints, Nodes, search
 from robustbench_rl.networks.muzero import MuZeroNetwork, scalar
+from robustbench_rl.specs.loading import ActOptions
 
 NAIVE_DEPTH = 3
 NOISE_WEIGHT = 0.25

@@ -42,7 +42,7 @@ class _LastSoftmax(TorchFunctionMode):
 
 
 def reading_of(call: Callable[[], Any], rows: int, actions: int, discrete: bool, name: str) -> Reading:
-    """`call` runs the policy on so many observations."""
+    """Find out where a policy's scores are. `call` runs the policy on `rows` observations."""
     with _LastSoftmax() as softmax:
         output = call()
     place = _place_in(output, rows, actions, name) if isinstance(output, tuple | list | dict) else None
@@ -66,7 +66,7 @@ def _are_probabilities(values: object) -> bool:
 
 
 def _place_in(output: Any, rows: int, actions: int, name: str) -> int | str:
-    """Beside the scores there may only be things that no action depends on: nothing, or one value for each row."""
+    """The index or key of the scores. Every other part of the output must be empty, or one value for each row."""
 
     def is_idle(part: Any) -> bool:
         if isinstance(part, tuple | list | dict):

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.errors import UnsupportedError, UsageError
-from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.network import Network
-from robustbench_rl.networks.own import OwnNetwork
+from robustbench_rl.networks.user import UserNetwork
+from robustbench_rl.user_code.generators import GlobalGenerators
 
 State = Tensor | None  # [B, ...] for a policy with memory
 
@@ -65,7 +65,7 @@ class ModulePolicy(Policy):
 
 
 class _Wrapper(Policy):
-    """Another policy's scores and memory."""
+    """A policy that has another policy's scores and memory, and its own way to act."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ def sampled_action(scores: Tensor, rng: Draws) -> Tensor:
 
 
 class SeededPolicy(_Wrapper):
-    """For an `act` that draws from the global generators: each row gets them seeded from its own stream."""
+    """Wraps an `act` that draws from the global generators, and seeds them for each row from that row's stream."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
@@ -157,17 +157,17 @@ def is_hooked(layer: nn.Module) -> bool:
     )
 
 
-def is_all_ours(policy: Policy) -> bool:
+def is_builtin(policy: Policy) -> bool:
     """Whether it runs no code of the user's."""
     own = (type(layer).__module__.startswith(("torch.nn.modules.", "robustbench_rl.")) for layer in policy.modules())
-    return all(own) and not any(isinstance(layer, OwnNetwork) or is_hooked(layer) for layer in policy.modules())
+    return all(own) and not any(isinstance(layer, UserNetwork) or is_hooked(layer) for layer in policy.modules())
 
 
-def own_network(policy: Policy) -> Network | None:
+def builtin_network(policy: Policy) -> Network | None:
     """The policy's network, if it is one of ours, whose layers we know."""
     if isinstance(policy, SampledPolicy):
         policy = policy.policy
-    known = isinstance(policy, ModulePolicy) and type(policy.module) is Network and is_all_ours(policy)
+    known = isinstance(policy, ModulePolicy) and type(policy.module) is Network and is_builtin(policy)
     return cast(Network, policy.module) if known else None
 
 
@@ -177,11 +177,11 @@ def decision_module(policy: Policy) -> nn.Module:
         raise UnsupportedError("Bounds cannot follow an agent with memory. Attack it instead.")
     if not acts_greedily(policy):
         raise UnsupportedError("Bounds cannot pass through a tree search or a random choice. Attack it instead.")
-    if network := own_network(policy):
+    if network := builtin_network(policy):
         return network.decision_layers()
     if not isinstance(policy, ModulePolicy):
         return _Scores(policy)
-    return policy.module.decision_layers() if isinstance(policy.module, OwnNetwork) else policy.module
+    return policy.module.decision_layers() if isinstance(policy.module, UserNetwork) else policy.module
 
 
 class _Scores(nn.Module):

@@ -7,35 +7,34 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from robustbench_rl.accel.batch_sizes import FixedBatchSizes, bfloat16_size, padded
+from robustbench_rl.accel.batch_sizes import FixedBatchSizes, bfloat16_size, narrow_layers, padded, store_by_columns
 from robustbench_rl.accel.cuda_graphs import CudaGraph, has_graphs, in_a_graph
 from robustbench_rl.accel.frozen import search_copy
-from robustbench_rl.accel.narrow_layers import narrow_layers, store_by_columns
 from robustbench_rl.accel.packed import Chain
-from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import (
+    ModulePolicy,
     Policy,
     SampledPolicy,
     State,
     acts_greedily,
-    is_all_ours,
-    own_network,
+    builtin_network,
+    is_builtin,
     sampled_action,
 )
-from robustbench_rl.agents.user_calls import UserCalls
+from robustbench_rl.agents.user_calls import UserCalls, copy_of
 from robustbench_rl.devices import allow_recurrent_gradients
-from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.errors import UsageError
-from robustbench_rl.networks.network import channels_last
-from robustbench_rl.user_code import user_code
+from robustbench_rl.networks.network import ScoreNetwork, channels_last
+from robustbench_rl.spaces.base import ActionSpace
+from robustbench_rl.user_code.imports import user_code
 
 _SAMPLE_ROWS = 8
 
 
 class Runner:
-    """Everything but `search_scores` is float32. No result depends on the other rows of its batch."""
+    """Calls a frozen policy. All but `search_scores` is in float32, and no row's result depends on its batch."""
 
     def __init__(
         self,
@@ -61,7 +60,7 @@ class Runner:
         self._only_size: int | None = None
         self._chain: Chain | None = None
         self.uses_graphs, self._graphs = False, dict[Hashable, CudaGraph]()
-        if network := own_network(self.policy):
+        if network := builtin_network(self.policy):
             self.uses_graphs = graphs and has_graphs(device)
             frozen = search_copy(network, search_dtype)
             self.search = lambda obs, state: frozen(obs)
@@ -74,8 +73,8 @@ class Runner:
             self.search = self._calls_to(twin).scores
 
     def _calls_to(self, policy: Policy) -> Policy | UserCalls:
-        """In-place layers of torch's own can change an input too, so only our networks are called directly."""
-        return policy if card_network(policy) and is_all_ours(policy) else UserCalls(policy, self.name)
+        """What to call the policy through. Any but a built-in network gets copies, since it may change its input."""
+        return policy if card_network(policy) and is_builtin(policy) else UserCalls(policy, self.name)
 
     def initial_state(self, rows: int) -> State:
         with user_code(f"The policy {self.name}"):
@@ -98,7 +97,7 @@ class Runner:
 
     @cached_property
     def _act_sizes(self) -> FixedBatchSizes:
-        """Only a state shows what `act` computes, so without one it always gets the same batch size."""
+        """The batch sizes for `act`. Without a state we cannot probe its rounding, so it gets a single size."""
         hidden = self.policy.stateless and not isinstance(self.policy, SampledPolicy)
         return FixedBatchSizes(self._score_sizes.sizes[-1:]) if hidden else self._score_sizes
 
@@ -113,7 +112,7 @@ class Runner:
             return FixedBatchSizes.probe(gradient, self.sample, self._only_size)
 
     def scores(self, obs: Tensor, state: State) -> Tensor:
-        """Within a graph, it is for the caller to look for NaN."""
+        """The scores in float32. Within a CUDA graph, the caller must check them for NaN."""
         if state is None and not obs.requires_grad:
             scores = self._score_sizes.map(self.as_graph("scores", partial(_without_state, self.calls)), obs)
         else:
@@ -135,13 +134,13 @@ class Runner:
         return self._search_sizes.map(self.as_graph(name, loop), *rows)
 
     def as_graph(self, name: Hashable, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """As a graph, where the policy's layers are ours and the device has them. Equal names must mean equal work."""
+        """`function` as a CUDA graph, where that is possible. Functions with the same name must do the same work."""
         if self.uses_graphs and name not in self._graphs:
             self._graphs[name] = CudaGraph(function)
         return self._graphs.get(name, function)
 
     def free_memory(self) -> None:
-        """Each graph holds the memory of its batch size. They are captured again as they are needed."""
+        """Drop the CUDA graphs, each of which holds the memory of its batch. They are captured again when needed."""
         self._graphs.clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -157,7 +156,7 @@ class Runner:
             assert batch is not None
             draws = rng.rows(rows)._padded(size)
             action, after = self.act_unchecked(batch, padded(state, span, size), draws, padded(scores, span, size))
-            actions.append(self.action_space.checked(action, size, self.name)[: len(rows)])
+            actions.append(self.action_space.checked(action, size, f"{self.name}: act()")[: len(rows)])
             if after is not None:
                 states.append(after[: len(rows)])
         action, state = torch.cat(actions), torch.cat(states) if states else None
@@ -166,7 +165,7 @@ class Runner:
         return scores, action, state
 
     def act_unchecked(self, obs: Tensor, state: State, rng: Draws, scores: Tensor | None) -> tuple[Tensor, State]:
-        """On the batch as it is, whose `scores` are known."""
+        """The actions and the next state for a batch whose `scores` are known, without padding or checks."""
         samples = isinstance(self.policy, SampledPolicy) and state is None
         if not (samples or acts_greedily(self.policy)):
             return self.calls.act(obs, state, rng)
@@ -185,9 +184,28 @@ class Runner:
 
 
 def nan_if_broken(scores: Tensor) -> Tensor:
-    """One number. Minus infinity is how policies rule an action out, so only each row's best must be finite."""
+    """NaN if any row's best score is not finite, and else 0. Other scores may be minus infinity."""
     return (scores.detach().amax(1) * 0).sum()
 
 
 def _without_state(policy: Policy | UserCalls, obs: Tensor) -> Tensor:
     return policy.scores(obs, None)
+
+
+class TrainingRunner(Runner):
+    """For attacking a network that is being trained. It is neither copied nor held to fixed batch sizes."""
+
+    def __init__(self, network: ScoreNetwork, action_space: ActionSpace, device: torch.device) -> None:
+        self.name, self.action_space, self.device = "The network in training", action_space, device
+        self.policy, self.search = ModulePolicy(network), lambda obs, state: network.decision_scores(obs)
+        self.uses_graphs, self._chain = False, None
+
+    def scores(self, obs: Tensor, state: State) -> Tensor:
+        with torch.set_grad_enabled(obs.requires_grad):
+            return self.policy.scores(obs, state)
+
+    def search_scores(self, obs: Tensor, state: State) -> Tensor:
+        return self.search(obs, state)
+
+    def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        return loop(*rows)

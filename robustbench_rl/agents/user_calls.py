@@ -1,12 +1,18 @@
-"""Calling a user's policy so that it cannot change a tensor of ours, and its exceptions show as theirs."""
+"""Calling and copying a user's policy. It cannot change a tensor of ours, and its exceptions show as its own."""
 
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.policy import Policy, State
-from robustbench_rl.user_code import user_code
+from robustbench_rl.user_code.imports import user_code
+
+Copied = TypeVar("Copied")
 
 
 class UserCalls:
@@ -34,5 +40,21 @@ def _copy(value: Any) -> Any:
 
 
 def _with_batch_axis(values: Any, rows: int, axes: int) -> Any:
-    """squeeze() takes it away from a batch of one."""
+    """Restores the batch axis, which a policy's squeeze() removes from a batch of one."""
     return values[None] if rows == 1 and isinstance(values, Tensor) and values.ndim == axes - 1 else values
+
+
+class _DetachingLeftovers(TorchFunctionMode):
+    """Lets deepcopy pass tensors that are part of a graph, as in weight_norm or a policy that keeps its last output."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copy_of(thing: Copied, shared: dict[int, Any] | None = None) -> Copied:
+    with user_code(f"Copying the {type(thing).__name__}", loading=True), torch.no_grad(), _DetachingLeftovers():
+        return copy.deepcopy(thing, shared)

@@ -9,18 +9,19 @@ from torch import Tensor
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
-from robustbench_rl.attacks.limits import Limited
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.names import game
 from robustbench_rl.envs.registry import EnvInfo
+from robustbench_rl.threats.linf import Linf
 
 
-class LearnedAdversary(EpisodeAttack, Limited):
+class LearnedAdversary(EpisodeAttack):
     """Its policy maps a normalised observation x to a mean m, and the agent is shown x + eps clip(m, -1, 1)."""
 
     deterministic = True
     needs_gradients = False
     cost = 1.0
+    threats = (Linf,)
 
     def __init__(self, policy: Policy, size: int, env_id: str | None) -> None:
         """`size` is that of its observations, and `env_id` its game, if that is known."""

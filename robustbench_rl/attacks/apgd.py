@@ -8,19 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustbench_rl.agents.policy import Policy
-from robustbench_rl.attacks import losses
 from robustbench_rl.attacks.base import per_row
-from robustbench_rl.attacks.limits import unless_discrete
-from robustbench_rl.attacks.losses import Loss
 from robustbench_rl.attacks.restarts import RestartedAttack
-from robustbench_rl.attacks.victim import Victim, flips
-from robustbench_rl.envs.registry import EnvInfo
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.spaces.base import Loss
+from robustbench_rl.spaces.losses import LogOddsAgainst, margin
+from robustbench_rl.threats.base import Ball
 
 ALPHA = 0.75  # share of each move that follows the gradient; the rest repeats the move before
 RHO = 0.75  # share of the steps between two checkpoints that must raise the loss
 MAX_TARGETS = 9
+_TINY = 1e-12
 
 
 class Iterate(NamedTuple):
@@ -40,7 +38,7 @@ def apgd(victim: Victim, loss: Loss, ball: Ball, start: Tensor, steps: int) -> T
 
     def visit(point: Tensor) -> Iterate:
         scores, gradient = victim.scores_and_gradient(point, loss)
-        return Iterate(point, gradient, loss(scores), flips(victim, scores))
+        return Iterate(point, gradient, loss(scores), scores.argmax(1) != victim.action)
 
     previous = current = best = answer = visit(ball.project(start))
     step_size, progress, windows = 2 * ball.radius, ProgressCheck(best.loss), checkpoints(steps)
@@ -103,22 +101,22 @@ Goal = Callable[[Victim, Tensor], Loss]
 
 
 def against_action(victim: Victim, start_number: Tensor) -> Loss:
-    return losses.LogOddsAgainst(victim.action)
+    return LogOddsAgainst(victim.action)
 
 
 def by_margin(victim: Victim, start_number: Tensor) -> Loss:
-    return partial(losses.logit_ratio, action=victim.action)
+    return partial(logit_ratio, action=victim.action)
 
 
 def by_regret(victim: Victim, start_number: Tensor) -> Loss:
-    return partial(losses.expected_regret, clean=victim.clean_scores)
+    return partial(expected_regret, clean=victim.clean_scores)
 
 
 def to_target(victim: Victim, start_number: Tensor) -> Loss:
     """Successive starts aim at the rivals that are closest to winning."""
     rivals = torch.sort(victim.clean_scores, dim=1, descending=True, stable=True).indices[:, 1:]
     target = rivals.gather(1, start_number[:, None] % _target_count(victim)).squeeze(1)
-    return partial(losses.targeted_logit_ratio, target=target)
+    return partial(targeted_logit_ratio, target=target)
 
 
 def _target_count(victim: Victim) -> int:
@@ -130,16 +128,57 @@ class APGD(RestartedAttack):
     goal: Goal
     steps: int = 30
     clean_start: bool = False
+    spaces = ("discrete",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.cost *= MAX_TARGETS**0.5 if self.goal is to_target else 1
-
-    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
-        return unless_discrete(env, "needs a score for each action", "mad or critic")
 
     def start_count(self, victim: Victim) -> int:
         return self.restarts * (_target_count(victim) if self.goal is to_target else 1)
 
     def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
         return apgd(victim, self.goal(victim, start_number), ball, start, self.steps)
+
+
+def one_hot(action: Tensor, scores: Tensor) -> Tensor:
+    return torch.zeros_like(scores, dtype=torch.bool).scatter(1, action[:, None], True)
+
+
+def logit_ratio(scores: Tensor, action: Tensor) -> Tensor:
+    """The margin against `action` on the scale of the top three scores (DLR: Croce and Hein, 2020)."""
+    lead = margin(scores, ~one_hot(action, scores))
+    if scores.shape[1] < 3:
+        return lead
+    top = scores.topk(3).values
+    return lead / _scale(top[:, 0] - top[:, 2])
+
+
+def targeted_logit_ratio(scores: Tensor, target: Tensor) -> Tensor:
+    """The target is held against the best other action, not the clean one: it has to win, not just overtake."""
+    lead = margin(scores, one_hot(target, scores))
+    if scores.shape[1] < 4:
+        return lead
+    top = scores.topk(4).values
+    return lead / _scale(top[:, 0] - (top[:, 2] + top[:, 3]) / 2)
+
+
+def expected_regret(scores: Tensor, clean: Tensor) -> Tensor:
+    """How far the clean score of a sampled action is expected to fall short of the best.
+
+    The softmax is taken on the scale of the clean scores, so that Q-values and logits fare alike.
+    """
+    regret = (clean.amax(1, keepdim=True) - clean).nan_to_num(posinf=0)
+    scale = _scale(regret.amax(1, keepdim=True)) / 2
+    return ((scores / scale).softmax(1) * regret).sum(1)
+
+
+def _scale(gap: Tensor) -> Tensor:
+    """A gap to divide by. It is 1 where the gap is zero, or is infinite because actions are ruled out."""
+    return gap.where(gap.isfinite() & (gap > _TINY), 1)
+
+
+APGD_CE, APGD_MARGIN = APGD(goal=against_action), APGD(goal=by_margin)
+APGD_T = APGD(goal=to_target, by_score=True)
+MIN_BEST = APGD(goal=against_action, clean_start=True)
+MIN_Q = APGD(goal=by_regret, clean_start=True, by_score=True)

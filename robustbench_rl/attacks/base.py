@@ -5,18 +5,33 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.victim import Victim, ball_around
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.agents.policy import Policy
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.envs.registry import EnvInfo
+from robustbench_rl.spaces.base import SPACES
+from robustbench_rl.threats.base import Ball, Norm, Threat
 
 
-class Attack(ABC):
-    """Chooses what the agent sees. The evaluator clips the answer and judges it."""
+class AnyAttack:
+    """What attacks on one step and attacks on whole episodes declare."""
 
     deterministic: bool = False
-    """True promises that `perturb` ignores `rng` and keeps no memory, so outcomes may be cached."""
+    """True promises that the same input always gets the same attack, so that outcomes may be cached and shared."""
     needs_gradients: bool = True
     cost: float = 30.0
-    """Roughly how many gradients one observation takes. Used to order jobs and estimate the time left."""
+    """Roughly how many gradients one step takes. Used to order jobs and estimate the time left."""
+    threats: tuple[type[Threat], ...] = (Norm,)
+    """The kinds of threat that it works under."""
+    spaces: tuple[str, ...] = SPACES
+    """The kinds of action that it works on."""
+
+    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
+        """Any further reason why it cannot attack this agent, with what to use in its place."""
+        return None
+
+
+class Attack(AnyAttack, ABC):
+    """Chooses what the agent sees. The evaluator projects the answer into the threat, and judges it."""
 
     @abstractmethod
     def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
@@ -27,10 +42,10 @@ class Attack(ABC):
 
 
 class BuiltInAttack(Attack):
-    """Ours work in the threat model's ball. Each is a dataclass, whose repr says all that it does."""
+    """One of our attacks, which search the threat's ball. Each is a dataclass whose repr shows all its settings."""
 
     def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-        return self.find(victim, ball_around(victim, obs, eps), rng)
+        return self.find(victim, victim._threat.ball(obs, eps), rng)
 
     @abstractmethod
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:

@@ -9,41 +9,37 @@ from robustbench_rl.agents.critics import critic_of
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.base import BuiltInAttack
-from robustbench_rl.attacks.limits import Limited
-from robustbench_rl.attacks.losses import input_gradient
 from robustbench_rl.attacks.pgd import pgd
-from robustbench_rl.attacks.victim import Victim, box_action, policy_behind
-from robustbench_rl.envs.action_space import Box
+from robustbench_rl.attacks.victim import Victim, input_gradient
 from robustbench_rl.envs.registry import EnvInfo
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.threats.base import Ball
 
 _critic_of = lru_cache(maxsize=1)(critic_of)
 
 
 @dataclass
-class CriticAttack(BuiltInAttack, Limited):
+class CriticAttack(BuiltInAttack):
     """Lowers Q(true observation, action taken). Or, if the critic rates only states, V(observation shown)."""
 
     steps: int = 10
     step_size: float = 0.25  # a share of eps
     deterministic = True
+    spaces = ("box",)
 
     def __post_init__(self) -> None:
         self.cost = self.steps
 
     def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
-        if not isinstance(env.action_space, Box):
-            return "It is for box actions. With discrete ones, minq lowers the agent's own scores."
         return (
             None if critic_of(policy) else "It needs a critic without memory, and the agent brings none. Use director."
         )
 
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
-        critic = _critic_of(policy_behind(victim))
+        critic = _critic_of(victim._runner.policy)
         assert critic
 
         def lower_q(scores: Tensor) -> Tensor:
-            return -critic.module(ball.centre.double(), box_action(victim, scores).double())
+            return -critic.module(ball.centre.double(), victim._space.straight_through(scores).double())
 
         def gradient(point: Tensor) -> Tensor:
             if critic.rates_actions:

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.base import AnyAttack, Attack
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.base import Observation
+from robustbench_rl.spaces.observations import to_tensor
 
 Perturb = Callable[[Victim, Tensor, Tensor, Draws], Tensor]  # as `Attack.perturb`
 
@@ -82,16 +82,11 @@ class Simulator(ABC):
         """
 
 
-class EpisodeAttack(ABC):
+class EpisodeAttack(AnyAttack, ABC):
     """Chooses how each episode goes on, from the continuations that a Simulator plays for it."""
 
-    deterministic: bool = False
-    """True promises that the same game always gets the same attack, so seeds with one start may share an episode."""
-    needs_gradients: bool = True
     needs_copies: bool = False
     """Whether it continues a trajectory more than once, to compare futures."""
-    cost: float = 30.0
-    """Roughly how many gradients one step takes. Used to order jobs and estimate the time left."""
 
     @abstractmethod
     def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> Sequence[Trajectory]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
-from robustbench_rl.attacks.limits import Limited, unless_discrete
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.envs.base import Repeats
 from robustbench_rl.envs.registry import EnvInfo
@@ -16,11 +15,12 @@ _LEAST_SHARE = 1 / 16
 
 
 @dataclass
-class Lookahead(EpisodeAttack, Limited):
+class Lookahead(EpisodeAttack):
     steps: int = 8
     horizon: int = 16
     deterministic = True
     needs_copies = True
+    spaces = ("discrete",)
 
     def __post_init__(self) -> None:
         self.cost = 5.0 * self.steps + 30  # several strategies, each stepping the game
@@ -28,10 +28,10 @@ class Lookahead(EpisodeAttack, Limited):
     def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
         if env.spec.source and env.spec.source.repeats == Repeats.NEVER:
             return f"It needs copies of the game, and {env.spec.id} does not repeat from its seed. Use effect."
-        return unless_discrete(env, "needs a list of actions to try", "director")
+        return None
 
     def strategies(self, effects: Sequence[int]) -> list[Attack | None]:
-        """In order of preference, for when their consequences are alike. None leaves the agent alone."""
+        """The attacks to try. An earlier one wins a tie, and None leaves the agent alone."""
         return [Steer(self.steps), *(Steer(self.steps, target) for target in sorted(set(effects))), None]
 
     def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> list[Trajectory]:
@@ -49,7 +49,7 @@ class Lookahead(EpisodeAttack, Limited):
 
 
 def _outlook(future: Trajectory) -> tuple[float, ...]:
-    """Lower is worse for the agent. A game that goes on is credited with what clean play still earns by then."""
+    """A sort key that is lower for futures worse for the agent. An unfinished one gets what clean play still earns."""
     clean_totals = future.memory
     to_come = 0.0 if future.ended else clean_totals[-1] - clean_totals[min(future.length, len(clean_totals) - 1)]
     return future.total + to_come, future.total, not future.ended, -future.regret

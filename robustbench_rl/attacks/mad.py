@@ -5,11 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from robustbench_rl.attacks.losses import divergence
 from robustbench_rl.attacks.pgd import pgd
 from robustbench_rl.attacks.restarts import RestartedAttack
-from robustbench_rl.attacks.victim import Victim, away_from_clean_action, has_box_actions
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.threats.base import Ball
 
 
 @dataclass(kw_only=True)
@@ -24,6 +23,5 @@ class MAD(RestartedAttack):
     clean_start: bool = False
 
     def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
-        in_a_box = has_box_actions(victim)
-        loss = away_from_clean_action(victim) if in_a_box else partial(divergence, clean=victim.clean_scores)
+        loss = victim._space.divergence_loss(victim.clean_scores)
         return pgd(partial(victim.gradient, loss=loss), ball, start, self.step_size * ball.radius, self.steps)

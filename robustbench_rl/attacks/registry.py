@@ -1,54 +1,27 @@
 """From the names that users type to attacks."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from robustbench_rl import factories
-from robustbench_rl.attacks import apgd
-from robustbench_rl.attacks.apgd import APGD
-from robustbench_rl.attacks.base import Attack
-from robustbench_rl.attacks.critic import CriticAttack
-from robustbench_rl.attacks.director.attack import Director
-from robustbench_rl.attacks.episode import EpisodeAttack
-from robustbench_rl.attacks.lookahead import Lookahead
-from robustbench_rl.attacks.mad import MAD
-from robustbench_rl.attacks.noise import UniformNoise
-from robustbench_rl.attacks.options import AttackOptions, Entry, bundled_suites, read_suite, split_options
-from robustbench_rl.attacks.pgd import PGD, RI_FGSM_STEP
-from robustbench_rl.attacks.restarts import lowest_scored_action
-from robustbench_rl.attacks.square import Square
-from robustbench_rl.attacks.steering import Steer
-from robustbench_rl.envs.action_space import ActionSpace, Box, Discrete
+from robustbench_rl.attacks.base import AnyAttack, Attack
 from robustbench_rl.errors import UsageError, unknown
-from robustbench_rl.fingerprints import Fingerprint, fingerprint
-from robustbench_rl.user_code import is_reference
-
-AnyAttack = Attack | EpisodeAttack
-
-_RI_FGSM = PGD(steps=1, step_size=RI_FGSM_STEP, relative=False, clean_start=False)
-
-ATTACKS: dict[str, Any] = {
-    "fgsm": PGD(steps=1, step_size=1.0),
-    "pgd": PGD(steps=30, step_size=0.1),
-    "ri-fgsm": _RI_FGSM,
-    "ri-fgsm-multi": dataclasses.replace(_RI_FGSM, restarts=1000),
-    "ri-fgsm-multi-t": dataclasses.replace(_RI_FGSM, restarts=1000, merit=lowest_scored_action),
-    "random": UniformNoise(),
-    "apgd-ce": APGD(goal=apgd.against_action),
-    "apgd-margin": APGD(goal=apgd.by_margin),
-    "apgd-t": APGD(goal=apgd.to_target, merit=lowest_scored_action),
-    "minbest": APGD(goal=apgd.against_action, clean_start=True),
-    "minq": APGD(goal=apgd.by_regret, clean_start=True, merit=lowest_scored_action),
-    "square": Square(),
-    "effect": Steer(),
-    "lookahead": Lookahead(),
-    "mad": MAD(),
-    "critic": CriticAttack(),
-    "director": Director(),
-}
+from robustbench_rl.spaces.base import SPACES
+from robustbench_rl.specs.attacks import (
+    AttackOptions,
+    AttackRequest,
+    bundled_suites,
+    read_suite,
+    split_options,
+    suites,
+)
+from robustbench_rl.specs.catalogue import ATTACKS
+from robustbench_rl.threats.base import Threat
+from robustbench_rl.threats.linf import Linf
+from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint
+from robustbench_rl.user_code.imports import call_factory, is_reference
 
 
 class NamedAttack(NamedTuple):
@@ -56,40 +29,39 @@ class NamedAttack(NamedTuple):
     attack: AnyAttack
     definition: dict[str, Any]  # changes whenever the same label would mean another attack
     fingerprint: Fingerprint | None = None  # of a user's attack
-    only_for: type[ActionSpace] | None = None  # where a suite has another list for other actions
-
-    def is_for(self, actions: ActionSpace) -> bool:
-        return self.only_for is None or isinstance(actions, self.only_for)
+    spaces: frozenset[str] = frozenset(SPACES)  # fewer where a suite has another list for other actions
 
 
 def resolve_attacks(
-    requests: Iterable[str | AnyAttack | NamedAttack], options: AttackOptions | None = None
+    requests: Iterable[str | AnyAttack | NamedAttack],
+    options: AttackOptions | None = None,
+    threat: Threat | None = None,
 ) -> list[NamedAttack]:
     """Expand names, suites, suite files and factories. `options` go to each attack that has them."""
     overrides = options.plain() if options else {}
     found: list[NamedAttack] = []
     unused = set(overrides)
     for request in requests:
-        for item, only_for in _expand(request):
+        for item, spaces in _expand(request, threat or Linf()):
             named = item if isinstance(item, NamedAttack) else _built_in(item, overrides)
-            if isinstance(item, Entry):
+            if isinstance(item, AttackRequest):
                 unused -= named.definition.keys()
             twin = next((at for at, other in enumerate(found) if _alike(named, other)), None)
             if twin is None:
-                found.append(named._replace(only_for=only_for))
-            elif found[twin].only_for is not only_for:
-                found[twin] = found[twin]._replace(only_for=None)
+                found.append(named._replace(spaces=frozenset(spaces)))
+            else:
+                found[twin] = named._replace(spaces=found[twin].spaces.union(spaces))
     if unused:
         raise UsageError(f"None of these attacks has the setting {min(unused)}. Leave it out.")
-    return [_told_apart(named, [other for other in found if other.label == named.label]) for named in found]
+    return [_with_distinct_label(named, [other for other in found if other.label == named.label]) for named in found]
 
 
 def _alike(first: NamedAttack, second: NamedAttack) -> bool:
     return (first.label, first.definition, first.fingerprint) == (second.label, second.definition, second.fingerprint)
 
 
-def _told_apart(named: NamedAttack, namesakes: list[NamedAttack]) -> NamedAttack:
-    """Attacks of one class get the settings in which they differ, or failing that a number."""
+def _with_distinct_label(named: NamedAttack, namesakes: list[NamedAttack]) -> NamedAttack:
+    """Tell apart attacks of one class, by the settings in which they differ or else by a number."""
     if len(namesakes) == 1:
         return named
     settings = [_simple_settings(each.attack) for each in namesakes]
@@ -109,42 +81,51 @@ def _simple_settings(attack: AnyAttack) -> dict[str, str]:
 
 @cache
 def step_attack(request: str) -> Attack:
-    """One of ours by its name and settings, for an episode attack to use."""
-    attack = _built_in(Entry.parse(split_options(request), f"Attack {request}"), {}).attack
+    """The built-in step attack that a request such as `pgd:steps=10` names."""
+    attack = _built_in(AttackRequest.parse(split_options(request), f"Attack {request}"), {}).attack
     if not isinstance(attack, Attack):
         raise UsageError(f"{request} attacks whole episodes, so a simulator cannot play it. Name one such as pgd.")
     return attack
 
 
-def _expand(request: str | AnyAttack | NamedAttack) -> Iterator[tuple[Entry | NamedAttack, type[ActionSpace] | None]]:
+def suites_under(threat: Threat, space: str) -> dict[str, tuple[str, ...]]:
+    """Under another threat than L-infinity there is only `standard`, with those of its attacks that apply."""
+    if isinstance(threat, Linf):
+        return suites(space)
+    usable = (name for name in suites(space)["standard"] if isinstance(threat, ATTACKS[name].make().threats))
+    return {"standard": tuple(usable) or ("random",)}
+
+
+def _expand(
+    request: str | AnyAttack | NamedAttack, threat: Threat
+) -> Iterator[tuple[AttackRequest | NamedAttack, Sequence[str]]]:
+    """Each attack, with the kinds of action that it is asked for."""
     if isinstance(request, NamedAttack):
-        yield request, None
+        yield request, SPACES
     elif isinstance(request, AnyAttack):
-        yield _own(request, type(request).__name__, {}), None
+        yield _users_attack(request, type(request).__name__, {}), SPACES
+    elif request.lower() == "standard":
+        for space in SPACES:
+            yield from ((AttackRequest(name=name), [space]) for name in suites_under(threat, space)["standard"])
     elif path := Path(request) if request.lower().endswith(".toml") else bundled_suites().get(request.lower()):
         suite = read_suite(path)
-        yield from ((entry, Discrete if suite.box_attacks else None) for entry in suite.attacks)
-        yield from ((entry, Box) for entry in suite.box_attacks or ())
+        yield from ((entry, [space]) for space in SPACES for entry in suite.attacks_for(space))
     elif is_reference(request) and _normal(request.split(":")[0]) not in ATTACKS:
-        made = factories.call_factory(request)
-        if not isinstance(made.value, AnyAttack):
-            raise UsageError(
-                f"{request} gave a {type(made.value).__name__}. It must be a robustbench_rl.Attack or EpisodeAttack."
-            )
-        yield _own(made.value, made.name, {"source": made.source_hash}), None
+        made = call_factory(request, AnyAttack, "Attack or EpisodeAttack")
+        yield _users_attack(made.value, made.name, {"source": made.source_hash}), SPACES
     elif request.lower() != "none":
-        yield Entry.parse(split_options(request), f"Attack {request}"), None
+        yield AttackRequest.parse(split_options(request), f"Attack {request}"), SPACES
 
 
 def _normal(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
-def _built_in(entry: Entry, overrides: dict[str, Any]) -> NamedAttack:
+def _built_in(entry: AttackRequest, overrides: dict[str, Any]) -> NamedAttack:
     name, written = _normal(entry.name), entry.plain()
     if name not in ATTACKS:
         raise unknown("attack", entry.name, [*ATTACKS, *bundled_suites()])
-    default = ATTACKS[name]
+    default = ATTACKS[name].make()
     settable = [key for key in AttackOptions.model_fields if hasattr(default, key)]
     if extra := written.keys() - {"name", *settable}:
         raise UsageError(f"The attack {name} has no setting {min(extra)}. Leave it out.")
@@ -153,7 +134,7 @@ def _built_in(entry: Entry, overrides: dict[str, Any]) -> NamedAttack:
     return NamedAttack(":".join([name, *changed]), dataclasses.replace(default, **values), values)
 
 
-def _own(attack: AnyAttack, fallback_label: str, definition: dict[str, Any]) -> NamedAttack:
+def _users_attack(attack: AnyAttack, fallback_label: str, definition: dict[str, Any]) -> NamedAttack:
     label = str(getattr(attack, "name", fallback_label))
     if _normal(label.split(":")[0]) in (*ATTACKS, *bundled_suites()):
         label = f"own-{label}"  # never to be mistaken for the benchmark's attack of that name

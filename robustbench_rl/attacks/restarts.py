@@ -1,7 +1,7 @@
 """Running a search from many starts in bounded memory, and stopping once no other start can do better."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,39 +9,27 @@ from torch import Tensor
 
 from robustbench_rl.accel.early_exit import take_rows
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.base import BuiltInAttack
-from robustbench_rl.attacks.limits import Limited, unless_discrete
-from robustbench_rl.attacks.victim import Victim, away_from_clean_action, has_box_actions, run_search
-from robustbench_rl.envs.registry import EnvInfo
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.attacks.victim import Victim, run_search
+from robustbench_rl.threats.base import Ball
 
 _CANDIDATES_AT_ONCE = {"cpu": 32, "cuda": 1024}
 _STARTS_AT_ONCE = 64  # of one row, so that fewer rows always need less memory
 
-Merit = Callable[[Victim], Tensor]  # [B, A]: how much the attacker wants each action
-
-
-def any_other_action(victim: Victim) -> Tensor:
-    return torch.ones_like(victim.clean_scores).scatter(1, victim.action[:, None], 0.0)
-
-
-def lowest_scored_action(victim: Victim) -> Tensor:
-    return -victim.clean_scores
-
 
 @dataclass(kw_only=True)
-class RestartedAttack(BuiltInAttack, Limited):
-    """Of all its starts, the earliest counts that leads to the action of highest merit: in a box, the farthest."""
+class RestartedAttack(BuiltInAttack):
+    """Runs every restart, and keeps the first that reaches the most harmful action."""
 
     steps: int
     restarts: int = 1
     clean_start: bool  # whether the first start is the observation itself; all others are random
-    merit: Merit = any_other_action
+    by_score: bool = False  # whether the action with the lowest clean score is the most harmful, or any other action
 
     def __post_init__(self) -> None:
         self.deterministic = self.clean_start and self.restarts == 1
         self.cost = self.steps * self.restarts**0.5  # most observations end early
+        self.spaces = ("discrete",) if self.by_score else self.spaces
 
     @abstractmethod
     def search(self, victim: Victim, ball: Ball, start: Tensor, start_number: Tensor) -> Tensor:
@@ -53,38 +41,26 @@ class RestartedAttack(BuiltInAttack, Limited):
     def start_count(self, victim: Victim) -> int:
         return self.restarts
 
-    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
-        ranks = self.merit is not any_other_action
-        return unless_discrete(env, "needs a score for each action", "critic or mad") if ranks else None
-
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         if (count := self.start_count(victim)) == 1:
             return self._search_from(range(1), victim, ball, rng)
-        ceiling, budget = self._highest_merit(victim), _CANDIDATES_AT_ONCE[ball.centre.device.type]
-        best, best_merit = ball.centre.clone(), torch.full_like(ceiling, -torch.inf)
+        space, budget = victim._space, _CANDIDATES_AT_ONCE[ball.centre.device.type]
+        ceiling = space.most_harm(victim.clean_scores, victim.possible, self.by_score)
+        best, best_harm = ball.centre.clone(), torch.full_like(ceiling, -torch.inf)
         for starts in _chunks(count, min(budget, _STARTS_AT_ONCE)):
-            unfinished = (best_merit < ceiling).nonzero().squeeze(1)
+            unfinished = (best_harm < ceiling).nonzero().squeeze(1)
             if not len(unfinished):
                 break
             for rows in unfinished.split(budget // len(starts)):
                 repeated = rows.repeat_interleave(len(starts))
                 victims = victim.rows(repeated)
                 tried = self._search_from(starts, victims, take_rows(ball, repeated), rng.rows(rows.tolist()))
-                reached, winner = self._merit_of(victims, victims.scores(tried)).view(len(rows), -1).max(1)
-                better = reached > best_merit[rows]
+                harm = space.harm(victims.scores(tried), victims.clean_scores, self.by_score)
+                reached, winner = harm.view(len(rows), -1).max(1)
+                better = reached > best_harm[rows]
                 best[rows[better]] = tried.unflatten(0, (len(rows), -1))[better, winner[better]]
-                best_merit[rows[better]] = reached[better]
+                best_harm[rows[better]] = reached[better]
         return best
-
-    def _merit_of(self, victim: Victim, scores: Tensor) -> Tensor:
-        if has_box_actions(victim):
-            return away_from_clean_action(victim)(scores)
-        return self.merit(victim).gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
-
-    def _highest_merit(self, victim: Victim) -> Tensor:
-        if has_box_actions(victim):
-            return torch.full_like(victim.clean_scores[:, 0], torch.inf)
-        return self.merit(victim).masked_fill(~victim.possible, -torch.inf).amax(1)
 
     def _search_from(self, starts: range, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         """`victim` and `ball` repeat each of `rng`'s rows, once for each start."""
@@ -96,7 +72,7 @@ class RestartedAttack(BuiltInAttack, Limited):
 
 
 def _chunks(total: int, most: int) -> Iterator[range]:
-    """Small at first, since weak agents fall to the first start."""
+    """Ranges of restarts to run together. The first are small, since weak agents fall to the first start."""
     start, size = 0, 1
     while start < total:
         yield range(start, min(start + size, total))

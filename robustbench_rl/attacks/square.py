@@ -13,15 +13,9 @@ from torch import Tensor
 from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import BuiltInAttack, per_row
-from robustbench_rl.attacks.losses import margin
-from robustbench_rl.attacks.victim import (
-    Victim,
-    attack_seed_of,
-    away_from_clean_action,
-    has_box_actions,
-    run_search_with_exits,
-)
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.attacks.victim import Victim, run_search_with_exits
+from robustbench_rl.threats.base import Ball
+from robustbench_rl.threats.linf import Linf
 
 Patch = tuple[EllipsisType, slice, slice]
 _FIRST_AREA = 0.3  # of the image, for the first patch
@@ -35,7 +29,7 @@ class _Walk(NamedTuple):
     margin: Tensor
     low: Tensor
     high: Tensor
-    wanted: Tensor  # [B, A]
+    goal: Tensor  # [B, A]
 
 
 @dataclass
@@ -48,6 +42,7 @@ class Square(BuiltInAttack):
     steps: int = 100
     deterministic = True
     needs_gradients = False
+    threats = (Linf,)
 
     def __post_init__(self) -> None:
         self.cost = self.steps / 3
@@ -55,33 +50,30 @@ class Square(BuiltInAttack):
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         obs = ball.centre
         image_shape = tuple(obs.shape[1:]) if obs.ndim == 4 else (1, 1, obs[0].numel())
-        stripes, patches = _draw(image_shape, self.steps, attack_seed_of(victim), obs.device)
-        obs_shape, is_box = obs.shape[1:], has_box_actions(victim)
-        enough = math.inf if is_box else 0
+        stripes, patches = _draw(image_shape, self.steps, victim._attack_seed, obs.device)
+        obs_shape, space = obs.shape[1:], victim._space
 
-        def margin_at(victim: Victim, image: Tensor, wanted: Tensor) -> Tensor:
-            scores = victim.scores(image.view(-1, *obs_shape))
-            return away_from_clean_action(victim)(scores) if is_box else margin(scores, wanted)
+        def margin_at(victim: Victim, image: Tensor, goal: Tensor) -> Tensor:
+            return space.margin(victim.scores(image.view(-1, *obs_shape)), goal)
 
-        def search(victim: Victim, ball: Ball, wanted: Tensor) -> Tensor:
+        def search(victim: Victim, ball: Ball, goal: Tensor) -> Tensor:
             low, high = ball.low.reshape(-1, *image_shape), ball.high.reshape(-1, *image_shape)
             exits, start = EarlyExit(victim, low), high.where(stripes, low)
-            walk = _Walk(start, margin_at(victim, start, wanted), low, high, wanted)
+            walk = _Walk(start, margin_at(victim, start, goal), low, high, goal)
             for patch, bright in patches:
-                walk = exits.stop(walk.margin > enough, walk.point, walk)
+                walk = exits.stop(walk.margin > space.winning_margin, walk.point, walk)
                 if exits.all_stopped:
                     break
                 tried = walk.point.clone()
                 tried[patch] = walk.high[patch].where(bright, walk.low[patch])
-                tried_margin = margin_at(exits.victim, tried, walk.wanted)
+                tried_margin = margin_at(exits.victim, tried, walk.goal)
                 kept = tried_margin >= walk.margin  # on flat scores, a random walk
                 walk.point[patch] = tried[patch].where(per_row(kept, tried), walk.point[patch])
                 walk = walk._replace(margin=tried_margin.where(kept, walk.margin))
             return exits.finish(walk.point)
 
-        effects = victim.effects
-        wanted = victim.possible if is_box else effects != effects[victim.action][:, None]
-        return run_search_with_exits("square", self.steps, search, victim, ball, wanted).view_as(obs)
+        goal = space.goal(victim.action, victim.effects)
+        return run_search_with_exits("square", self.steps, search, victim, ball, goal).view_as(obs)
 
 
 @lru_cache(maxsize=4)

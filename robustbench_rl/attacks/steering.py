@@ -1,28 +1,28 @@
 """An attack that aims at what an action does, since a flip between actions with one effect changes nothing."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from robustbench_rl.accel.cuda_graphs import in_a_graph
 from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
-from robustbench_rl.agents.policy import Policy, acts_greedily
+from robustbench_rl.agents.policy import acts_greedily
 from robustbench_rl.attacks.base import BuiltInAttack, per_row
-from robustbench_rl.attacks.bpda import BPDA
-from robustbench_rl.attacks.limits import Limited, unless_discrete
-from robustbench_rl.attacks.losses import margin
-from robustbench_rl.attacks.victim import Victim, attack_seed_of, policy_behind, run_search_with_exits
-from robustbench_rl.envs.registry import EnvInfo
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.attacks.victim import Victim, run_search_with_exits
+from robustbench_rl.spaces.losses import margin
+from robustbench_rl.threats.base import Ball
 
 _FIRST_STEP, _LAST_STEP = 1.5, 0.2  # in eps
 _MOMENTUM = 0.5
+_FLATTENING = {"round", "floor", "ceil", "trunc", "sign", "softmax", "sigmoid", "tanh", "hardtanh", "clamp", "clip"}
 
 
 class _Ascent(NamedTuple):
@@ -47,7 +47,7 @@ class _Ascent(NamedTuple):
 
 
 @dataclass
-class Steer(BuiltInAttack, Limited):
+class Steer(BuiltInAttack):
     """Sign steps with momentum (Dong et al., 2018) and a shrinking size.
 
     They lead towards the actions with the effect `target`, or without one, away from the clean action's effect.
@@ -56,18 +56,16 @@ class Steer(BuiltInAttack, Limited):
     steps: int = 20
     target: int | None = None
     deterministic = True
+    spaces = ("discrete",)
 
     def __post_init__(self) -> None:
         self.cost = self.steps
 
-    def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
-        return unless_discrete(env, "needs a list of the actions' effects", "mad")
-
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         # Where the best score is the action, reaching the target is all that matters.
-        stops_at_target = self.target is not None and acts_greedily(policy_behind(victim))
+        stops_at_target = self.target is not None and acts_greedily(victim._runner.policy)
         # Noise wakes units that the clean observation leaves dead. It is always the same, so outcomes can be cached.
-        uniform = torch.rand(ball.centre.shape[1:], generator=torch.Generator().manual_seed(attack_seed_of(victim)))
+        uniform = torch.rand(ball.centre.shape[1:], generator=torch.Generator().manual_seed(victim._attack_seed))
         start = ball.sample(uniform.to(ball.centre.device))
         search, key = partial(self._search, stops_at_target), ("steer", stops_at_target)
         return run_search_with_exits(key, self.steps, search, victim, ball, start, self._wanted_actions(victim))
@@ -75,7 +73,7 @@ class Steer(BuiltInAttack, Limited):
     def _wanted_actions(self, victim: Victim) -> Tensor:
         effects = victim.effects
         if self.target is None:
-            return effects != effects[victim.action][:, None]
+            return victim._space.goal(victim.action, effects)
         return (effects == self.target).expand(len(victim.clean_scores), -1)
 
     def _search(self, stops_at_target: bool, victim: Victim, ball: Ball, start: Tensor, wanted: Tensor) -> Tensor:
@@ -99,9 +97,9 @@ class Steer(BuiltInAttack, Limited):
 
 
 def _margin_and_gradient(victim: Victim, point: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's gradient has its largest entry scaled to 1."""
+    """The margin and its gradient. Each row's gradient is scaled so that its largest entry is 1."""
     scores, gradient = victim.scores_and_gradient(point, partial(margin, wanted=wanted))
-    if not card_network(policy_behind(victim)):  # our own layers hide no gradient
+    if not card_network(victim._runner.policy):  # our own layers hide no gradient
         masked = (~gradient.flatten(1).any(1)).nonzero().squeeze(1)
         if len(masked):
             with BPDA():
@@ -118,3 +116,16 @@ def _confirmed(victim: Victim, point: Tensor, wanted: Tensor, seems_reached: Ten
     if len(rows := seems_reached.nonzero().squeeze(1)):
         reached[rows] = margin(victim.rows(rows).scores(point[rows]), wanted[rows]) > 0
     return reached
+
+
+class BPDA(TorchFunctionMode):
+    """Within it, rounding and saturating functions have the gradient of the identity (Athalye et al., 2018)."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        source = args[0] if args else None
+        if getattr(func, "__name__", "") in _FLATTENING and isinstance(source, Tensor) and source.requires_grad:
+            return result.detach() + (source - source.detach()).nan_to_num()
+        return result

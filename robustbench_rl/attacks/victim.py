@@ -4,26 +4,29 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from robustbench_rl.accel.cuda_graphs import in_a_graph
 from robustbench_rl.accel.early_exit import LONGEST_GRAPH
-from robustbench_rl.agents.policy import Policy, State
+from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner, nan_if_broken
-from robustbench_rl.attacks.losses import LogOddsAgainst, Loss, scores_and_input_gradient, squared_distance
-from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.effects import effects_of
-from robustbench_rl.threat_model import Ball, ThreatModel
-
-_NUDGE = 1e-3
+from robustbench_rl.envs.random_play import effects_of
+from robustbench_rl.spaces.base import ActionSpace, Loss
+from robustbench_rl.spaces.losses import LogOddsAgainst
+from robustbench_rl.threats.base import Ball, Norm
+from robustbench_rl.threats.linf import Linf
 
 
 @dataclass(frozen=True)
 class Victim:
-    """What an attack may know and ask about the agent, for one batch of observations."""
+    """What an attack may know and ask about the agent, for one batch of observations.
+
+    Members that start with an underscore are for the attacks of this package, and are not public.
+    """
 
     clean_scores: Tensor
     """[B, A], on the true observations."""
@@ -32,15 +35,19 @@ class Victim:
     _runner: Runner
     _state: State
     _env: EnvSpec | None = None
-    _threat: ThreatModel = field(default_factory=ThreatModel)
+    _threat: Norm = field(default_factory=Linf)
     _attack_seed: int = 0
     # Summed on the device and looked at once, after the attack, so that a GPU never has to wait.
     _nan_check: list[Tensor] = field(default_factory=list)
 
     @property
+    def _space(self) -> ActionSpace:
+        return self._runner.action_space
+
+    @property
     def action(self) -> Tensor:
         """The best-scored action on the true observations: [B], or for box actions [B, A]."""
-        return self._runner.action_space.greedy(self.clean_scores)
+        return self._space.greedy(self.clean_scores)
 
     @property
     def effects(self) -> Tensor:
@@ -50,7 +57,7 @@ class Victim:
 
     def scores(self, obs: Tensor) -> Tensor:
         """The agent's float32 scores [B, A] for these observations."""
-        scores = self._runner.scores(self._threat.as_shown(obs), self._state)
+        scores = self._runner.scores(self._threat.obs_range.as_shown(obs), self._state)
         if in_a_graph():
             self._watch_for_nan(nan_if_broken(scores))
         return scores
@@ -64,8 +71,8 @@ class Victim:
         return self.scores_and_gradient(obs, loss)[1]
 
     def scores_and_gradient(self, obs: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-        """As `gradient`, after the scores that `loss` saw."""
-        point = self._threat.as_shown(obs).detach()
+        """The scores that `loss` saw, and the gradient that `gradient` gives."""
+        point = self._threat.obs_range.as_shown(obs).detach()
         if isinstance(loss, LogOddsAgainst) and (chain := self._runner.search_chain(len(point))):
             with torch.no_grad():
                 scores, way_back = chain.run(point)
@@ -85,50 +92,10 @@ class Victim:
         self._nan_check[:] = [sum(self._nan_check, values.sum())]
 
 
-# The rest is for our own code. They are functions because a Victim's methods are public.
-
 Search = Callable[..., Tensor]  # from a victim, a ball and other tensors of as many rows, to a point for each
 
 
-def ball_around(victim: Victim, obs: Tensor, radius: Tensor) -> Ball:
-    return victim._threat.ball(obs, radius)
-
-
-def attack_seed_of(victim: Victim) -> int:
-    """For what an attack draws once and uses on every observation."""
-    return victim._attack_seed
-
-
-def policy_behind(victim: Victim) -> Policy:
-    return victim._runner.policy
-
-
-def has_box_actions(victim: Victim) -> bool:
-    return isinstance(victim._runner.action_space, Box)
-
-
-def box_action(victim: Victim, scores: Tensor) -> Tensor:
-    """What these scores lead to. Gradients pass the clipping, so that a search can leave a bound."""
-    return victim._runner.action_space.greedy(scores.detach()) + (scores - scores.detach())
-
-
-def away_from_clean_action(victim: Victim) -> Loss:
-    """Its cross-entropy, or the squared distance from it."""
-    action = victim.action
-    if not has_box_actions(victim):
-        return LogOddsAgainst(action)
-    # From just beside it, or the clean observation would have no gradient. A search then starts towards 0.
-    beside = action + _NUDGE * torch.ones_like(action).copysign(action)
-    return lambda scores: squared_distance(box_action(victim, scores), beside)
-
-
-def flips(victim: Victim, scores: Tensor) -> Tensor:
-    """[B]: whether these scores lead to another action than the clean ones do."""
-    actions = victim._runner.action_space
-    return actions.differ(actions.greedy(scores), victim.action)
-
-
-def refuse_nan_met(victim: Victim) -> None:
+def raise_if_nan_was_seen(victim: Victim) -> None:
     for total in victim._nan_check:
         victim._runner.refuse_nan(torch.isnan(total), "gradients or attacked scores")
 
@@ -140,18 +107,19 @@ def run_search(key: Hashable, search: Search, victim: Victim, ball: Ball, *other
     """
     # A graph keeps the search, which must not keep the runner that keeps the graph.
     blank = replace(victim, _runner=weakref.proxy(victim._runner))
-    has_state, ball_size = victim._state is not None, len(ball)
+    has_state, kind, (*ball_tensors, norm) = victim._state is not None, type(ball), ball
+    ball_size = len(ball_tensors)
 
     def on_fixed_batch(clean_scores: Tensor, *tensors: Tensor) -> Tensor:
         state, tensors = (tensors[0], tensors[1:]) if has_state else (None, tensors)
         anything = torch.ones_like(clean_scores, dtype=torch.bool)
         padded = replace(blank, clean_scores=clean_scores, possible=anything, _state=state, _nan_check=[])
-        point = search(padded, Ball(*tensors[:ball_size]), *tensors[ball_size:])
+        point = search(padded, kind._make([*tensors[:ball_size], norm]), *tensors[ball_size:])
         return point.masked_fill_(padded._nan_check[0].isnan(), torch.nan)
 
     state = [] if victim._state is None else [victim._state]
-    key = key, victim._threat
-    point = victim._runner.search_loop(key, on_fixed_batch, victim.clean_scores, *state, *ball, *others)
+    name: Any = key, kind, victim._threat.obs_range
+    point = victim._runner.search_loop(name, on_fixed_batch, victim.clean_scores, *state, *ball[:-1], *others)
     victim._watch_for_nan(point)
     return point
 
@@ -159,7 +127,18 @@ def run_search(key: Hashable, search: Search, victim: Victim, ball: Ball, *other
 def run_search_with_exits(
     key: Hashable, steps: int, search: Search, victim: Victim, ball: Ball, *others: Tensor
 ) -> Tensor:
-    """As `run_search`, for one that looks at values through an `EarlyExit`."""
+    """As `run_search`, for a search whose rows stop early through an `EarlyExit`."""
     if victim._runner.uses_graphs and steps <= LONGEST_GRAPH:
         return run_search((key, steps), search, victim, ball, *others)
     return search(victim, ball, *others)
+
+
+def input_gradient(scores: Callable[[Tensor], Tensor], loss: Loss, obs: Tensor) -> Tensor:
+    return scores_and_input_gradient(scores, loss, obs)[1]
+
+
+def scores_and_input_gradient(scores: Callable[[Tensor], Tensor], loss: Loss, obs: Tensor) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
+        obs = obs.detach().requires_grad_()
+        found = scores(obs)
+        return found.detach(), torch.autograd.grad(loss(found).sum(), obs)[0]

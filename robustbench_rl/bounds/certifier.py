@@ -1,46 +1,53 @@
-"""Which actions an attacker could possibly cause, by any backend."""
+"""What an attacker could possibly cause: which discrete actions, or how large a move of a box action."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
-from robustbench_rl.agents.policy import decision_module, own_network
+from robustbench_rl.agents.policy import builtin_network, decision_module
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.bounds.backends import interval_bounds, own_bounds
-from robustbench_rl.bounds.interval import Bounds, Interval
+from robustbench_rl.bounds.backends import builtin_bounds, interval_bounds
+from robustbench_rl.bounds.interval import ROUNDING_MARGIN, Bounds, Interval
 from robustbench_rl.bounds.lirpa import LirpaBounds
-from robustbench_rl.envs.action_space import Discrete
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.threats.base import Ball
+from robustbench_rl.threats.linf import Linf
 
 LIRPA_METHODS = {"lirpa-ibp": "IBP", "crown-ibp": "CROWN-IBP", "crown": "CROWN"}
-# Bounds and networks both round. A gap counts as proved only beyond this share of the scores' size.
-ROUNDING_MARGIN = 1e-4
+_FRAMES = 4
+_SEARCHES = 8  # in each box
+_STEP_SIZES = (1.0, 0.5, 0.25, 0.125)  # as shares of eps
 
 
 def bounds_on(runner: Runner, backend: str | None) -> Bounds:
-    """Without a `backend`, only our own rules are tried."""
+    """Bounds on the runner's policy. Without a `backend`, only our own rules are tried."""
     module = decision_module(runner.policy)
     if backend in LIRPA_METHODS:
-        return LirpaBounds(module, runner.sample, LIRPA_METHODS[backend])
-    return (interval_bounds if backend else own_bounds)(module, runner.sample)
+        bounds: Bounds = LirpaBounds(module, runner.sample, LIRPA_METHODS[backend])
+    else:
+        bounds = (interval_bounds if backend else builtin_bounds)(module, runner.sample)
+    if not builtin_network(runner.policy):  # a user's policy may do more than its module shows
+        bounds.check_against(partial(runner.scores, state=None), runner.sample, runner.name)
+    return bounds
 
 
 class Certifier:
     """Raises UnsupportedError if the backend cannot bound the runner's policy."""
 
     def __init__(self, runner: Runner, backend: str | None = None) -> None:
-        if not isinstance(runner.action_space, Discrete):
+        if not runner.action_space.choices:
             raise UnsupportedError(
                 "It tries each possible action, and a box has no list of them. certification-rate bounds how far "
                 "the action can move."
             )
         self.bounds = bounds_on(runner, backend)
-        if not own_network(runner.policy):
-            self._check_against(runner)
         self._leads: Callable[..., Tensor] = partial(_least_leads, self.bounds.gaps)
         if isinstance(self.bounds, LirpaBounds):
             self._batch_sizes = FixedBatchSizes((1,))  # CROWN needs gigabytes for a batch
@@ -50,16 +57,6 @@ class Certifier:
                 self._batch_sizes = FixedBatchSizes.probe(
                     lambda obs: self.bounds.gaps(Interval.around(obs, 0.01)).lower, runner.sample
                 )
-
-    @torch.no_grad()
-    def _check_against(self, runner: Runner) -> None:
-        """The policy may do more than its module shows."""
-        obs = runner.sample[:1]
-        for point in (obs, obs / 16, obs.round()):
-            real = runner.scores(point, None)
-            gaps, tolerance = real[:, :, None] - real[:, None, :], ROUNDING_MARGIN * (1 + float(real.abs().max()))
-            if not all(torch.allclose(end, gaps, 0, tolerance) for end in self.bounds.gaps(Interval(point, point))):
-                raise UnsupportedError(f"Bounds on {runner.name} disagree with its real output.")
 
     def possible(self, ball: Ball, scores: Tensor) -> Tensor:
         """[B, A]: False for each action that some other action beats everywhere in the ball.
@@ -73,3 +70,61 @@ class Certifier:
 
 def _least_leads(gaps: Callable[[Interval], Interval], lower: Tensor, upper: Tensor) -> Tensor:
     return gaps(Interval(lower, upper)).lower
+
+
+class ActionRange:
+    """Raises UnsupportedError if the backend cannot bound the runner's policy."""
+
+    def __init__(self, runner: Runner, backend: str) -> None:
+        self.bounds, self._space = bounds_on(runner, backend), runner.action_space
+        self._batch_sizes = FixedBatchSizes((len(runner.sample),))
+
+    def _ends(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return torch.stack(self.bounds.scores(Interval(lower, upper)), 1)
+
+    def farthest(self, ball: Ball, action: Tensor) -> Tensor:
+        """[B, A]: in each entry, the end of the possible range that lies farther from `action`."""
+        lower, upper = self._batch_sizes.map(self._ends, *Interval.enclosing(ball)).unbind(1)
+        proved = lower.isfinite() & upper.isfinite()  # a bound that has overflowed proves nothing
+        lower, upper = lower.where(proved, -torch.inf), upper.where(proved, torch.inf)
+        margin = ROUNDING_MARGIN * (1 + action.abs())
+        lower, upper = self._space.greedy(lower - margin), self._space.greedy(upper + margin)
+        return lower.where(action - lower > upper - action, upper)
+
+
+@torch.no_grad()
+def require_sound(bounds: Bounds, runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> None:
+    """Raises UnsupportedError if a sampled or an attacked point of a box lies outside the bounds on that box."""
+    threat, frames = Linf().on(spec), to_tensor(random_frames(spec, _FRAMES), runner.device)
+    by_gaps = bool(runner.action_space.choices)
+    bound = bounds.gaps if by_gaps else bounds.scores
+    for eps in grid:
+        ends = [
+            bound(Interval.enclosing(threat.ball(frame, threat.obs_range.radius(eps)))) for frame in frames.split(1)
+        ]
+        lower, upper = (torch.cat(end).repeat_interleave(_SEARCHES, 0) for end in zip(*ends, strict=True))
+        for scores in _scores_within(
+            threat.ball(frames.repeat_interleave(_SEARCHES, 0), threat.obs_range.radius(eps)), runner
+        ):
+            found = scores[:, :, None] - scores[:, None, :] if by_gaps else scores
+            excess = torch.maximum(lower - found, found - upper).nan_to_num(0).flatten(1).amax(1)
+            if (excess > ROUNDING_MARGIN * (1 + scores.abs().amax(1))).any():
+                raise UnsupportedError(
+                    f"Bounds on {runner.name} are wrong: at eps {eps:g}, an observation within eps gives an output "
+                    "outside them. So nothing is certified. Attack it instead."
+                )
+
+
+def _scores_within(ball: Ball, runner: Runner) -> Iterator[Tensor]:
+    """Scores at points of the ball: random corners, random points, and searches that raise a random mix of scores."""
+    generator = torch.Generator().manual_seed(0)
+    uniform = torch.rand(ball.centre.shape, generator=generator).to(runner.device)
+    yield runner.calls.scores(ball.high.where(uniform < 0.5, ball.low), None)
+    yield (scores := runner.calls.scores(point := ball.project(ball.sample(uniform)), None))
+    mix = torch.randn(scores.shape, generator=generator).to(runner.device)
+    with suppress(RuntimeError):  # a policy without gradients is tried on the random points alone
+        for size in _STEP_SIZES:
+            with torch.enable_grad():
+                (gradient,) = torch.autograd.grad(runner.calls.scores(point.requires_grad_(), None), point, mix)
+            point = ball.steepest_step(point.detach(), gradient.nan_to_num(0), size * ball.radius)
+            yield runner.calls.scores(point, None)

@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.policy import is_hooked
+from robustbench_rl.agents.user_calls import copy_of
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.networks.layers import Centre, Gate, MeanOverQuantiles, Quantiles, Rearrange, Residual
 from robustbench_rl.networks.space_to_depth import Conv, convolve
-from robustbench_rl.threat_model import Ball
+from robustbench_rl.threats.base import Ball
+
+# Bounds and networks both round. A gap counts as proved only beyond this share of the scores' size.
+ROUNDING_MARGIN = 1e-4
 
 
 class Interval(NamedTuple):
@@ -74,16 +77,17 @@ class Bounds(ABC):
         """[B, A, A], on score[i] - score[j]."""
 
     @torch.no_grad()
-    def check_against(self, module: nn.Module, example: Tensor) -> None:
-        """A traced copy may miss something that the module does, and would then certify another network."""
-        real = module(example.clone())
-        tolerance = 1e-4 * (1 + real.abs().max().item())
-        if not all(torch.allclose(end, real, 0, tolerance) for end in self.scores(Interval(example, example))):
-            raise UnsupportedError(f"Bounds on {type(module).__name__} disagree with its real output.")
+    def check_against(self, real_scores: Callable[[Tensor], Tensor], example: Tensor, name: str) -> None:
+        """Bounds around a single point must be its real scores. Otherwise they would certify another network."""
+        for point in (example[:1], example[:1] / 16, example[:1].round(), -example[:1]):
+            real = real_scores(point.clone())
+            tolerance = ROUNDING_MARGIN * (1 + float(real.nan_to_num(0, 0, 0).abs().max()))
+            if not all(torch.allclose(end, real, 0, tolerance, True) for end in self.scores(Interval(point, point))):
+                raise UnsupportedError(f"Bounds on {name} disagree with its real output.")
 
 
 class LayerBounds(Bounds):
-    """For layers that are applied in order."""
+    """Bounds on a list of layers that are applied in order."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self._layers = layers
@@ -116,7 +120,7 @@ def _conv(layer: nn.Conv2d, region: Interval) -> Interval:
 
 
 def _rising(layer: nn.Module, region: Interval) -> Interval:
-    """For layers whose outputs never fall when an input rises."""
+    """The rule for a layer whose outputs never fall when an input rises."""
     if getattr(layer, "inplace", False):
         region = Interval(region.lower.clone(), region.upper.clone())
     return Interval(layer(region.lower), layer(region.upper))
@@ -169,7 +173,7 @@ def rule_for(layer: nn.Module) -> Callable[[Any, Interval], Interval]:
         raise UnsupportedError("Interval bounds cannot pass through a Softplus with a low threshold, where it drops.")
     if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and (layer.training or layer.running_mean is None):
         raise UnsupportedError(f"Interval bounds cannot pass through a {name} that uses the batch's own statistics.")
-    _refuse_own_hooks(layer)
+    _refuse_layer_hooks(layer)
     return _RULES[type(layer)]
 
 
@@ -181,9 +185,9 @@ def sharing_weights(module: nn.Module) -> nn.Module:
 
 def refuse_hooks(module: nn.Module) -> None:
     for layer in module.modules():
-        _refuse_own_hooks(layer)
+        _refuse_layer_hooks(layer)
 
 
-def _refuse_own_hooks(layer: nn.Module) -> None:
+def _refuse_layer_hooks(layer: nn.Module) -> None:
     if is_hooked(layer):
         raise UnsupportedError(f"Bounds cannot see what the hooks on the layer {type(layer).__name__} do. Remove them.")

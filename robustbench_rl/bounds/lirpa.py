@@ -1,14 +1,19 @@
 """Bounds from auto_LiRPA (Xu et al., 2020): IBP, CROWN-IBP and CROWN."""
 
+import logging
+import sys
 import warnings
+from functools import cache
+from importlib import import_module, metadata
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from robustbench_rl.bounds.interval import Bounds, Interval, refuse_hooks, score_bounds, sharing_weights
-from robustbench_rl.bounds.lirpa_compat import auto_lirpa
-from robustbench_rl.errors import UnsupportedError
+from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.layers import Centre, Gate
 from robustbench_rl.networks.space_to_depth import Conv
 
@@ -20,6 +25,7 @@ _SOUND = {
     "Flatten", "Squeeze", "Unsqueeze", "Concat", "Transpose", "Gather", "Slice",
 }  # fmt: skip
 _SOUND_BY_A_CONSTANT = {"Linear", "MatMul", "Conv"}  # only their first input may depend on the observation
+_INSTALL = "Its own requirements pin an old PyTorch, so run: pip install appdirs && pip install --no-deps auto_LiRPA"
 
 
 def _refuse_unsound(bounded: Any) -> None:
@@ -42,7 +48,7 @@ def _varies(node: Any, varying: set[str]) -> bool:
 
 
 class LirpaBounds(Bounds):
-    """It shares the module's parameters, so it follows training."""
+    """Bounds from auto_LiRPA. They share the module's parameters, so they stay valid as it is trained."""
 
     def __init__(self, module: nn.Module, example: Tensor, method: str) -> None:
         self._library, self._method = auto_lirpa(), method
@@ -69,7 +75,7 @@ class LirpaBounds(Bounds):
                 f"auto_LiRPA's {method} cannot bound this network ({type(error).__name__}: {error})."
                 + ("" if method == "IBP" else " Try --bounds interval.")
             ) from error
-        self.check_against(original, example)
+        self.check_against(original, example, type(original).__name__)
 
     def scores(self, region: Interval) -> Interval:
         identity = torch.eye(self._actions, device=region.lower.device)
@@ -98,7 +104,7 @@ class LirpaBounds(Bounds):
         return least
 
     def _bounded(self, example: Tensor) -> Any:
-        """One for each batch size, since a trace may fix that."""
+        """The library's module for this batch size. There is one for each size, since a trace may fix the size."""
         if len(example) not in self._by_batch_size:
             trained = {id(each) for each in self._module.parameters() if each.requires_grad}
             bounded = self._library.BoundedModule(self._module, example.detach(), device=example.device)
@@ -111,3 +117,34 @@ class LirpaBounds(Bounds):
                 each.requires_grad_(id(each) in trained)
             self._by_batch_size[len(example)] = bounded
         return self._by_batch_size[len(example)]
+
+
+def _patch_for_0_3() -> None:
+    """The release on PyPI predates the NumPy and PyTorch that we use."""
+    arraysetops: Any = sys.modules.setdefault("numpy.lib.arraysetops", ModuleType("numpy.lib.arraysetops"))
+    arraysetops.isin = np.isin
+
+    helper: Any = import_module("torch.onnx.symbolic_helper")
+    # The exporter's globals have moved between PyTorch releases; its own functions know where they are.
+    exporter: Any = sys.modules[helper.parse_args.__module__]
+    helper._set_opset_version = lambda version: setattr(exporter.GLOBALS, "export_onnx_opset_version", version)
+
+    node: Any = torch._C.Node
+    node.__getitem__ = lambda self, name: getattr(self, self.kindOf(name))(name)
+
+
+@cache
+def auto_lirpa() -> Any:
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        if metadata.version("auto_LiRPA") == "0.3":
+            _patch_for_0_3()
+        library = import_module("auto_LiRPA")
+        logging.getLogger("auto_LiRPA.utils").setLevel(logging.CRITICAL)  # it logs each error before it raises it
+        return library
+    except ImportError as error:
+        raise UsageError(f"These bounds need auto_LiRPA ({error}). {_INSTALL}") from None
+    finally:  # it sets up logging for the whole process as it loads
+        root.handlers = handlers
+        root.setLevel(level)

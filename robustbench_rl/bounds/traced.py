@@ -28,7 +28,7 @@ def _ends(value: Any) -> tuple[Any, Any]:
 
 
 def _rising(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Interval:
-    """For operations whose outputs never fall when an input rises."""
+    """The rule for an operation whose outputs never fall when an input rises."""
 
     if "inplace" in kwargs:
         kwargs["inplace"] = False
@@ -69,7 +69,7 @@ def _negate(operation: Any, value: Interval) -> Interval:
 
 
 def _rising_unless_set(operation: Callable[..., Tensor], value: Interval, *args: Any, **kwargs: Any) -> Interval:
-    """For activations that a negative slope or factor would turn down."""
+    """The rule for an activation that rises unless its slope or factor is negative."""
     if any(not isinstance(each, int | float) or each < 0 for each in (*args, *kwargs.values())):
         raise TypeError("it may fall")
     return _rising(operation, value, *args, **kwargs)
@@ -107,14 +107,14 @@ class _Tracer(fx.Tracer):
 
 
 class TracedBounds(Bounds):
-    """It reads the module's own weights at each call, so it follows training."""
+    """Interval bounds on a traced graph. Each call reads the module's weights, so they stay valid as it is trained."""
 
     def __init__(self, module: nn.Module, example: Tensor) -> None:
         refuse_hooks(module)
         self._root = nn.Sequential(sharing_weights(module))  # tracing leaves things behind on a module
         try:
             self._nodes = list(_Tracer().trace(self._root).nodes)
-            self.check_against(module, example)
+            self.check_against(module, example, type(module).__name__)
         except UnsupportedError:
             raise
         except Exception as error:  # the user's code runs on stand-ins, and may fail in any way

@@ -6,9 +6,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from robustbench_rl.command_lines import flag
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.schema import Record
+from robustbench_rl.specs.command_lines import flag
 
 Arguments = dict[str, Any]  # only what the user gave
 
@@ -56,7 +56,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _limit(field: FieldInfo) -> float | None:
-    """Of a size. A share's limit of 1 goes without saying."""
+    """The upper limit of a setting, for its help. The limit of 1 on a share is not worth stating."""
     inner = [
         rule
         for kind in get_args(field.annotation)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from robustbench_rl.curriculum.recipe import Thresholds
-from robustbench_rl.curriculum.variants import Stage
+from robustbench_rl.results.noise import beyond_noise
+from robustbench_rl.specs.curriculum import Stage, Thresholds
 
 PARENT = "parent"
 _TOLERANCE = 1e-9  # a mean that equals its threshold meets it, whatever the rounding
@@ -65,14 +65,14 @@ class Curriculum:
     start: float = 0
     max_failures: int = 2
     blind: float = -math.inf  # the blind baseline
-    blind_noise: float = 0.0
+    blind_error: float = 0.0  # its standard error
     outcomes: list[Outcome] = field(default_factory=list, init=False)
     best: str = field(default=PARENT, init=False)
     best_eps: float = field(default=0, init=False)  # the highest at which `best` was seen to meet the thresholds
     under_standard: float | None = field(default=None, init=False)  # the return of `best` at `best_eps`, at the end
 
     def run(self) -> Iterator[Outcome]:
-        """Yields each phase as it ends, by when `best` is up to date."""
+        """Run the curriculum, and yield each phase's outcome once `best` has been updated for it."""
         self.needed = self.thresholds.resolve(*self.trainer.score([(PARENT, 0)]))
         for stage in self.stages:
             yield from self._run_stage(stage)
@@ -135,7 +135,7 @@ class Curriculum:
         return self._meets(clean, self.under_standard)
 
     def beats_blind(self, clean: float) -> bool:
-        return clean > self.blind + self.blind_noise
+        return beyond_noise(clean - self.blind, self.blind_error)
 
     def _holds(self, model: str, eps: float) -> bool:
         return self._meets(*self.trainer.score([(model, 0), (model, eps)]))

@@ -1,30 +1,34 @@
-"""A recipe checked against its parent: all that is known before any training."""
+"""A recipe checked against its parent: all that is known before any training, and how long it may take."""
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from robustbench_rl import seeds
-from robustbench_rl.agents.copies import copy_of
+from robustbench_rl.agents.user_calls import copy_of
 from robustbench_rl.curriculum.loop import Phase
-from robustbench_rl.curriculum.recipe import CurriculumMachine, Recipe
-from robustbench_rl.curriculum.variants import Stage
-from robustbench_rl.evaluation.jobs import Method
-from robustbench_rl.evaluation.selection import distinct_starts
+from robustbench_rl.devices import count_cores
+from robustbench_rl.envs.registry import describe
+from robustbench_rl.evaluation.selection import selection_episodes
+from robustbench_rl.play.jobs import Method
+from robustbench_rl.specs.catalogue import dedicated_learner
+from robustbench_rl.specs.curriculum import CurriculumMachine, Recipe, Stage
+from robustbench_rl.specs.defaults import resolve_settings
+from robustbench_rl.specs.learners import LEARNER_SETTINGS
+from robustbench_rl.specs.training import Settings
 from robustbench_rl.training.defences.base import Defence
-from robustbench_rl.training.defences.networks import DefenceNetworks
-from robustbench_rl.training.defences.registry import own_learner
+from robustbench_rl.training.defences.user import DefenceNetworks
+from robustbench_rl.training.estimate import duration, training_seconds
 from robustbench_rl.training.manifest import as_stored
-from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings.learners import LEARNER_SETTINGS
-from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.training.run import TrainingRun
 from robustbench_rl.zoo.model import Model
 
-_FIXED_PHASE_STEPS = 50_000  # of distillation, and of every phase in format 1
+_TIMED_EPISODES, _TIMED_STEPS = 8, 12
 
 
 @dataclass(frozen=True)
@@ -39,38 +43,30 @@ class CurriculumPlan:
     command: str  # for the cards
     machine: CurriculumMachine
     device: torch.device
-
-    @cached_property
-    def seeds(self) -> tuple[int, ...]:
-        """On which runs are scored."""
-        count = self.recipe.score.episodes
-        return tuple(seeds.SELECTION[:count]) if self.recipe.format == 1 else distinct_starts(self.parent.env, count)
+    seeds: tuple[int, ...]  # on which runs are scored
+    defaults: dict[str, dict[str, Any]]  # of the training settings, for each loss
+    name: str | None  # of the recipe, if it is a bundled one
+    chosen: set[str]  # the keys of the recipe that the user gave
 
     def settings(self, phase: Phase, run: int) -> Settings:
-        recipe = self.recipe
-        chosen: dict[str, Any] = {}
-        learner = own_learner(phase.loss)
-        if recipe.format == 1 and (self.agent, phase.loss) == ("dqn", "at") and recipe.variant in ("at", "ncl"):
-            chosen |= {"kappa": 1.0, "kappa_end": 0.5}
-        if recipe.format == 1 or learner:
-            chosen |= {"steps": _FIXED_PHASE_STEPS}
-        shared = recipe.train
-        if learner:  # the agent's settings mean nothing to it
+        recipe, chosen = self.recipe, dict(self.recipe.train)
+        if learner := dedicated_learner(phase.loss):  # the agent's settings mean nothing to it
             foreign = LEARNER_SETTINGS[self.agent].model_fields.keys() - LEARNER_SETTINGS[learner].model_fields.keys()
-            shared = {key: value for key, value in shared.items() if key not in {*foreign, "anchor", "pace", "guard"}}
-        chosen |= shared
+            chosen = {
+                key: chosen[key] for key in chosen if key not in {*foreign, "anchor", "pace", "guard", "attacked_share"}
+            }
         chosen |= {"steps": recipe.phase_steps} if recipe.phase_steps else {}
-        chosen |= getattr(recipe, phase.loss, {})
+        chosen |= recipe.by_loss.get(phase.loss, {})
         seed = seeds.derive(recipe.seed, phase.number, run) % 2**31
         chosen |= {"robust": phase.loss, "eps_start": phase.eps_before, "eps": phase.eps, "seed": seed}
-        return settings_for(self.agent, self.parent.env, self.parent, chosen, recipe.format)
+        return resolve_settings(self.agent, self.parent.env, chosen, self.parent.history, self.defaults.get(phase.loss))
 
     def typical_settings(self, loss: str) -> Settings:
         return self.settings(Phase(1, loss, self.recipe.start, self.recipe.target, ""), 1)
 
     def training_run(self, settings: Settings, parent: Model, name: str) -> TrainingRun:
         # Each run starts from the networks that the defence came with, whichever process it is in.
-        learns = self.defence and DefenceNetworks(self.defence).learnt_parameters()
+        learns = self.defence and (DefenceNetworks(self.defence).learnt_parameters() or self.defence.watches_play)
         return TrainingRun(
             self.agent,
             parent.env,
@@ -81,7 +77,6 @@ class CurriculumPlan:
             self.device,
             defence=copy_of(self.defence) if learns else self.defence,
             tensorboard=self.machine.tensorboard,
-            format=self.recipe.format,
         )
 
     def describe(self) -> str:
@@ -104,7 +99,7 @@ class CurriculumPlan:
         return "\n".join([*lines, f"At most {most:,.0f} training steps."])
 
     def _steps(self, stage: Stage, grid: tuple[float, ...], start: float) -> list[int]:
-        """Of one run in each phase."""
+        """The steps of one run in each phase of the stage."""
         rises = zip((start, *grid), grid, strict=False)
         return [self.settings(Phase(1, stage.loss, before, eps, ""), 1).steps for before, eps in rises]
 
@@ -120,3 +115,37 @@ class CurriculumPlan:
         later = [cost(second, steps) for steps in self._steps(second, second.grid, start)]
         passes = range(len(costs) + 1) if failures else [len(costs)]
         return max(sum(costs[: passed + failures]) + sum(later[0 if second.direct else passed :]) for passed in passes)
+
+
+def describe_time(plan: CurriculumPlan) -> str:
+    """A sentence on how long the plan may take, from timing a few updates of each stage and a few attacked steps."""
+    if plan.machine.cluster:
+        return "The time depends on the cluster's machines, which a dry run does not use."
+    workers = plan.machine.workers or (count_cores() if plan.device.type == "cpu" else 1)
+    scoring = _scoring_seconds(plan)
+    per_step = {}
+    for loss in {stage.loss for stage in plan.stages}:
+        run = plan.training_run(plan.typical_settings(loss), plan.parent, "")
+        per_step[loss] = (training_seconds(run) or 0) / run.settings.steps
+
+    def seconds(loss: str, steps: int, runs: int) -> float:
+        return math.ceil(runs / workers) * per_step[loss] * steps + runs * math.ceil(2 / workers) * scoring
+
+    usual = plan.most(lambda stage, steps: seconds(stage.loss, steps, stage.k_min), failures=0)
+    most = plan.most(lambda stage, steps: seconds(stage.loss, steps, stage.k), plan.recipe.max_failures)
+    return f"Here it may take {duration(usual)} if each phase passes at once, and at most about {duration(most)}."
+
+
+def _scoring_seconds(plan: CurriculumPlan) -> float:
+    """The time to score one model under attack. Cached and certified frames make the real time shorter."""
+    seeds, env = plan.seeds[:_TIMED_EPISODES], describe(plan.parent.env)
+
+    def timed(max_steps: int) -> tuple[float, int]:
+        started = time.perf_counter()
+        for method in plan.methods:
+            played = selection_episodes(plan.parent, seeds, plan.device, method, plan.recipe.target, max_steps)
+        return time.perf_counter() - started, sum(episode.length for episode in played)
+
+    timed(1)  # sets much up
+    (fixed, first_steps), (longer, steps) = timed(1), timed(_TIMED_STEPS)
+    return fixed + max(longer - fixed, 0) / max(steps - first_steps, 1) * env.typical_steps * len(plan.seeds)

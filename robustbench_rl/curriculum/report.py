@@ -9,12 +9,12 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from robustbench_rl.command_lines import check_command
 from robustbench_rl.curriculum.loop import PARENT, Curriculum, Outcome, Run
 from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.curriculum.trainer import run_name
 from robustbench_rl.files import write_atomically
-from robustbench_rl.leaderboard.csv_files import write_table
+from robustbench_rl.results.csv_files import write_table
+from robustbench_rl.specs.command_lines import check_command
 
 RUN_COLUMNS = [
     "phase", "run", "loss", "eps_before", "eps", "skipped", "parent", "folder", "clean", "attacked",

@@ -6,31 +6,34 @@ from typing import Any
 
 import torch
 
-from robustbench_rl.command_lines import command_line
 from robustbench_rl.curriculum.plan import CurriculumPlan
-from robustbench_rl.curriculum.recipe import RECIPE_FORMAT, CurriculumMachine, Recipe, bundled_recipes, recipe_values
-from robustbench_rl.curriculum.run import MANIFEST
-from robustbench_rl.curriculum.variants import stages_of
+from robustbench_rl.curriculum.run import CURRICULUM_MANIFEST
 from robustbench_rl.devices import choose_device, repeatable
 from robustbench_rl.envs.names import game
 from robustbench_rl.eps import parse_grid
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.jobs import Job, Method
-from robustbench_rl.evaluation.selection import attack_methods
+from robustbench_rl.evaluation.selection import attack_methods, distinct_starts
 from robustbench_rl.evaluation.under_bounds import UnderBounds
-from robustbench_rl.files import read_json
-from robustbench_rl.leaderboard.columns import GREEDY_WORST_CASE
+from robustbench_rl.play.jobs import Job, Method
+from robustbench_rl.results.schema import GREEDY_WORST_CASE
 from robustbench_rl.schema import take
-from robustbench_rl.training.curves import require_tensorboard
-from robustbench_rl.training.defences.own import resolve_defence
-from robustbench_rl.training.defences.registry import DEFENCES, adds_to_standard_loss
+from robustbench_rl.specs.catalogue import dedicated_learner
+from robustbench_rl.specs.command_lines import command_line
+from robustbench_rl.specs.curriculum import CurriculumMachine, Recipe, Stage, bundled_recipes, recipe_values, stages_of
+from robustbench_rl.specs.defaults import default_settings
+from robustbench_rl.specs.loading import LoadOptions
+from robustbench_rl.specs.presets import PRESETS
+from robustbench_rl.specs.stored import read_json
+from robustbench_rl.training.defences.user import resolve_defence
+from robustbench_rl.training.loop import require_tensorboard
+from robustbench_rl.training.manifest import resumed
 from robustbench_rl.training.parents import agent_for, parent_network
-from robustbench_rl.user_code import each_file_run_once
+from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
-from robustbench_rl.zoo.options import LoadOptions
 
 Values = dict[str, Any]
+_DISTILLATION_STEPS = 50_000  # of one phase
 
 
 @each_file_run_once()
@@ -62,16 +65,13 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     typed = flags.get("eps", values.get("eps", values.get("grid")))
     if typed is not None:
         parse_grid(typed if isinstance(typed, list) else [typed], parent.env.eps_unit)
-    values |= {"format": RECIPE_FORMAT}
-    if out:
-        values = _as_stored(Path(out), values, is_ours=not reference or reference.lower() in bundled_recipes())
     if named_robust := "robust" in flags:
         flags["loss"] = flags.pop("robust")
     loss = resolve_defence(flags.get("loss", values.get("loss", "at")))
     recipe = Recipe.with_flags(
         values, flags | {"loss": loss.setting}, f"Recipe {reference}" if reference else "Curriculum"
     )
-    if named_robust and not loss.own and recipe.variant != "ncl":
+    if named_robust and not loss.user_defence and recipe.variant != "ncl":
         raise UsageError(
             f"{recipe.variant} chooses its own losses. Choose another --variant, such as bcl-radial or ncl."
         )
@@ -81,13 +81,30 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     named |= {"loss": loss.flag} if "loss" in flags else {}
     folder = Path(out or "")
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
+    name = reference.lower() if reference and reference.lower() in bundled_recipes() else None
+    chosen = set(flags) | (recipe.model_fields_set if reference and not name else set())
+    if stored := (read_json("curriculum", folder / CURRICULUM_MANIFEST) if out else None) or {}:
+        recipe = Recipe.parse(
+            resumed(stored["recipe"], recipe.plain(), {*chosen, *stored["chosen"]}), CURRICULUM_MANIFEST
+        )
+    stages = stages_of(recipe)
+    seeds = stored.get("seeds") or distinct_starts(parent.env, recipe.score.episodes)
+    defaults = stored.get("defaults") or _phase_defaults(agent, parent, stages, stored.get("presets", PRESETS))
     plan = CurriculumPlan(
-        recipe, parent, agent, stages_of(recipe), _methods(recipe, parent), loss.own, folder, command, machine, device
-    )
-    for name in DEFENCES:  # so that a misspelt key is refused now, not hours later
-        if getattr(recipe, name, None) or adds_to_standard_loss(name) or any(s.loss == name for s in plan.stages):
-            plan.typical_settings(name)
+        recipe, parent, agent, stages, _methods(recipe, parent), loss.user_defence, folder, command, machine, device,
+        tuple(seeds), defaults, name, chosen,
+    )  # fmt: skip
+    for name in {*recipe.by_loss, *defaults}:  # so that a misspelt key is refused now, not hours later
+        plan.typical_settings(name)
     return plan
+
+
+def _phase_defaults(agent: str, parent: Model, stages: list[Stage], presets: Mapping[str, Any]) -> dict[str, Values]:
+    found = {stage.loss: default_settings(agent, parent.env, stage.loss, parent.history, presets) for stage in stages}
+    return {
+        loss: values | ({"steps": _DISTILLATION_STEPS} if dedicated_learner(loss) else {})
+        for loss, values in found.items()
+    }
 
 
 def _default_values(name: str, flags: Values) -> Values:
@@ -98,16 +115,6 @@ def _default_values(name: str, flags: Values) -> Values:
     if distils and wants_another:
         return {} if "eps" in flags else {"eps": values["grid"][-1]}
     return values
-
-
-def _as_stored(folder: Path, values: Values, is_ours: bool) -> Values:
-    """A folder in an older format keeps that format's defaults. Our own recipes have changed, so it keeps its own."""
-    stored = read_json(folder / MANIFEST, RECIPE_FORMAT)
-    if stored is None or stored["format"] == RECIPE_FORMAT:
-        return values
-    if not is_ours:
-        return {"increment": 1} | values | {"format": stored["format"]}
-    return {key: value for key, value in stored.items() if key not in ("parent", "env", "fingerprints")}
 
 
 def _methods(recipe: Recipe, parent: Model) -> list[Method]:

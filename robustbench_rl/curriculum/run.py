@@ -4,42 +4,49 @@ import logging
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from robustbench_rl.curriculum import report
 from robustbench_rl.curriculum.loop import PARENT, Curriculum
 from robustbench_rl.curriculum.plan import CurriculumPlan
-from robustbench_rl.curriculum.recipe import RECIPE_FORMAT
 from robustbench_rl.curriculum.trainer import FolderTrainer
 from robustbench_rl.devices import choose_device
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.blind import blind_returns, noise
-from robustbench_rl.files import claim_folder, read_json, write_json
-from robustbench_rl.fingerprints import changes_between
-from robustbench_rl.schema import differences
-from robustbench_rl.training.defences.registry import adds_to_standard_loss, worst_case_from
+from robustbench_rl.evaluation.blind import blind_returns
+from robustbench_rl.files import claim_folder
+from robustbench_rl.results.noise import standard_error
+from robustbench_rl.specs.catalogue import adds_to_standard_loss, worst_case_from
+from robustbench_rl.specs.curriculum import Recipe
+from robustbench_rl.specs.stored import read_json, write_json
 from robustbench_rl.training.hardening.verdict import Verdict, warn_if_undefended, warn_of_blind_parent
+from robustbench_rl.training.manifest import checked_manifest, fingerprints
 from robustbench_rl.training.parents import parent_network
-from robustbench_rl.training.user_parts import fingerprints
-from robustbench_rl.workers.choice import open_pool
-from robustbench_rl.zoo.saving import save_model
+from robustbench_rl.workers.local import open_pool
+from robustbench_rl.zoo.model import save_model
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "curriculum.json"
+CURRICULUM_MANIFEST = "curriculum.json"
 
 
 def follow_plan(plan: CurriculumPlan, show_progress: bool) -> Curriculum:
     recipe, folder, machine = plan.recipe, plan.folder, plan.machine
-    with open_pool(plan.device, machine.workers, machine.cluster) as pool, claim_folder(folder, MANIFEST):
+    with open_pool(plan.device, machine.workers, machine.cluster) as pool, claim_folder(folder, CURRICULUM_MANIFEST):
         _record_request(plan, folder)
         pool.ask(partial(_check_worker, folder.absolute(), plan.device))
         trainer = FolderTrainer(plan, pool, show_progress)
         blind = blind_returns(plan.parent.env, plan.seeds, describe(plan.parent.env).max_steps)
         curriculum = Curriculum(
-            plan.stages, trainer, recipe.thresholds, recipe.start, recipe.max_failures, fmean(blind), noise(blind)
+            plan.stages,
+            trainer,
+            recipe.thresholds,
+            recipe.start,
+            recipe.max_failures,
+            fmean(blind),
+            standard_error(blind),
         )
         (clean,) = trainer.score([(PARENT, 0)])
         if curriculum.beats_blind(clean):
@@ -83,27 +90,28 @@ def check_presumption(plan: CurriculumPlan) -> None:
 
 def _check_worker(folder: Path, device: torch.device) -> None:
     choose_device(str(device))
-    if not (folder / MANIFEST).exists():
+    if not (folder / CURRICULUM_MANIFEST).exists():
         raise UsageError(f"The workers cannot see {folder}. Put --out on a disk that they share, at the same path.")
 
 
 def _record_request(plan: CurriculumPlan, folder: Path) -> None:
-    recipe = plan.recipe.plain()
-    # How the parent is named does not matter; what it is does.
-    for key in ("format", "description", "from", "env", "agent"):
-        recipe.pop(key, None)
+    def schedule(recipe: Recipe) -> dict[str, Any]:
+        """How the parent is named does not matter. What it is does."""
+        return recipe.model_copy(update={"description": "", "parent": None, "env": None, "agent": None}).plain()
+
     request = {
-        "format": plan.recipe.format,
         "parent": plan.parent.sha256,
         "agent": plan.agent,
         "env": plan.parent.env.plain(),
-        **recipe,
+        "name": plan.name,
+        "recipe": schedule(plan.recipe),
+        "chosen": sorted(plan.chosen),
+        "defaults": plan.defaults,
+        "seeds": plan.seeds,
+        "fingerprints": fingerprints(
+            plan.parent.env, plan.typical_settings(plan.stages[0].loss), plan.parent, plan.defence
+        ),
     }
-    found = fingerprints(plan.parent.env, plan.typical_settings(plan.stages[0].loss), plan.parent, plan.defence)
-    if stored := read_json(folder / MANIFEST, RECIPE_FORMAT):
-        edited = changes_between(stored.pop("fingerprints", {}), found)
-        if changes := differences(stored, request) or edited:
-            raise UsageError(f"{folder} holds another curriculum ({'; '.join(changes)}). Choose another --out.")
-    elif (folder / "model.toml").exists():
-        raise UsageError(f"{folder} already holds a model, which the curriculum would replace. Choose another --out.")
-    write_json(folder / MANIFEST, request | {"fingerprints": found})
+    if stored := read_json("curriculum", folder / CURRICULUM_MANIFEST):
+        stored["recipe"] = schedule(Recipe.parse(stored["recipe"], CURRICULUM_MANIFEST))
+    write_json("curriculum", folder / CURRICULUM_MANIFEST, checked_manifest(folder, stored, request, "curriculum"))

@@ -1,6 +1,5 @@
 """Training and scoring for the outer loop, on workers, with every result kept on disk."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,16 +12,17 @@ from robustbench_rl.curriculum.loop import PARENT, Phase
 from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.eps import format_eps
 from robustbench_rl.errors import DivergedError
-from robustbench_rl.evaluation.jobs import Method
+from robustbench_rl.evaluation.progress import redraw_seconds
 from robustbench_rl.evaluation.selection import selection_score, standard_score
-from robustbench_rl.files import read_json, write_atomically, write_json
+from robustbench_rl.files import write_atomically
+from robustbench_rl.play.jobs import Method
+from robustbench_rl.specs.stored import read_json, write_json
 from robustbench_rl.training.loop import CHECKPOINT_FILE
 from robustbench_rl.training.parents import trained_model
 from robustbench_rl.training.run import TrainingRun
 from robustbench_rl.workers.pool import Pool
 from robustbench_rl.zoo.model import Model
 
-SCORES_FORMAT = 1
 DIVERGED_FILE = "diverged.txt"
 
 
@@ -67,7 +67,7 @@ class FolderTrainer:
         self._plan, self._folder = plan, plan.folder
         self._workers, self._show_progress = workers, show_progress
         self.width = workers.count
-        stored = read_json(plan.folder / "scores.json", SCORES_FORMAT)
+        stored = read_json("scores", plan.folder / "scores.json")
         self.scores: dict[str, dict[str, float]] = stored["returns"] if stored else {}  # by model, then eps
         self._under_standard: dict[str, dict[str, float]] = stored.get("standard", {}) if stored else {}
 
@@ -90,7 +90,7 @@ class FolderTrainer:
         plan, parent = self._plan, self.model(phase.parent)
         jobs = [_Train(plan.training_run(plan.settings(phase, run), parent, name)) for run, name in names.items()]
         steps, total = [0] * len(jobs), sum(job.run.settings.steps for job in jobs)
-        title, interval = f"Phase {phase.number}, eps {phase.eps:g}", 0.5 if sys.stderr.isatty() else 30
+        title, interval = f"Phase {phase.number}, eps {phase.eps:g}", redraw_seconds()
         with tqdm(
             desc=title, total=total, unit=" steps", leave=False, mininterval=interval, disable=not self._show_progress
         ) as bar:
@@ -122,4 +122,4 @@ class FolderTrainer:
 
     def _save_scores(self) -> None:
         scores = {"returns": self.scores, "standard": self._under_standard}
-        write_json(self._folder / "scores.json", {"format": SCORES_FORMAT, **scores})
+        write_json("scores", self._folder / "scores.json", scores)

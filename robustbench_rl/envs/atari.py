@@ -62,9 +62,9 @@ class Atari(Env):
         self._rom = atari_rom(spec.id)
         self._pipeline = PIPELINES[spec.preprocessing or "bcl"]
         self._sticky = self.may_draw = spec.id.startswith("ALE/")
-        self._watched = True
-        self.runs_together = not self._sticky
-        self.shares_steps = self.runs_together and self._rom in _EXACT_STATES
+        self._renders = True
+        self.seeds_converge = not self._sticky
+        self.shares_steps = self.seeds_converge and self._rom in _EXACT_STATES
         self._ale, self._power_on = _idle[self._rom].pop() if _idle[self._rom] else _boot(self._rom)
         self._buttons = self._ale.getMinimalActionSet()
         if (spec.actions or 0) > len(self._buttons):
@@ -113,16 +113,16 @@ class Atari(Env):
             if not (self._sticky and self._rng.random() < STICKY_PROBABILITY):
                 self._held = self._buttons[action]
             reward += self._ale.act(self._held)
-            if self._watched and remaining <= self._pipeline.pooled:
+            if self._renders and remaining <= self._pipeline.pooled:
                 screens.append(self._screen())
-        frame = self._pipeline.frame(reduce(np.maximum, screens), self._rom) if self._watched else self._frames[-1]
+        frame = self._pipeline.frame(reduce(np.maximum, screens), self._rom) if self._renders else self._frames[-1]
         return frame, float(reward)
 
     def redraw(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
 
-    def look_away(self) -> None:
-        self._watched = False
+    def disable_rendering(self) -> None:
+        self._renders = False
 
     def _screen(self) -> Image:
         return self._ale.getScreenRGB() if self._pipeline.colour else self._ale.getScreenGrayscale()

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, InstanceOf
 
-from robustbench_rl.envs.action_space import Action, ActionSpace, Discrete
 from robustbench_rl.envs.encoding import Encoding, Normaliser, RawForm
 from robustbench_rl.envs.names import is_factory_id
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.schema import Record
+from robustbench_rl.spaces.base import Action, ActionSpace
+from robustbench_rl.spaces.discrete import Discrete
 
 # Channels first; uint8 for 0..255, or float32, which is 0..1 unless eps has another unit.
 Observation = NDArray[np.uint8] | NDArray[np.float32]
@@ -27,7 +28,7 @@ class Repeats(Enum):
     """What it takes for a Gymnasium game's episodes to depend on their seed alone."""
 
     AS_IT_IS = auto()
-    WITH_OWN_GENERATORS = auto()  # its own state of the global random generators
+    WITH_PRIVATE_GENERATORS = auto()  # its own state of the global random generators
     IF_MADE_ANEW = auto()  # that, and a new instance for each episode
     NEVER = auto()
 
@@ -42,6 +43,10 @@ class GameSource:
     drew_in_steps: bool = False  # whether it was seen to draw random numbers after a reset
     reshaped_by: str | None = None  # the wrappers that may give it other rewards, beyond scaling or clipping its own
     has_masks: bool = False
+    has_old_physics: bool = False
+    is_old_ant: bool = False
+    observation_space: Any = field(default=None, compare=False)
+    action_space: Any = field(default=None, compare=False)
 
 
 class EnvSpec(Record):
@@ -98,10 +103,10 @@ class Env(ABC):
 
     actions: int  # how many there are, or how many entries a box action has
     obs_shape: tuple[int, ...]
-    own_limit: int | None = None  # the steps after which the game itself ends an episode
+    time_limit: int | None = None  # the steps after which the game itself ends an episode
     extra_inputs: int = 0  # the last channels of an image that each hold just one number
     typical_steps: int = 500  # only for estimating the time left
-    runs_together: bool = False  # likewise: whether games from different seeds soon show the same frames
+    seeds_converge: bool = False  # likewise: whether games from different seeds soon show the same frames
     shares_steps: bool = False  # whether they then have equal snapshots, and one may be played for all
     may_draw: bool = False  # whether a step may draw random numbers that `redraw` can replace
     action_names: tuple[str, ...] = ()
@@ -116,11 +121,11 @@ class Env(ABC):
 
     @property
     def max_steps(self) -> int:
-        """Unless the user chooses."""
-        return self.own_limit or 10_000
+        """The step limit of an episode, unless the user chooses another."""
+        return self.time_limit or 10_000
 
     def unit_encoding(self) -> Encoding:
-        """To [0, 1]."""
+        """The encoding that maps the game's own values to [0, 1]."""
         return self.encoding
 
     @property
@@ -134,13 +139,13 @@ class Env(ABC):
     def step(self, action: Action) -> Step: ...
 
     def random_action(self, rng: np.random.Generator) -> Action:
-        """One that the game accepts now."""
+        """A random action that the game accepts now."""
         return self.action_space.random(rng)
 
-    def announce(self, action: Action) -> None:  # noqa: B027  (most games are quick, and run here)
+    def step_async(self, action: Action) -> None:  # noqa: B027  (most games are quick, and run here)
         """Promise that `step(action)` is the next call. A game that runs elsewhere starts on it at once."""
 
-    def look_away(self) -> None:  # noqa: B027  (most games draw quickly)
+    def disable_rendering(self) -> None:  # noqa: B027  (most games draw quickly)
         """Promise never to look at an observation again. A game may then stop drawing them."""
 
     def redraw(self, seed: int) -> None:  # noqa: B027  (most games draw only at the reset)
@@ -158,11 +163,11 @@ class Env(ABC):
         return obs[:3] if len(obs) - self.extra_inputs == 3 else obs[-1:]
 
     def outline(self) -> list[tuple[float, float, float, float, float]]:
-        """To draw a game that shows vectors: strokes (x, y, x, y, half the width), with the ground at y = 0."""
+        """Strokes (x, y, x, y, half the width) that picture a game without images. The ground is at y = 0."""
         return []
 
     def reward_to_learn_from(self, reward: float) -> float:
-        """For the last step, whose true reward is given. A user's wrappers may scale or shape it for training."""
+        """The last step's reward for training, given its true reward. A user's wrappers may scale or shape it."""
         return reward
 
     def potential(self) -> float:

@@ -34,7 +34,7 @@ class Encoding(NamedTuple):
         return self.encoder()(raw)
 
     def encoder(self) -> Callable[[NDArray[Any]], Values]:
-        """`encode`, for calling often."""
+        """A faster form of `encode`, for calling at every step."""
         shift, scale = np.array(self.shift), np.array(self.scale)
         return lambda raw: np.minimum(np.maximum((raw - shift) / scale, self.low), self.high)
 
@@ -57,13 +57,13 @@ class Normaliser(Record):
         return Encoding(self.mean, self.deviation, -self.clip, self.clip)
 
     def repeated_to(self, size: int) -> "Normaliser":
-        """For a stack of frames, each of which it normalised on its own."""
+        """The normaliser for a stack of frames, each of which was normalised on its own."""
         count = size // len(self.mean)
         return self.model_copy(update={"mean": self.mean * count, "deviation": self.deviation * count})
 
 
 class RawForm(NamedTuple):
-    """What the game itself gives."""
+    """The shape and the range of observations as the game itself gives them."""
 
     shape: tuple[int, ...]
     channels_last: bool = False

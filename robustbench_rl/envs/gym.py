@@ -8,12 +8,14 @@ from gymnasium import spaces
 
 from robustbench_rl import seeds
 from robustbench_rl.envs import robots
-from robustbench_rl.envs.action_space import Action, ActionSpace, Box, Discrete
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
 from robustbench_rl.envs.encoding import Encoding, RawForm
 from robustbench_rl.envs.gym_frames import Frames
 from robustbench_rl.envs.gym_sources import SeededGame, find_source, nearest_allowed
 from robustbench_rl.errors import UnboundedError, UsageError
+from robustbench_rl.spaces.base import Action, ActionSpace
+from robustbench_rl.spaces.box import Box
+from robustbench_rl.spaces.discrete import Discrete
 
 # CartPole leaves its velocities unbounded; these limits hold what it reaches before it falls.
 _CARTPOLE_LIMITS = (2.4, 4.0, 0.21, 4.0)
@@ -37,8 +39,10 @@ class Gym(Env):
         self._their_actions = env.action_space
         self._action_space, self.actions = _action_space(spec, env.action_space)
         if env.spec and env.spec.max_episode_steps:
-            self.own_limit = self.typical_steps = env.spec.max_episode_steps
-        self._frames = Frames(spec, env.observation_space, self.own_limit) if spec.frames or spec.time_feature else None
+            self.time_limit = self.typical_steps = env.spec.max_episode_steps
+        self._frames = (
+            Frames(spec, env.observation_space, self.time_limit) if spec.frames or spec.time_feature else None
+        )
         self.space = self._frames.space if self._frames else env.observation_space
         could_be_image = isinstance(self.space, spaces.Box) and len(self.space.shape) in (2, 3)
         if spec.channels and not could_be_image:
@@ -49,7 +53,7 @@ class Gym(Env):
         self._in_bytes = self._is_image and self.space.dtype == np.uint8 and self.encoding == Env.encoding
         self.obs_shape = self._convert(self.space.sample()).shape
         if spec.masks:
-            if self._is_image or not isinstance(self._action_space, Discrete):
+            if self._is_image or not self._action_space.choices:
                 raise UsageError(
                     f"Action masks need discrete actions and vector observations, and {spec.id} lacks them."
                 )
@@ -138,7 +142,7 @@ class Gym(Env):
         return Step(seen, self._game.wrapped_reward if self.spec.score == "wrapped" else reward, terminated, truncated)
 
     def _observed(self, obs: Any) -> Observation:
-        self.own_obs = obs  # in the game's own form, for a check against another library
+        self.raw_obs = obs  # in the game's own form, for a check against another library
         if not self.spec.masks:
             return self._convert(obs)
         self.allowed = self._game.allowed_actions()
@@ -172,7 +176,7 @@ class Gym(Env):
 
 
 def _action_space(spec: EnvSpec, theirs: spaces.Space[Any]) -> tuple[ActionSpace, int]:
-    """With the number of scores that a policy gives."""
+    """Our action space for Gymnasium's, and the number of scores that a policy gives in it."""
     if isinstance(theirs, spaces.Discrete):
         return Discrete(int(theirs.n)), int(theirs.n)
     if isinstance(theirs, spaces.Box) and theirs.dtype is not None and theirs.dtype.kind == "f":

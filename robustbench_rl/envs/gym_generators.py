@@ -14,7 +14,7 @@ _LONGEST_COLLECTION = 1000
 
 
 def generators_in(game: object) -> list[Any]:
-    """Those of NumPy, Python and torch that its attributes lead to, nearest first."""
+    """The NumPy, Python and torch generators that can be reached through the game's attributes, nearest first."""
     torch = sys.modules.get("torch")
     kinds = (np.random.Generator, np.random.RandomState, random.Random, *([torch.Generator] if torch else []))
     found, reached, seen = [], [game], {id(game)}
@@ -37,7 +37,7 @@ def _parts_of(thing: object) -> list[object]:
 
 
 def reseed(generators: list[Any], seed: int) -> None:
-    """In place, since the game may hold each under several names."""
+    """Seed the generators in place, since the game may hold each under several names."""
     for number, generator in enumerate(generators):
         own = derive(seed, number)
         if isinstance(generator, np.random.Generator):
@@ -49,7 +49,7 @@ def reseed(generators: list[Any], seed: int) -> None:
 
 
 def states_of(generators: list[Any]) -> list[str]:
-    """They differ after any draw."""
+    """Each generator's state as text, which changes with every draw."""
     return [_state_of(generator) for generator in generators]
 
 

@@ -22,7 +22,7 @@ from robustbench_rl.envs.gym_generators import generators_in, reseed, states_of
 from robustbench_rl.envs.gym_ids import old_robot, register_games
 from robustbench_rl.envs.gym_wrappers import (
     GymEnv,
-    Tally,
+    RewardRecorder,
     life_wrappers,
     names_of_wrappers,
     observation_statistics,
@@ -30,10 +30,10 @@ from robustbench_rl.envs.gym_wrappers import (
 )
 from robustbench_rl.envs.names import OLD_ROBOTS
 from robustbench_rl.errors import RunError, UsageError
-from robustbench_rl.fingerprints import fingerprint, with_probe
-from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.seeds import derive
-from robustbench_rl.user_code import import_module, is_reference, is_users_module, look_up, portable, user_code
+from robustbench_rl.user_code.fingerprints import fingerprint, with_probe
+from robustbench_rl.user_code.generators import GlobalGenerators
+from robustbench_rl.user_code.imports import import_module, is_reference, is_users_module, look_up, portable, user_code
 
 log = logging.getLogger(__name__)
 
@@ -55,19 +55,22 @@ def name_of(factory: Callable[[], object]) -> str:
 
 
 def find_source(env_id: str, factory: Callable[[], object] | None = None) -> GameSource:
-    """Never cached, since the user's code may have changed."""
+    """Find a game, and play a few steps to see how it behaves. It is never cached, since its code may have changed."""
     if factory is None and env_id.startswith("<"):
         raise UsageError(f"The game {env_id} was a function in another program. Pass it again as env=.")
     register_games()
     make = factory or (look_up(env_id)[0] if is_reference(env_id) else _registered(env_id))
     registered = _is_registered(make)
-    source = GameSource(make, Repeats.WITH_OWN_GENERATORS)
+    source = GameSource(make, Repeats.WITH_PRIVATE_GENERATORS)
     with closing(SeededGame(env_id, source)) as game:
         # A robot's attributes hold the path of its XML file, so a library's game is known only by how it plays.
-        is_librarys = _is_gymnasiums_own(make) or env_id in OLD_ROBOTS
-        found = {} if is_librarys else fingerprint((None if registered else make, game.env))
+        is_from_a_library = _comes_with_gymnasium(make) or env_id in OLD_ROBOTS
+        found = {} if is_from_a_library else fingerprint((None if registered else make, game.env))
         _probe(game, 0)
         source = replace(source, has_masks=game.has_masks, reshaped_by=_reshaping_wrappers(env_id, game))
+        source = replace(source, observation_space=game.env.observation_space, action_space=game.env.action_space)
+        if robots.has_old_physics(robot := game.env.unwrapped):
+            source = replace(source, has_old_physics=True, is_old_ant=hasattr(robot, "drop_contact_forces"))
     with closing(SeededGame(env_id, source)) as game:
         first, statistics = _probe(game, 0), observation_statistics(game.env)
         source = replace(source, drew_in_steps=_draws_in_steps(game))
@@ -94,7 +97,7 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
 
 
 def _reshaping_wrappers(env_id: str, game: "SeededGame") -> str | None:
-    """After some play. A wrapper that pays where the game does not may be shaping, or may define the task."""
+    """The names of the wrappers, if they were seen to pay where the game does not. That may be shaping, or the task."""
     names = ", ".join(names_of_wrappers(game.env))
     maps_rewards = any(isinstance(each, gymnasium.RewardWrapper) for each in wrappers_of(game.env))
     if game.saw_other_sign and not maps_rewards:
@@ -105,7 +108,7 @@ def _reshaping_wrappers(env_id: str, game: "SeededGame") -> str | None:
 
 
 def _registered(env_id: str) -> Callable[[], object]:
-    """It carries the registration along, which a worker may lack."""
+    """What makes a registered game. It includes the registration, which a worker process may lack."""
     if env_id in OLD_ROBOTS:
         return partial(_make, old_robot(env_id))
     module, _, name = env_id.rpartition(":")
@@ -125,7 +128,7 @@ def _registered(env_id: str) -> Callable[[], object]:
 def _make(spec: gymnasium.envs.registration.EnvSpec) -> GymEnv:
     if spec.name + f"-v{spec.version}" in OLD_ROBOTS or "mujoco" in str(spec.entry_point):
         robots.require_mujoco(spec.id)
-        robots.keep_out_of_the_working_folder()
+        robots.disable_mujoco_log_file()
     try:
         return gymnasium.make(spec, disable_env_checker=True)
     except (gymnasium.error.Error, ImportError) as error:
@@ -140,7 +143,7 @@ def _is_registered(make: object) -> TypeGuard[partial[GymEnv]]:
     return isinstance(make, partial) and make.func is _make
 
 
-def _is_gymnasiums_own(make: Callable[[], object]) -> bool:
+def _comes_with_gymnasium(make: Callable[[], object]) -> bool:
     return _is_registered(make) and str(make.args[0].entry_point).startswith("gymnasium.")
 
 
@@ -159,8 +162,8 @@ class SeededGame:
         self._info: dict[str, Any] = {}
 
     def _new_env(self) -> GymEnv:
-        if not _is_gymnasiums_own(self.source.make):
-            robots.keep_out_of_the_working_folder()
+        if not _comes_with_gymnasium(self.source.make):
+            robots.disable_mujoco_log_file()
             register_games()
         with user_code(f"The game {self._name}", loading=True), self.generators.in_use():
             env = self.source.make()
@@ -188,9 +191,13 @@ class SeededGame:
             self.env.close()
             self.env = self._new_env()
         if self._is_new:  # only now, so that a fingerprint is of the game as the user made it
-            self._tally, self._life_wrappers, self._is_new = Tally.beneath(self.env), life_wrappers(self.env), False
-        if self._tally:
-            self._tally.collect()
+            self._recorder, self._life_wrappers, self._is_new = (
+                RewardRecorder.beneath(self.env),
+                life_wrappers(self.env),
+                False,
+            )
+        if self._recorder:
+            self._recorder.collect()
         for wrapper in self._life_wrappers:
             wrapper.was_real_done = True
         answer = self._call(lambda: self.env.reset(seed=seed))
@@ -210,10 +217,10 @@ class SeededGame:
             with user_code(f"Reading the reward of {self._name}"):
                 reward = float(np.asarray(reward).item())
         self.wrapped_reward = reward = float(reward)
-        if self._tally:
-            if terminated and self._life_wrappers and not (truncated or self._tally.is_over):
+        if self._recorder:
+            if terminated and self._life_wrappers and not (truncated or self._recorder.is_over):
                 (obs, self._info), terminated = self._call(self.env.reset), False
-            reward = self._tally.collect()
+            reward = self._recorder.collect()
             self.saw_other_reward |= not math.isclose(reward, self.wrapped_reward, rel_tol=1e-5)
             self.saw_other_sign |= self.wrapped_reward != 0 and reward * self.wrapped_reward <= 0
         if not abs(reward) + abs(self.wrapped_reward) < 1e100:
@@ -228,7 +235,7 @@ class SeededGame:
         return offered and isinstance(self.env.action_space, spaces.Discrete)
 
     def allowed_actions(self) -> NDArray[np.bool_]:
-        """By sb3-contrib's `action_masks()`, or by the `action_mask` in the last info."""
+        """The action mask, from sb3-contrib's `action_masks()` or from the `action_mask` in the last info."""
         if self.env.has_wrapper_attr("action_masks"):
             mask = self._call(self.env.get_wrapper_attr("action_masks"))
         elif (mask := self._info.get("action_mask")) is None:
@@ -281,7 +288,7 @@ def _probe(game: SeededGame, seed: int) -> list[float]:
 
 
 def random_action(game: SeededGame, rng: np.random.Generator) -> Any:
-    """None for a kind of action that we do not support."""
+    """A random action, or None if we do not support the game's kind of action."""
     actions = game.env.action_space
     if isinstance(actions, spaces.Discrete):
         action = int(rng.integers(actions.n))
@@ -292,12 +299,12 @@ def random_action(game: SeededGame, rng: np.random.Generator) -> Any:
 
 
 def nearest_allowed(action: int, allowed: NDArray[np.bool_]) -> int:
-    """For players that ignore the game. It is the first allowed action from this one on."""
+    """The first allowed action from this one on. It serves players that ignore the game."""
     return (action + int(np.roll(allowed, -action).argmax())) % len(allowed)
 
 
 def _draws_in_steps(game: SeededGame) -> bool:
-    """In one episode of random play."""
+    """Whether the game draws random numbers after its reset, in one episode of random play."""
     rng, outside = np.random.default_rng(0), game.generators
     game.reset(0)
     game.redraw(0)

@@ -15,18 +15,20 @@ _OF_REWARDS = re.compile(r"re(t|w)", re.IGNORECASE)
 
 
 def wrappers_of(env: GymEnv) -> Iterator[Any]:
-    """Outermost first."""
+    """The game's wrappers, from the outermost inwards."""
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
 
 
 def names_of_wrappers(env: GymEnv) -> list[str]:
-    """Of those that may change what is seen or earned."""
-    return [name for each in wrappers_of(env) if (name := type(each).__name__) not in {*_PLAIN, Tally.__name__}]
+    """The names of those wrappers that may change observations or rewards."""
+    return [
+        name for each in wrappers_of(env) if (name := type(each).__name__) not in {*_PLAIN, RewardRecorder.__name__}
+    ]
 
 
-class Tally(gymnasium.Wrapper[Any, Any, Any, Any]):
+class RewardRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Lies beneath every other wrapper, and notes what the game itself gives."""
 
     def __init__(self, env: GymEnv) -> None:
@@ -34,8 +36,8 @@ class Tally(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.earned, self.is_over = 0.0, False
 
     @classmethod
-    def beneath(cls, env: GymEnv) -> "Tally | None":
-        """Puts one there. None if no wrapper could change a reward."""
+    def beneath(cls, env: GymEnv) -> "RewardRecorder | None":
+        """Insert a recorder beneath all the wrappers, and return it. None if no wrapper could change a reward."""
         if not names_of_wrappers(env):
             return None
         *others, innermost = wrappers_of(env)
@@ -70,7 +72,7 @@ class Tally(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def life_wrappers(env: GymEnv) -> list[Any]:
-    """Those that end an episode at each lost life, and go on with the same game at the next reset."""
+    """The wrappers that end an episode at each lost life, and go on with the same game at the next reset."""
     return [each for each in wrappers_of(env) if hasattr(each, "was_real_done")]
 
 

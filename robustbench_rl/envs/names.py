@@ -4,9 +4,9 @@ import re
 from functools import cache
 
 from robustbench_rl.errors import UsageError, unknown
-from robustbench_rl.user_code import is_reference, portable
+from robustbench_rl.user_code.imports import is_reference, portable
 
-OWN_GAMES = ("Catch", "PushBlock", "PushBlock:extras")
+BUILTIN_GAMES = ("Catch", "PushBlock", "PushBlock:extras")
 PROCGEN_GAMES = (
     "bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot",
     "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",
@@ -24,7 +24,7 @@ def is_factory_id(env_id: str) -> bool:
 
 def family(env_id: str) -> str:
     """`atari`, `procgen`, `gymnasium`, or the lower-case name of one of our own games."""
-    if env_id in OWN_GAMES:
+    if env_id in BUILTIN_GAMES:
         return env_id.lower().split(":")[0]
     if env_id.startswith("procgen:"):
         return "procgen"
@@ -55,7 +55,7 @@ def _spellings() -> dict[str, str]:
     """Our ids, by each lower-case way to write them."""
     import gymnasium
 
-    spellings = {name.lower(): name for name in (*OWN_GAMES, *OLD_ROBOTS)}
+    spellings = {name.lower(): name for name in (*BUILTIN_GAMES, *OLD_ROBOTS)}
     for name in PROCGEN_GAMES:
         easy = f"procgen:{name}"
         spellings |= {name: easy, easy: easy, f"{easy}:easy": easy, f"{easy}:hard": f"{easy}:hard"}

@@ -60,21 +60,21 @@ class Procgen(Env):
         self._make = require_envpool().make_gymnasium
         self._task = f"{game(spec.id).title()}{'Hard' if spec.id.endswith(':hard') else 'Easy'}-v0"
         self._pool: Any = None
-        self._announced = False
+        self._pending_ticket = False
 
     def reset(self, seed: int) -> Observation:
         # A pool cannot be told which level to play next, so each episode gets a pool of one level.
         self._pool = self._make(self._task, num_envs=1, num_threads=1, start_level=seed, num_levels=1)
         return np.array(self._pool.reset()[0][0])
 
-    def announce(self, action: int) -> None:
+    def step_async(self, action: int) -> None:
         self._pool.send(np.array([action]))  # to the pool's own thread
-        self._announced = True
+        self._pending_ticket = True
 
     def step(self, action: int) -> Step:
-        if not self._announced:
-            self.announce(action)
-        self._announced = False
+        if not self._pending_ticket:
+            self.step_async(action)
+        self._pending_ticket = False
         obs, reward, terminated, truncated, _ = self._pool.recv()
         return Step(np.array(obs[0]), float(reward[0]), bool(terminated[0]), bool(truncated[0]))
 

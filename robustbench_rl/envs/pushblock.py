@@ -34,7 +34,7 @@ class PushBlock(Env):
 
     actions = len(MOVES)
     action_names = ("forward", "back", "turn left", "turn right", "step left", "step right")
-    own_limit = 100
+    time_limit = 100
     typical_steps = 60
 
     def __init__(self, spec: EnvSpec) -> None:

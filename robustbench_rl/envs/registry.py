@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.encoding import Encoding, RawForm
 from robustbench_rl.envs.names import OLD_ROBOTS, canonical, family
 from robustbench_rl.envs.robots import require_mujoco
 from robustbench_rl.errors import UsageError
-from robustbench_rl.threat_model import ThreatModel
+from robustbench_rl.spaces.base import ActionSpace
+from robustbench_rl.spaces.observations import ObservationRange
 
 # By name, so that a run imports only the emulator that it needs.
 FAMILIES = {
@@ -30,14 +30,14 @@ class EnvInfo(NamedTuple):
     spec: EnvSpec  # with its id in canonical form and its range filled in
     actions: int
     action_space: ActionSpace
-    threat: ThreatModel
+    obs_range: ObservationRange
     encoding: Encoding
     raw: RawForm
     obs_shape: tuple[int, ...]
     max_steps: int
-    own_limit: int | None
+    time_limit: int | None
     typical_steps: int
-    runs_together: bool
+    seeds_converge: bool
     shares_steps: bool
     may_draw: bool
     extra_inputs: int
@@ -45,7 +45,7 @@ class EnvInfo(NamedTuple):
 
 
 def require_extra(env_id: str) -> None:
-    """For a check before any download."""
+    """Raise an error if the game needs an extra that is not installed, before any model is downloaded for it."""
     if env_id in OLD_ROBOTS:
         require_mujoco(env_id)
     elif family(env_id) == "procgen":
@@ -78,36 +78,22 @@ def describe(spec: EnvSpec) -> EnvInfo:
             raise UsageError(f"--obs-low, --obs-high and --normaliser are for vectors, and {spec.id} shows images.")
         if spec.effects is not None and len(spec.effects) != env.actions:
             raise UsageError(f"{spec.id} has {env.actions} actions, so `effects` must list {env.actions} numbers.")
-        return EnvInfo(
-            spec=env.spec,
-            actions=env.actions,
-            action_space=env.action_space,
-            threat=_sparing_the_mask(_threat_model(env), env) if spec.masks else _threat_model(env),
-            encoding=env.encoding,
-            raw=env.raw,
-            obs_shape=env.obs_shape,
-            max_steps=env.max_steps,
-            own_limit=env.own_limit,
-            typical_steps=env.typical_steps,
-            runs_together=env.runs_together,
-            shares_steps=env.shares_steps,
-            may_draw=env.may_draw,
-            extra_inputs=env.extra_inputs,
-            in_bytes=env.reset(0).dtype == "uint8",
-        )
+        obs_range = _with_mask_protected(_obs_range(env), env) if spec.masks else _obs_range(env)
+        derived = {"obs_range": obs_range, "in_bytes": env.reset(0).dtype == "uint8"}
+        return EnvInfo._make(derived[name] if name in derived else getattr(env, name) for name in EnvInfo._fields)
 
 
-def _threat_model(env: Env) -> ThreatModel:
+def _obs_range(env: Env) -> ObservationRange:
     if len(env.obs_shape) > 1:
-        return ThreatModel(eps_per_unit=env.encoding.scale[0]) if env.spec.eps_unit else ThreatModel()
+        return ObservationRange(eps_per_unit=env.encoding.scale[0]) if env.spec.eps_unit else ObservationRange()
     if env.spec.eps_unit is None:
-        return ThreatModel(may_leave_range=env.spec.inputs == "raw")
+        return ObservationRange(may_leave_range=env.spec.inputs == "raw")
     low, high = (tuple(env.encoding.unclipped().encode(np.array(end)).tolist()) for end in (env.raw.low, env.raw.high))
-    return ThreatModel(eps_per_unit=1, low=low, high=high, may_leave_range=True)
+    return ObservationRange(eps_per_unit=1, low=low, high=high, may_leave_range=True)
 
 
-def _sparing_the_mask(threat: ThreatModel, env: Env) -> ThreatModel:
+def _with_mask_protected(usual: ObservationRange, env: Env) -> ObservationRange:
     """A value outside its valid range can only be moved towards it. With an empty range, it cannot be moved at all."""
-    low, high = (np.broadcast_to(end, env.obs_shape[0] - env.actions).tolist() for end in (threat.low, threat.high))
+    low, high = (np.broadcast_to(end, env.obs_shape[0] - env.actions).tolist() for end in (usual.low, usual.high))
     empty_low, empty_high = [np.inf] * env.actions, [-np.inf] * env.actions
-    return replace(threat, low=(*low, *empty_low), high=(*high, *empty_high), may_leave_range=True)
+    return replace(usual, low=(*low, *empty_low), high=(*high, *empty_high), may_leave_range=True)

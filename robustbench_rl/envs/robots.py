@@ -19,8 +19,8 @@ def require_mujoco(env_id: str) -> None:
 
 
 @cache
-def keep_out_of_the_working_folder() -> None:
-    """Without a handler, MuJoCo writes its warnings to MUJOCO_LOG.TXT. We read its counters."""
+def disable_mujoco_log_file() -> None:
+    """Keep MuJoCo from writing its warnings to MUJOCO_LOG.TXT. We read its counters of them instead."""
     if find_spec("mujoco"):
         import mujoco
 
@@ -29,7 +29,7 @@ def keep_out_of_the_working_folder() -> None:
 
 
 def _simulation_of(game: object) -> Any | None:
-    """Its MjData, if it has one."""
+    """The game's MjData, or None if it does not run on MuJoCo."""
     data, mujoco = getattr(game, "data", None), sys.modules.get("mujoco")
     return data if mujoco and isinstance(data, mujoco.MjData) else None
 
@@ -47,7 +47,7 @@ def instability_counters(game: object) -> NDArray[np.int32] | None:
 
 
 def outline(game: Any) -> list[tuple[float, float, float, float, float]]:
-    """Its capsules and spheres from the side, as `Env.outline` has them. Empty for any other game."""
+    """A robot's capsules and spheres seen from the side, as in `Env.outline`. Empty for any other game."""
     if (data := _simulation_of(game)) is None:
         return []
     kinds, strokes = sys.modules["mujoco"].mjtGeom, []

@@ -6,18 +6,19 @@ from pathlib import Path
 
 from robustbench_rl.agents.kinds import policy_of
 from robustbench_rl.attacks.adversary import LearnedAdversary
-from robustbench_rl.attacks.registry import AnyAttack, NamedAttack
+from robustbench_rl.attacks.base import AnyAttack
+from robustbench_rl.attacks.registry import NamedAttack
 from robustbench_rl.errors import UsageError
-from robustbench_rl.zoo import atla
-from robustbench_rl.zoo.cards import read_card, zoo_cards
+from robustbench_rl.specs.cards import read_card, zoo_cards
+from robustbench_rl.specs.loading import LoadOptions
 from robustbench_rl.zoo.checkpoints import read_contents, read_file
 from robustbench_rl.zoo.downloads import downloaded
-from robustbench_rl.zoo.options import LoadOptions
+from robustbench_rl.zoo.importers import atla
 
 _SUFFIX = "-adversary"
 
 
-def opened(request: str | AnyAttack, options: LoadOptions) -> str | AnyAttack | NamedAttack:
+def load_adversary(request: str | AnyAttack, options: LoadOptions) -> str | AnyAttack | NamedAttack:
     """The adversary that `request` names. Any other request is returned as it is."""
     if not isinstance(request, str):
         return request

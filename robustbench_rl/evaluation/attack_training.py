@@ -5,22 +5,17 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import safetensors
 from tqdm import tqdm
 
 from robustbench_rl.devices import repeatable
-from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.jobs import Job, Learned
 from robustbench_rl.evaluation.plan import EvaluationPlan
-from robustbench_rl.files import write_atomically
-from robustbench_rl.leaderboard.columns import Cell, model_key
-from robustbench_rl.schema import check_format
+from robustbench_rl.play.jobs import Job, Learned
+from robustbench_rl.results.schema import Cell, model_key
+from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.stored import read_stored_tensors, write_stored_tensors
 from robustbench_rl.workers.pool import Pool
-from robustbench_rl.zoo.saving import serialise
 
-LEARNED_FORMAT = 1
 FOLDER = "attacks"
 
 
@@ -58,31 +53,22 @@ def with_trained_attacks(
 
 
 def _path(folder: Path, cell: Cell, plan: EvaluationPlan) -> Path:
-    """Named for all that the training depends on, so that a changed model or attack never finds it."""
-    identity, code = (
-        plan.identity,
-        sorted(each.get("code", "") for of, each in plan.fingerprints.items() if of.covers(cell)),
-    )
-    parts: list[Any] = [cell, code, identity["envs"][cell.env], identity["attacks"][cell.attack]]
-    parts.append(identity["models"][model_key(cell.model, cell.env)])
-    return (
-        folder / FOLDER / f"{hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]}.safetensors"
-    )
+    """Where a cell's learnt attack is kept. The name is a hash of all that its training depends on."""
+    identity, fingerprints = plan.manifest.identity, plan.manifest.fingerprints
+    code = sorted(each.get("code", "") for of, each in fingerprints.items() if of.covers(cell))
+    parts = [cell[:-1] if cell.threat == LINF else cell, code, identity["envs"][cell.env]]
+    parts += [identity["attacks"][cell.attack], identity["models"][model_key(cell.model, cell.env)]]
+    digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return folder / FOLDER / f"{digest[:16]}.safetensors"
 
 
 def _read(path: Path) -> tuple[Learned, bool]:
     if not path.exists():
         return {}, False
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            check_format(int(file.metadata()["format"]), LEARNED_FORMAT, path)
-            learned = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  (not a dict)
-            return learned, file.metadata()["finished"] == "True"
-    except (safetensors.SafetensorError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged ({error}). Delete it to train that attack again.") from None
+    learned, metadata = read_stored_tensors("learned", path, "Delete it to train that attack again.")
+    return learned, metadata.get("finished") == "True"
 
 
 def _write(path: Path, cell: Cell, learned: Learned, finished: bool) -> None:
     path.parent.mkdir(exist_ok=True)
-    metadata = {"format": LEARNED_FORMAT, "finished": finished, **cell._asdict()}
-    write_atomically(path, serialise(learned, {key: str(value) for key, value in metadata.items()}))
+    write_stored_tensors("learned", path, learned, {"finished": finished, **cell._asdict()})

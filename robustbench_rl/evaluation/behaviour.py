@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from robustbench_rl.agents.copies import copy_of
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.agents.policy import is_all_ours
+from robustbench_rl.agents.policy import is_builtin
+from robustbench_rl.agents.user_calls import copy_of
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.devices import repeatable
-from robustbench_rl.envs.random_frames import random_frames
+from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.episodes import TimeStep
-from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.under_attack import UnderAttack
-from robustbench_rl.fingerprints import Fingerprint, fingerprint, with_probe
-from robustbench_rl.global_generators import GlobalGenerators
+from robustbench_rl.play.episodes import TimeStep
+from robustbench_rl.play.jobs import Job
+from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.threats.linf import Linf
+from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint, with_probe
+from robustbench_rl.user_code.generators import GlobalGenerators
 from robustbench_rl.zoo.model import Model
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ _CPU = torch.device("cpu")
 
 @torch.no_grad()
 def model_fingerprint(model: Model) -> Fingerprint:
-    """Scores on real frames and on noise; for a user's policy also after a step of memory, and its code."""
-    ours = is_all_ours(model.policy)
+    """A fingerprint of the scores on a few frames. A user's policy adds its code, and its scores after one step."""
+    ours = is_builtin(model.policy)
     found = {} if ours else fingerprint(model.policy)
     with repeatable():
         runner = Job(model, UnderAttack(), (0,), (), 1, _CPU).runner()
@@ -50,9 +51,9 @@ def model_fingerprint(model: Model) -> Fingerprint:
 
 
 def attack_fingerprint(job: Job) -> Fingerprint | None:
-    """What a user's step attack does to a few frames. Searches amplify rounding, so it is for one kind of CPU."""
+    """A fingerprint of what a user's step attack does to a few frames. It is comparable on CPUs that round alike."""
     method = job.method
-    if not (isinstance(method, UnderAttack) and isinstance(method.attack, Attack)):
+    if not (isinstance(method, UnderAttack) and isinstance(method.attack, Attack) and isinstance(method.threat, Linf)):
         return None
     try:
         attack = copy_of(method.attack)
@@ -64,7 +65,7 @@ def attack_fingerprint(job: Job) -> Fingerprint | None:
 
     probing = replace(method, attack=attack, precision="fp32", skip_certified=False, recorder=change)
     frames, generators = to_tensor(random_frames(job.model.env, _FRAMES)[-2:]), GlobalGenerators(0)
-    eps = _RADIUS * describe(job.model.env).threat.eps_per_unit
+    eps = _RADIUS * describe(job.model.env).obs_range.eps_per_unit
     with repeatable(), torch.no_grad():
         actor = probing.actor(replace(job, device=_CPU))
         with generators.in_use():
@@ -78,7 +79,7 @@ def attack_fingerprint(job: Job) -> Fingerprint | None:
 
 @cache
 def _rounding() -> str:
-    """Equal where the maths libraries give the same bits."""
+    """A hash that is equal on machines whose maths libraries round alike."""
     values = torch.rand(8, 16, 20, 20, generator=torch.Generator().manual_seed(0))
     with repeatable():
         results = torch.conv2d(values, values[..., :4, :4]), values.flatten(1) @ values.flatten(1).T, values.exp()

@@ -1,7 +1,6 @@
 """The blind baseline: what a player scores without looking at the game."""
 
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,16 +8,17 @@ from functools import lru_cache
 import numpy as np
 
 from robustbench_rl import seeds
-from robustbench_rl.envs.action_space import Action
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.play.episodes import Episode
+from robustbench_rl.spaces.base import Action
 
 _TRIAL_STEPS = 5000  # shared among the players, each of which finishes at least one episode
 
 
 @dataclass(frozen=True)
 class BlindPlay:
-    """One baseline, as work for a worker."""
+    """A job that plays one blind baseline."""
 
     env: EnvSpec
     seeds: range
@@ -29,7 +29,7 @@ class BlindPlay:
 
     @property
     def typical_steps(self) -> int:
-        """Of the best player's episodes together."""
+        """The usual number of steps in all the episodes of the best blind player."""
         return len(self.seeds) * min(describe(self.env).typical_steps, self.max_steps)
 
 
@@ -62,22 +62,9 @@ def random_return(spec: EnvSpec, seed: int, max_steps: int) -> float:
 
 def _play(env: Env, action: Action | None, seed: int, max_steps: int) -> tuple[float, int]:
     """The return and the length of an episode of one action, or without one of random actions."""
-    rng, total, length, ended = np.random.default_rng(seeds.derive(seed, "random player")), 0.0, 0, False
-    space = env.action_space
-    env.look_away()
-    env.reset(seed)
-    while not ended and length < max_steps:
-        _, reward, terminated, truncated, _ = env.step(space.random(rng) if action is None else action)
-        total, length, ended = total + reward, length + 1, terminated or truncated
-    return total, length
-
-
-def noise(values: Sequence[float], errors: float = 2) -> float:
-    """How far their mean may lie from the true one: so many standard errors."""
-    return errors * statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
-
-
-def beats(returns: Sequence[float], others: Sequence[float], errors: float = 2) -> bool:
-    """Beyond noise, on the same seeds."""
-    leads = [ours - theirs for ours, theirs in zip(returns, others, strict=True)]
-    return statistics.fmean(leads) > noise(leads, errors)
+    rng, space = np.random.default_rng(seeds.derive(seed, "random player")), env.action_space
+    env.disable_rendering()
+    episode = Episode(env, [seed], env.reset(seed), max_steps)
+    while not episode.ended:
+        episode.step(space.random(rng) if action is None else action)
+    return episode.total, episode.length

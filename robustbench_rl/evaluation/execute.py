@@ -1,10 +1,12 @@
 """Running a plan: split what is missing into jobs, and store the episodes as they arrive."""
 
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +18,26 @@ from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import FalseCertificateError
 from robustbench_rl.evaluation.attack_training import with_trained_attacks
 from robustbench_rl.evaluation.blind import BlindPlay
-from robustbench_rl.evaluation.episodes import EpisodeResult
-from robustbench_rl.evaluation.jobs import Job
 from robustbench_rl.evaluation.plan import EvaluationPlan
 from robustbench_rl.evaluation.progress import ProgressBar
-from robustbench_rl.evaluation.sharing import share_out
-from robustbench_rl.evaluation.store import Store
 from robustbench_rl.files import claim_folder
-from robustbench_rl.leaderboard.columns import CLEAN, DEFAULT_UNIT, IGNORES_SEED, NO_BETTER_THAN_BLIND, OWN_LIMIT, Cell
-from robustbench_rl.leaderboard.manifest import RUN_MANIFEST, UNRECORDED, protocol_of
-from robustbench_rl.leaderboard.sources import warn_of_remarks
-from robustbench_rl.leaderboard.tables import clipping_notes
-from robustbench_rl.workers.choice import open_pool
+from robustbench_rl.play.episodes import EpisodeResult
+from robustbench_rl.play.jobs import Job
+from robustbench_rl.report.tables import clipping_notes
+from robustbench_rl.results.manifest import RUN_MANIFEST, UNRECORDED, protocol_of
+from robustbench_rl.results.schema import CLEAN, DEFAULT_UNIT, IGNORES_SEED, NO_BETTER_THAN_BLIND, TIME_LIMIT, Cell
+from robustbench_rl.results.sources import warn_of_remarks
+from robustbench_rl.results.store import Store
+from robustbench_rl.workers.local import open_pool
 from robustbench_rl.workers.pool import Pool
 
 log = logging.getLogger(__name__)
 
 _TABLES = ("leaderboard.csv", "leaderboard.md", "leaderboard.tex", "index.html")
+_FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
+_QUICK_SHARE = 0.05  # of all the work
+_SLACK = 0.25  # a job stays whole up to this much more than one worker's share
+_SLACK_WITH_CACHE = 0.5  # each part would attack many of the same frames
 
 
 def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -41,7 +46,8 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
     with open_pool(plan.device, settings.workers, settings.cluster) as pool, claim_folder(folder, RUN_MANIFEST):
         store, machine = Store(folder, report), pool.ask(partial(describe_machine, plan.device))
         precisions = _precisions(plan, store, pool.ask(partial(has_fast_bfloat16, plan.device)))
-        store.admit(plan, precisions, machine)
+        with_chance = [cell for cell, job in plan.cells.items() if job.method.could_foresee(job)]
+        store.admit(replace(plan.manifest, precisions=precisions, machines=[machine]), with_chance)
         try:
             missing = dict(_missing(plan, store, precisions))
             learning = {cell: job for cell, job in missing.items() if job.method.has_training}
@@ -63,7 +69,7 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
                     (folder / name).unlink(missing_ok=True)
                 raise
             if report and len(leaderboard):
-                from robustbench_rl.leaderboard.report import write_report  # matplotlib is slow to import
+                from robustbench_rl.report.files import write_report  # matplotlib is slow to import
 
                 write_report(folder, leaderboard, results.provenance)
         _warn_of_blind_policies(plan, leaderboard)
@@ -73,27 +79,20 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
 
 
 def _precisions(plan: EvaluationPlan, store: Store, fast_bfloat16: bool) -> dict[Cell, str]:
-    """`auto` goes on in the precision that a cell began with, on whatever machine."""
-    found = {}
+    """The precision of each cell's search. With `auto`, a cell keeps the one that it began with."""
+    found, asked = {}, getattr(plan.settings, "precision", None)
     for cell, job in plan.cells.items():
         if precision := job.method.precision_used(job, fast_bfloat16):
-            automatic = getattr(plan.settings, "precision", None) == "auto"
             stored = store.precision(cell)
-            # Format 1 recorded what was asked for, even where the search could only be in float32.
-            found[cell] = (
-                stored if stored and (automatic or stored == getattr(plan.settings, "precision", None)) else precision
-            )
+            found[cell] = stored if stored and asked in ("auto", stored) else precision
     return found
 
 
 def _missing(plan: EvaluationPlan, store: Store, precisions: dict[Cell, str]) -> Iterator[tuple[Cell, Job]]:
     for cell, job in plan.cells.items():
         if seeds := tuple(job.seeds[index] for index in store.missing(cell, len(job.seeds))):
-            method = (
-                job.method.in_precision(precisions[cell])
-                if precisions.get(cell, UNRECORDED) != UNRECORDED
-                else job.method
-            )
+            precision = precisions.get(cell, UNRECORDED)
+            method = job.method if precision == UNRECORDED else job.method.in_precision(precision)
             yield cell, replace(job, seeds=seeds, method=method)
 
 
@@ -116,7 +115,7 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
     # A CPU's workers take every core. A GPU's leave most of them to the games.
     spare_cores = max(pool.ask(count_cores) // pool.count - 1, 1) if plan.device.type == "cuda" else 0
     jobs = [replace(job, emulator_processes=spare_cores) for _, job in pending]
-    protocols = {env: protocol_of(env, rules) for env, rules in plan.identity["envs"].items()}
+    protocols = {env: protocol_of(env, rules) for env, rules in plan.manifest.identity["envs"].items()}
     work: list[Any] = [*jobs, *baselines]
     events: Iterator[tuple[int, Any]] = pool.run(work, alone=len(jobs) <= 1)
     with ProgressBar(jobs, pool.count, show_progress, baselines) as progress:
@@ -133,14 +132,15 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
                 store.add(cell, event.seed - plan.cells[cell].seeds[0], row)
             for finished in store.save_if_due():
                 progress.show_row(*finished)
-            progress.update(index, event)
+            progress.report(index, event)
+        progress.show_status()
 
 
 def _row(job: Job, result: EpisodeResult) -> dict[str, Any]:
     env = job.model.env
     flags = [*result.flags.split(), *[IGNORES_SEED] * bool(env.source and env.source.repeats == Repeats.NEVER)]
-    if result.truncated and (result.length < job.max_steps or result.length == describe(env).own_limit):
-        flags.append(OWN_LIMIT)
+    if result.truncated and (result.length < job.max_steps or result.length == describe(env).time_limit):
+        flags.append(TIME_LIMIT)
     return {
         "eps_unit": env.eps_unit or DEFAULT_UNIT,
         "seed": result.seed,
@@ -158,10 +158,45 @@ def _row(job: Job, result: EpisodeResult) -> dict[str, Any]:
 def _warn_of_blind_policies(plan: EvaluationPlan, leaderboard: pd.DataFrame) -> None:
     """A policy that gets other inputs than it was trained on fails in no other way."""
     for row in leaderboard[leaderboard["attack"] == CLEAN].to_dict("records"):
-        job = plan.cells.get(Cell(row["env"], row["model"], CLEAN, 0.0))
+        job = plan.cells.get(Cell(row["env"], row["model"], CLEAN, 0.0, row["threat"]))
         if job and job.model.agent == "own" and NO_BETTER_THAN_BLIND in row["flags"]:
             log.warning(
                 f"{row['model']} scores {row['mean']:.2f} clean, which does not beat blind play's {row['blind']:.2f} "
                 f"beyond noise. Does it get what it was trained on? It gets --inputs {job.model.env.inputs or 'unit'}. "
                 "The choices are unit, for [0, 1] with channels first, and raw, for what the game gives."
             )
+
+
+def share_out(cells: Iterable[tuple[Cell, Job]], workers: int) -> list[tuple[Cell, Job]]:
+    """Turn cells into jobs, each paired with its first cell. Cells that differ only in eps share a job's batches."""
+    joined: dict[Hashable, tuple[Cell, Job]] = {}
+    for cell, job in cells:
+        key = cell._replace(eps=0), job.method.batch_key(job), job.seeds
+        first, shared = joined.get(key, (cell, None))
+        joined[key] = first, replace(job, grid=shared.grid + job.grid) if shared else job
+    total = sum(job.cost for _, job in joined.values())
+    wanted = [math.ceil(workers * job.cost / total - _slack(job)) for _, job in joined.values()]
+    if workers in wanted:  # one job takes every worker, and most would idle through a whole one after it
+        wanted = [workers] * len(wanted)
+    pairs = zip(joined.values(), wanted, strict=True)
+    jobs = [(cell, part) for (cell, job), count in pairs for part in _parts(job, count)]
+    return _in_order(jobs)
+
+
+def _slack(job: Job) -> float:
+    return _SLACK_WITH_CACHE if job.new_frames < 1 else _SLACK
+
+
+def _in_order(jobs: list[tuple[Cell, Job]]) -> list[tuple[Cell, Job]]:
+    """The quickest few, for a first table. Then the costliest first, so that no worker is left with a long one."""
+    rising = sorted(jobs, key=lambda pair: pair[1].cost)
+    so_far = list(accumulate(job.cost for _, job in rising))
+    quick = sum(cost <= _QUICK_SHARE * so_far[-1] for cost in so_far)
+    return rising[:quick] + sorted(rising[quick:], key=lambda pair: -pair[1].cost)
+
+
+def _parts(job: Job, wanted: int) -> list[Job]:
+    if 1 < len(job.grid) <= wanted:  # different eps share no cached frame
+        return [part for eps in job.grid for part in _parts(replace(job, grid=(eps,)), round(wanted / len(job.grid)))]
+    parts = max(1, min(wanted, len(job.seeds), job.episodes // _FEWEST_EPISODES))
+    return [replace(job, seeds=job.seeds[part::parts]) for part in range(parts)]

@@ -6,24 +6,23 @@ from statistics import fmean
 
 import torch
 
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.envs.action_space import Discrete
-from robustbench_rl.envs.random_frames import random_frames
+from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import RunError, UsageError
-from robustbench_rl.evaluation.blind import beats, blind_returns
-from robustbench_rl.evaluation.jobs import Job
+from robustbench_rl.evaluation.blind import blind_returns
 from robustbench_rl.evaluation.selection import distinct_starts, selection_episodes
 from robustbench_rl.evaluation.under_attack import UnderAttack
+from robustbench_rl.play.jobs import Job
+from robustbench_rl.results.noise import beats
+from robustbench_rl.spaces.observations import to_tensor
 from robustbench_rl.zoo.model import Model
 
 _CPU = torch.device("cpu")
 _MOST_STEPS, _TOTAL_STEPS = 500, 2000  # of one episode; and of all of them, roughly
 _FRAMES = 32
-_ERRORS = 3
 
 
-def with_inputs_tried(model: Model, max_steps: int | None) -> Model:
+def with_inputs_checked(model: Model, max_steps: int | None) -> Model:
     """Raises UsageError if the model gets inputs in [0, 1] by default, and plays far better on the game's own."""
     make_raw, model = model.with_raw_inputs, replace(model, with_raw_inputs=None)
     env = describe(model.env)
@@ -38,9 +37,9 @@ def with_inputs_tried(model: Model, max_steps: int | None) -> Model:
     raw: list[float] = []
     with suppress(UsageError, RunError):  # then it was not trained on those
         raw = returns(make_raw())
-    if raw and beats(raw, blind := blind_returns(model.env, seeds, steps), _ERRORS):
+    if raw and beats(raw, blind := blind_returns(model.env, seeds, steps)):
         unit = returns(model)
-        if beats(raw, unit, _ERRORS) and fmean(raw) - fmean(blind) > 2 * (fmean(unit) - fmean(blind)):
+        if beats(raw, unit) and fmean(raw) - fmean(blind) > 2 * (fmean(unit) - fmean(blind)):
             raise UsageError(
                 f"In a short trial, {model.name} scores {fmean(raw):.2f} on the game's own values and "
                 f"{fmean(unit):.2f} on values in [0, 1]. Say which it was trained on: --inputs raw or --inputs unit."
@@ -53,6 +52,5 @@ def _tells_frames_apart(model: Model) -> bool:
     """A network that expects pixels up to 255 sees only darkness in [0, 1], and holds one action."""
     runner = Job(model, UnderAttack(), (0,), (), 1, _CPU).runner()
     scores = runner.calls.scores(to_tensor(random_frames(model.env, _FRAMES)), runner.initial_state(_FRAMES))
-    if isinstance(runner.action_space, Discrete):
-        return len(scores.argmax(1).unique()) > 1
-    return bool(runner.action_space.differ(scores, scores[:1]).any())
+    actions = runner.action_space.mode(scores)
+    return bool(runner.action_space.differ(actions, actions[:1]).any())

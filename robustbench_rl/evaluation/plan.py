@@ -8,24 +8,36 @@ from typing import Any
 import torch
 
 from robustbench_rl.agents.policy import SampledPolicy
-from robustbench_rl.attacks.registry import NamedAttack
+from robustbench_rl.attacks.registry import NamedAttack, suites_under
 from robustbench_rl.devices import repeatable
-from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.eps import DEFAULT_GRID, parse_grid
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.evaluation.behaviour import attack_fingerprint, model_fingerprint
-from robustbench_rl.evaluation.inputs_trial import with_inputs_tried
-from robustbench_rl.evaluation.jobs import Job, Method
-from robustbench_rl.evaluation.settings import CertifySettings, EvalSettings, PlaySettings
+from robustbench_rl.evaluation.inputs_trial import with_inputs_checked
 from robustbench_rl.evaluation.under_attack import Unattacked, under_attack
-from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderBoxBounds, UnderSearch
-from robustbench_rl.fingerprints import Fingerprint, change_between
-from robustbench_rl.leaderboard import columns
-from robustbench_rl.leaderboard.columns import Cell, Inapplicable, Subject, model_key
-from robustbench_rl.leaderboard.suites import StoredSuite, suites
+from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderBoxBounds
+from robustbench_rl.evaluation.worst_case import UnderSearch
+from robustbench_rl.play.jobs import Job, Method
+from robustbench_rl.results.manifest import Manifest, StoredSuite
+from robustbench_rl.results.schema import (
+    ABSOLUTE_WORST_CASE,
+    CERTIFICATES,
+    CERTIFICATION_RATE,
+    CLEAN,
+    GREEDY_WORST_CASE,
+    WORST,
+    Cell,
+    Inapplicable,
+    Subject,
+    model_key,
+)
 from robustbench_rl.schema import differences
+from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.evaluation import CertifySettings, EvalSettings, PlaySettings
+from robustbench_rl.threats.registry import NamedThreat, resolve_threat
+from robustbench_rl.user_code.fingerprints import change_between
 from robustbench_rl.zoo.model import Model
 
 log = logging.getLogger(__name__)
@@ -49,12 +61,9 @@ TypedGrid = Sequence[float | str] | None  # as the user gave it; None is each mo
 class EvaluationPlan:
     settings: PlaySettings
     device: torch.device
+    threat: NamedThreat
     cells: dict[Cell, Job] = field(default_factory=dict)  # each job holds all the cell's episodes
-    identity: dict[str, dict[str, Any]] = field(default_factory=lambda: {"envs": {}, "models": {}, "attacks": {}})
-    fingerprints: dict[Subject, Fingerprint] = field(default_factory=dict)
-    inapplicable: list[Inapplicable] = field(default_factory=list)
-    suites: set[StoredSuite] = field(default_factory=set)
-    about: dict[str, dict[str, Any]] = field(default_factory=dict)
+    manifest: Manifest = field(default_factory=Manifest)  # what the folder is to record of the request
 
 
 def plan_attacks(
@@ -63,13 +72,16 @@ def plan_attacks(
     grid: TypedGrid,
     settings: EvalSettings,
     device: torch.device,
+    threat: NamedThreat,
 ) -> EvaluationPlan:
     for attack in attacks:
-        if attack.label.split(":")[0] in (columns.CLEAN, columns.WORST, *columns.CERTIFICATES):
+        if attack.label.split(":")[0] in (CLEAN, WORST, *CERTIFICATES):
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
     asked = settings.actions if "actions" in settings.model_fields_set else None
-    models = [_acting(with_inputs_tried(model, settings.max_steps), asked) for model in models]
-    options = settings.model_dump(include={"precision", "skip_certified", "whole_pixels", "attack_seed"})
+    models = [_acting(with_inputs_checked(model, settings.max_steps), asked) for model in models]
+    options = settings.model_dump(include={"precision", "skip_certified", "whole_pixels", "attack_seed"}) | {
+        "threat": threat.threat
+    }
     seeded = {"attack_seed": settings.attack_seed} if settings.attack_seed else {}
     methods = [
         under_attack(each.label, each.attack, definition=each.definition | seeded, **options) for each in attacks
@@ -84,15 +96,16 @@ def plan_attacks(
     by_label = {each.label: each for each in attacks}
 
     def methods_for(model: Model) -> list[Method]:
-        return [each for each in methods if by_label[each.label].is_for(describe(model.env).action_space)]
+        return [each for each in methods if describe(model.env).action_space.name in by_label[each.label].spaces]
 
-    plan = _plan(models, methods_for, grid, settings, device, rules)
+    plan = _plan(EvaluationPlan(settings, device, threat), models, methods_for, grid, rules)
     own = {each.label: each.fingerprint for each in attacks if each.fingerprint}
-    plan.fingerprints |= {Subject(attack=label): found for label, found in own.items()}
+    plan.manifest.fingerprints |= {Subject(attack=label): found for label, found in own.items()}
+    plan.manifest.fingerprints |= {Subject(threat=threat.label): threat.fingerprint} if threat.fingerprint else {}
     for cell, job in plan.cells.items():
         subject = Subject(cell.env, cell.model, cell.attack)
-        if cell.attack in own and subject not in plan.fingerprints and (found := attack_fingerprint(job)):
-            plan.fingerprints[subject] = found
+        if cell.attack in own and subject not in plan.manifest.fingerprints and (found := attack_fingerprint(job)):
+            plan.manifest.fingerprints[subject] = found
     return plan
 
 
@@ -102,7 +115,7 @@ def _acting(model: Model, actions: str | None) -> Model:
         return replace(model, name=f"{model.name}:actions=greedy") if model.samples else model
     if actions is None and not model.samples:
         return model
-    if isinstance(describe(model.env).action_space, Box):
+    if not describe(model.env).action_space.choices:
         raise UsageError(f"{model.name} has box actions, which are played at their mean. Leave out --actions sampled.")
     if model.agent in ("dqn", "iqn"):
         log.warning(f"Q-values are not logits: sampling from those of {model.name} is close to random play.")
@@ -122,62 +135,67 @@ def plan_certificates(
     settings: CertifySettings,
     device: torch.device,
 ) -> EvaluationPlan:
+    if not (threat := resolve_threat(settings.threat)).threat.has_bounds:
+        raise UnsupportedError(f"Bounds do not cover the threat {threat.label}. Attack the agent with evaluate.")
     suffix = "" if settings.bounds == "interval" else f":{settings.bounds}"
     methods: list[Method] = []
     for figure in figures:
-        if figure == columns.ABSOLUTE_WORST_CASE:
+        if figure == ABSOLUTE_WORST_CASE:
             budget = settings.budget
             methods.append(UnderSearch(figure + suffix, settings.bounds, budget=budget, definition={"budget": budget}))
         else:
-            methods.append(UnderBounds(figure + suffix, settings.bounds, worst=figure == columns.GREEDY_WORST_CASE))
+            methods.append(UnderBounds(figure + suffix, settings.bounds, worst=figure == GREEDY_WORST_CASE))
 
     def methods_for(model: Model) -> list[Method]:
-        if not isinstance(describe(model.env).action_space, Box):
+        if describe(model.env).action_space.choices:
             return methods
-        rate = UnderBoxBounds(columns.CERTIFICATION_RATE + suffix, settings.bounds)
+        rate = UnderBoxBounds(CERTIFICATION_RATE + suffix, settings.bounds)
         asked = [rate if method.label == rate.label else method for method in methods]
-        return [rate] if tuple(figures) == columns.CERTIFICATES else asked  # the default asks only for what applies
+        return [rate] if tuple(figures) == CERTIFICATES else asked  # the default asks only for what applies
 
-    greedy = [_acting(with_inputs_tried(model, settings.max_steps), "greedy") for model in models]
-    return _plan(greedy, methods_for, grid, settings, device, {"actions": "greedy"})
+    greedy = [_acting(with_inputs_checked(model, settings.max_steps), "greedy") for model in models]
+    return _plan(EvaluationPlan(settings, device, threat), greedy, methods_for, grid, {"actions": "greedy"})
 
 
 def _plan(
+    plan: EvaluationPlan,
     models: Sequence[Model],
     methods_for: Callable[[Model], Sequence[Method]],
     grid: TypedGrid,
-    settings: PlaySettings,
-    device: torch.device,
     rules: dict[str, Any],
 ) -> EvaluationPlan:
-    plan = EvaluationPlan(settings, device)
+    settings, device, threat = plan.settings, plan.device, plan.threat.label
     if "seed" in settings.model_fields_set and any(family(model.env.id) == "procgen" for model in models):
         log.warning("--seed changes nothing on Procgen, where an episode is a level. Use --start-level.")
-    grids = {unit: parse_grid(grid, unit) for unit in {model.env.eps_unit for model in models} if grid is not None}
-    refusals, checked_on = plan.inapplicable, torch.device("cpu") if settings.cluster else device
-    for model in models:
+    grids = [[eps for eps in _grid_of(model, grid, threat) if eps > 0] for model in models]  # 0 is the clean row
+    refusals, checked_on = plan.manifest.inapplicable, torch.device("cpu") if settings.cluster else device
+    for model, sizes in zip(models, grids, strict=True):
         clean = _add_model(plan, model, rules)
         for method in methods_for(model):
-            plan.identity["attacks"][method.label] = method.definition
-            sizes = tuple(eps for eps in (grids[model.env.eps_unit] if grids else _default_grid(model)) if eps > 0)
+            plan.manifest.identity["attacks"][method.label] = method.definition
             try:
                 with repeatable():
-                    method.check(replace(clean, method=method, grid=sizes or (0,), device=checked_on))
+                    method.check(replace(clean, method=method, grid=tuple(sizes) or (0,), device=checked_on))
             except UnsupportedError as error:
-                refusals.append(Inapplicable(model.env.id, model.name, method.label, str(error)))
+                refusals.append(Inapplicable(model.env.id, model.name, method.label, str(error), threat))
                 continue
-            for eps in sizes:  # at 0 it is the clean row
-                plan.cells[Cell(model.env.id, model.name, method.label, eps)] = replace(
+            for eps in sizes:
+                plan.cells[Cell(model.env.id, model.name, method.label, eps, threat)] = replace(
                     clean, method=method, grid=(eps,)
                 )
     if refusals and len(refusals) == sum(len(methods_for(model)) for model in models):
         raise UnsupportedError(refusals[0].message)
     for refusal in refusals:
         log.warning(refusal.message)
+    plan.manifest.asked = {cell: [settings.episodes] for cell in plan.cells}
     return plan
 
 
-def _default_grid(model: Model) -> Sequence[float]:
+def _grid_of(model: Model, grid: TypedGrid, threat: str) -> Sequence[float]:
+    if grid is not None:
+        return parse_grid(grid, model.env.eps_unit if threat == LINF else "raw")
+    if threat != LINF:
+        raise UsageError(f"There is no default eps for the threat {threat}. Give --eps.")
     if model.eps is None and model.env.eps_unit:
         raise UsageError(f"With --eps-unit {model.env.eps_unit} there is no default eps for {model.name}. Give --eps.")
     return [float(eps) for eps in model.eps or DEFAULT_GRID]
@@ -191,27 +209,27 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
     rules = {seed_name: first, "max_steps": max_steps, **shared_rules}
     rules |= {key: value for key, value in env.plain().items() if key in ("low", "high", "eps_unit")}
     rules |= {"score": env.score} if env.score == "wrapped" else {}
-    if changes := differences(plan.identity["envs"].setdefault(env.id, rules), rules):
+    if changes := differences(plan.manifest.identity["envs"].setdefault(env.id, rules), rules):
         raise UsageError(
             f"{model.name} scales {env.id} differently from the other models ({changes[0]}). Evaluate it apart."
         )
     weights: dict[str, Any] = {"weights": model.sha256, "preprocessing": env.preprocessing, "frames": env.frames}
     weights |= {key: value for key, value in env.plain().items() if key in _PART_OF_THE_MODEL}
     found, subject = model_fingerprint(model), Subject(env.id, model.name)
-    same_weights = plan.identity["models"].setdefault(model_key(model.name, env.id), weights) == weights
-    if not same_weights or change_between(plan.fingerprints.setdefault(subject, found), found):
+    same_weights = plan.manifest.identity["models"].setdefault(model_key(model.name, env.id), weights) == weights
+    if not same_weights or change_between(plan.manifest.fingerprints.setdefault(subject, found), found):
         raise UsageError(f"Two different models are called {model.name}. Name them, as in --model a=x.pt b=y.pt.")
     if env.source:
         game = env.source.fingerprint
-        if change_between(plan.fingerprints.setdefault(Subject(env.id), game), game):
+        if change_between(plan.manifest.fingerprints.setdefault(Subject(env.id), game), game):
             raise UsageError(f"Two different games are called {env.id}. Evaluate them apart.")
-    in_a_box = isinstance(describe(env).action_space, Box)
-    plan.suites |= {StoredSuite(env.id, name, attacks) for name, attacks in suites(in_a_box).items()}
-    plan.about[model_key(model.name, env.id)] = {
+    held = suites_under(plan.threat.threat, describe(env).action_space.name)
+    plan.manifest.suites += [StoredSuite(env.id, name, attacks, plan.threat.label) for name, attacks in held.items()]
+    plan.manifest.about[model_key(model.name, env.id)] = {
         key: value for key, value in model.about.items() if value or value == 0
     }
     random_games = max(_RANDOM_PLAYER_STEPS // describe(env).typical_steps, 4)
     clean = Unattacked(compared=range(first, first + random_games))
     job = Job(model, clean, (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache)
-    plan.cells[Cell(env.id, model.name, columns.CLEAN, 0.0)] = job
+    plan.cells[Cell(env.id, model.name, CLEAN, 0.0, plan.threat.label)] = job
     return job

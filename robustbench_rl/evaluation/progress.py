@@ -6,146 +6,110 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Self
 
 import pandas as pd
 from tqdm import tqdm
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.evaluation.blind import BlindPlay
-from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
-from robustbench_rl.evaluation.jobs import Job
-from robustbench_rl.evaluation.speed import seconds_for_baseline, seconds_for_each_step
-from robustbench_rl.leaderboard.columns import Cell
+from robustbench_rl.play.episodes import EpisodeResult, InPlay
+from robustbench_rl.play.jobs import GAME_STEP_COST, Job
+from robustbench_rl.results.schema import Cell
 
-_SECONDS_BEFORE_TIMING = 5  # a shorter run needs no estimate
+_SECONDS_BEFORE_ESTIMATE = 5
 _LEAST_GROWTH = 1.3  # of the length of an episode that has outlasted the others
-# A measured pace counts for more than the expected one after so much of a job, or so long under one attack.
-_TRUSTED_SHARE, _TRUSTED_SECONDS = 0.05, 10
+_TRUSTED_SECONDS = 10  # after this long, a group of jobs is judged more by its own pace than by the whole run's
 
 
 @dataclass
 class _JobProgress:
     job: Job
-    step_cost: float  # expected, in any unit that all jobs share
-    played: int = 0  # steps
-    seconds: float = 0.0  # that they took
     started: float | None = None
-    in_play: Sequence[int] = ()  # their lengths
-    ended: dict[tuple[float, int], int] = field(default_factory=dict)  # their lengths, by eps and seed
+    seconds: float = 0.0
+    in_play: Sequence[int] = ()  # the lengths of unfinished episodes
+    ended: dict[tuple[float, int], int] = field(default_factory=dict)  # the lengths of the others, by eps and seed
 
     def update(self, event: EpisodeResult | InPlay) -> None:
-        now = time.monotonic()
-        self.started = self.started or now
+        self.started = self.started or time.monotonic()
+        self.seconds = time.monotonic() - self.started
         if isinstance(event, InPlay):
             self.in_play = event.lengths
-            self.played, self.seconds = sum(self.ended.values()) + sum(self.in_play), now - self.started
         else:
             self.ended[event.eps, event.seed] = event.length
-            if self.done:
-                self.played, self.seconds = sum(self.ended.values()), now - self.started
+            self.in_play = self.in_play[1:]
 
     @property
-    def done(self) -> bool:
-        return len(self.ended) == self.job.episodes
+    def work_done(self) -> float:
+        return self.job.step_cost * (sum(self.ended.values()) + sum(self.in_play))
 
-    def steps_left(self, usual_length: float) -> float:
+    def work_left(self, usual_length: float) -> float:
+        """The first episodes to end are the shortest, so they count only once they are the majority."""
         job, ended, in_play = self.job, self.ended.values(), self.in_play
-        if self.done:
-            return 0
-        # The first episodes to end are the shortest, and say little about the rest.
         usual = fmean(ended) if len(ended) > len(in_play) else usual_length
-        to_come = sum(min(max(usual, _LEAST_GROWTH * length), job.max_steps) - length for length in in_play)
-        return to_come + usual * max(job.episodes - len(ended) - len(in_play), 0)
-
-    def seconds_left(self, steps_left: float, seconds_per_unit: float) -> float:
-        prior = _TRUSTED_SHARE * max(self.played + steps_left, 1)
-        return steps_left * (self.seconds + prior * self.step_cost * seconds_per_unit) / (self.played + prior)
+        steps = sum(min(max(usual, _LEAST_GROWTH * length), job.max_steps) - length for length in in_play)
+        return job.step_cost * (steps + usual * max(job.episodes - len(ended) - len(in_play), 0))
 
 
-def _usual_lengths(jobs: Sequence[_JobProgress]) -> list[float]:
-    """Of each job's episodes: from finished jobs with its game and its method, or else with its game."""
-    by_method, by_game = defaultdict[tuple[str, str], list[float]](list), defaultdict[str, list[float]](list)
-    for each in jobs:
-        if each.done:
-            game, length = each.job.model.env.id, each.played / each.job.episodes
-            by_method[game, each.job.method.label].append(length)
-            by_game[game].append(length)
-    return [
-        fmean(by_method[job.model.env.id, job.method.label] or by_game[job.model.env.id] or [job.typical_steps])
-        for job in (each.job for each in jobs)
-    ]
+def _pace(jobs: Iterable[_JobProgress], expected: float) -> float:
+    """Seconds for each unit of work."""
+    timed = [(_TRUSTED_SECONDS, _TRUSTED_SECONDS / expected), *((job.seconds, job.work_done) for job in jobs)]
+    return sum(seconds for seconds, _ in timed) / sum(work for _, work in timed)
 
 
-def _pace(jobs: Sequence[_JobProgress], expected: float) -> float:
-    """The seconds that these jobs have taken for each unit of their cost."""
-    taken, done = sum(each.seconds for each in jobs), sum(each.played * each.step_cost for each in jobs)
-    return (taken + _TRUSTED_SECONDS) / (done + _TRUSTED_SECONDS / expected)
-
-
-def _paces(jobs: Sequence[_JobProgress]) -> list[float]:
-    """Of each job's attack. Many searches stop early, so the timings are off by another factor for each."""
-    by_method = defaultdict[str, list[_JobProgress]](list)
-    for each in jobs:
-        by_method[each.job.method.label].append(each)
-    overall = _pace(jobs, expected=1)
-    paces = {label: _pace(group, expected=overall) for label, group in by_method.items()}
-    return [paces[each.job.method.label] for each in jobs]
-
-
-class ProgressBar:
+class ProgressBar(tqdm):  # type: ignore[misc]
     def __init__(self, jobs: Sequence[Job], workers: int, show: bool, baselines: Iterable[BlindPlay] = ()) -> None:
-        self._baseline_seconds = dict.fromkeys(baselines, 0.0)  # of those that are not done
-        self._jobs, self._workers = [_JobProgress(job, job.step_cost) for job in jobs], workers
-        self._started, self._timed, self._next_refresh = time.monotonic(), False, 0.0
-        self._interval = 0.5 if sys.stderr.isatty() else 30
-        self._name_width = max((len(job.model.name) for job in jobs), default=0)
-        self._label_width = max((len(job.method.label) for job in jobs), default=0)
-        self._bar = tqdm(
+        super().__init__(
             total=1, disable=not (show and jobs), bar_format="{percentage:3.0f}%|{bar}| {elapsed} gone{postfix}"
         )
+        self._jobs, self._workers, self._baselines = list(map(_JobProgress, jobs)), workers, set(baselines)
+        self._began = self._next_refresh = time.monotonic()
+        self._widths = [
+            max(map(len, names), default=0)
+            for names in ([job.model.name for job in jobs], [job.method.label for job in jobs])
+        ]
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if not self._bar.disable:
-            self._refresh()
-        self._bar.close()
-
-    def update(self, index: int, event: EpisodeResult | InPlay) -> None:
+    def report(self, index: int, event: EpisodeResult | InPlay) -> None:
         self._jobs[index].update(event)
-        if self._bar.disable or time.monotonic() < self._next_refresh:
-            return
-        if not self._timed and time.monotonic() > self._started + _SECONDS_BEFORE_TIMING:
-            for each, seconds in zip(self._jobs, seconds_for_each_step([each.job for each in self._jobs]), strict=True):
-                each.step_cost = seconds
-            self._baseline_seconds = {play: seconds_for_baseline(play) for play in self._baseline_seconds}
-            self._timed = True
-        self._refresh()
-        self._next_refresh = time.monotonic() + self._interval
+        if time.monotonic() >= self._next_refresh:
+            self.show_status()
 
     def finish_baseline(self, play: BlindPlay) -> None:
-        del self._baseline_seconds[play]
+        self._baselines.discard(play)
 
     def show_row(self, cell: Cell, returns: "pd.Series[float]") -> None:
-        if not self._bar.disable:
+        if not self.disable:
             error = f" ± {returns.sem():.2f}" if len(returns) > 1 else ""
-            what = f"{cell.model:{self._name_width}}  {cell.attack:{self._label_width}}  eps {format_eps(cell.eps):5}"
-            self._bar.write(f"{what} {returns.mean():8.2f}{error}", file=sys.stderr)
+            what = f"{cell.model:{self._widths[0]}}  {cell.attack:{self._widths[1]}}  eps {format_eps(cell.eps):5}"
+            self.write(f"{what} {returns.mean():8.2f}{error}", file=sys.stderr)
 
     def seconds_left(self) -> float:
-        """The jobs so far show how far the timings are off. A job cannot be shared between workers."""
-        expected = zip(self._jobs, _usual_lengths(self._jobs), _paces(self._jobs), strict=True)
-        left = [each.seconds_left(each.steps_left(length), pace) for each, length, pace in expected]
-        left += self._baseline_seconds.values()
+        """Each attack on each game goes on at the pace that it has shown. No job is shared between workers."""
+        overall = max(sum(each.seconds for each in self._jobs), 1e-3) / max(
+            sum(each.work_done for each in self._jobs), 1
+        )
+        alike, lengths = defaultdict[tuple[str, str], list[_JobProgress]](list), defaultdict[str, list[int]](list)
+        for each in self._jobs:
+            alike[each.job.model.env.id, each.job.method.label].append(each)
+            lengths[each.job.model.env.id] += each.ended.values() if len(each.ended) == each.job.episodes else ()
+        left = [overall * play.typical_steps * GAME_STEP_COST for play in self._baselines]
+        for (game, _), jobs in alike.items():
+            pace, usual_length = _pace(jobs, overall), fmean(lengths[game] or [jobs[0].job.typical_steps])
+            left += [pace * each.work_left(usual_length) for each in jobs]
         return max(sum(left) / self._workers, *left)
 
-    def _refresh(self) -> None:
+    def show_status(self) -> None:
+        if self.disable:
+            return
         ended, episodes = sum(len(each.ended) for each in self._jobs), sum(each.job.episodes for each in self._jobs)
-        done = ended == episodes and not self._baseline_seconds
-        status, self._bar.n = f"{ended}/{episodes} episodes", float(done)
-        if self._timed and not done:
-            gone, left = time.monotonic() - self._started, self.seconds_left()
-            status, self._bar.n = f"about {tqdm.format_interval(left)} left, {status}", gone / (gone + left)
-        self._bar.set_postfix_str(status)
+        done, gone = ended == episodes and not self._baselines, time.monotonic() - self._began
+        status, self.n = f"{ended}/{episodes} episodes", float(done)
+        if gone > _SECONDS_BEFORE_ESTIMATE and not done:
+            left = self.seconds_left()
+            status, self.n = f"about {self.format_interval(left)} left, {status}", gone / (gone + left)
+        self.set_postfix_str(status)
+        self._next_refresh = time.monotonic() + redraw_seconds()
+
+
+def redraw_seconds() -> float:
+    """The time between two redraws of a progress bar. A log file gets few lines."""
+    return 0.5 if sys.stderr.isatty() else 30

@@ -12,9 +12,9 @@ from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.evaluation.episodes import EpisodeResult
-from robustbench_rl.evaluation.jobs import Job, Method
 from robustbench_rl.evaluation.under_attack import UnderAttack, under_attack
+from robustbench_rl.play.episodes import EpisodeResult
+from robustbench_rl.play.jobs import Job, Method
 from robustbench_rl.zoo.model import Model
 
 _SEEDS_TRIED = 20  # for each start that is wanted
@@ -52,8 +52,8 @@ def selection_score(model: Model, chosen: Sequence[int], device: torch.device, m
 
 
 def attack_methods(spec: EnvSpec, names: Sequence[str]) -> list[Method]:
-    """Of each suite, the attacks for this game's kind of action."""
-    attacks = [named for named in resolve_attacks(names) if named.is_for(describe(spec).action_space)]
+    """The methods for these attacks and suites, without those for another kind of action than the game's."""
+    attacks = [named for named in resolve_attacks(names) if describe(spec).action_space.name in named.spaces]
     return [under_attack(named.label, named.attack) for named in attacks]
 
 

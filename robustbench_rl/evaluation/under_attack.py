@@ -1,37 +1,42 @@
 """The methods that play clean, or under an attack."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from robustbench_rl.agents.policy import own_network
-from robustbench_rl.attacks.base import Attack, BuiltInAttack
+from robustbench_rl.agents.draws import Draws
+from robustbench_rl.agents.policy import builtin_network
+from robustbench_rl.agents.runner import Runner
+from robustbench_rl.attacks.base import AnyAttack, Attack, BuiltInAttack
 from robustbench_rl.attacks.episode import EpisodeAttack, has_training
-from robustbench_rl.attacks.limits import Limited
-from robustbench_rl.attacks.registry import AnyAttack
-from robustbench_rl.bounds.certifier import Certifier
-from robustbench_rl.bounds.trial import require_sound
+from robustbench_rl.attacks.victim import input_gradient
+from robustbench_rl.bounds.certifier import Certifier, require_sound
 from robustbench_rl.devices import has_fast_bfloat16
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
-from robustbench_rl.evaluation.attacked import AttackedActor, Recorder
 from robustbench_rl.evaluation.blind import random_return
-from robustbench_rl.evaluation.episodes import EpisodeResult, InPlay
-from robustbench_rl.evaluation.jobs import Job, Learned, Method
-from robustbench_rl.evaluation.probes import gradient_flags
-from robustbench_rl.evaluation.rollout import roll_out
-from robustbench_rl.evaluation.simulator import JobSimulator
-from robustbench_rl.leaderboard.columns import CLEAN, NO_GRADIENTS
-from robustbench_rl.networks.architecture import BOX_HEADS
-from robustbench_rl.threat_model import ThreatModel
-from robustbench_rl.user_code import user_code
+from robustbench_rl.play.episodes import EpisodeResult, InPlay
+from robustbench_rl.play.jobs import Job, Learned, Method
+from robustbench_rl.play.loop import AttackedActor, Recorder
+from robustbench_rl.play.rollout import roll_out
+from robustbench_rl.play.simulator import JobSimulator
+from robustbench_rl.results.schema import CLEAN, NO_GRADIENTS, UNAVERAGED, ZERO_GRADIENTS
+from robustbench_rl.spaces.losses import log_odds_against
+from robustbench_rl.spaces.observations import ObservationRange, to_tensor
+from robustbench_rl.threats.base import Threat
+from robustbench_rl.threats.linf import Linf
+from robustbench_rl.user_code.imports import is_users_module, user_code
 
 # Below this, PGD's steps are far finer than bfloat16 can hold, so `auto` searches in float32.
-MIN_BFLOAT16_RADIUS = ThreatModel().radius(4)
+MIN_BFLOAT16_RADIUS = ObservationRange().radius(4)
 _DETACHED = ("require grad", "requires grad", "not have been used in the graph")  # in PyTorch's errors
+_FRAMES = 32
+_FLAT_SHARE = 0.1
 
 
 def under_attack(label: str, attack: AnyAttack, **settings: Any) -> "UnderAttack":
@@ -49,6 +54,7 @@ class UnderAttack(Method):
     whole_pixels: bool = False
     recorder: Recorder | None = None
     attack_seed: int = 0
+    threat: Threat = field(default_factory=Linf)
 
     @property
     def cost(self) -> float:
@@ -56,10 +62,10 @@ class UnderAttack(Method):
 
     @property
     def deterministic(self) -> bool:
-        return isinstance(self.attack, Attack) and self.attack.deterministic
+        return isinstance(self.attack, Attack) and self.attack.deterministic and not self.threat.disturbs
 
     def check(self, job: Job) -> None:
-        if isinstance(self.attack, Limited) and (why := self.attack.refusal(job.model.policy, describe(job.model.env))):
+        if self.attack and (why := self._refusal(self.attack, job)):
             raise UnsupportedError(why)
         if self.attack and self.attack.needs_gradients:
             runner = job.runner()
@@ -75,11 +81,20 @@ class UnderAttack(Method):
                     )
                 raise UnsupportedError(f"It needs gradients, and {cause}, or use --attack square.") from error
 
+    def _refusal(self, attack: AnyAttack, job: Job) -> str | None:
+        env = describe(job.model.env)
+        if env.action_space.name not in attack.spaces:
+            has = f"{env.spec.id} has {env.action_space.name} ones"
+            return f"It needs {' or '.join(attack.spaces)} actions, and {has}. Use --attack standard."
+        if not isinstance(self.threat, attack.threats):
+            return f"It does not work under the threat {type(self.threat).__name__}. Use --attack standard."
+        return attack.refusal(job.model.policy, env)
+
     def precision_used(self, job: Job, fast_bfloat16: bool) -> str | None:
         if self.attack is None:
             return None
-        network = own_network(job.model.policy)
-        if not (self.attack.needs_gradients and network) or network.architecture.head in BOX_HEADS:
+        network = builtin_network(job.model.policy)
+        if not (self.attack.needs_gradients and network) or network.log_std is not None:
             return "fp32"
         # On a CPU, bfloat16's single batch size costs a small network more than its arithmetic saves.
         large_enough = job.device.type != "cpu" or network.architecture.is_large
@@ -95,16 +110,18 @@ class UnderAttack(Method):
     def actor(self, job: Job) -> AttackedActor:
         """An episode attack brings its step attacks later."""
         reduced = self.precision_used(job, has_fast_bfloat16(job.device)) == "bf16"
+        if is_users_module(type(self.threat).__module__):  # its code may do what a CUDA graph cannot
+            job = replace(job, graphs=False)
         runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
-        if self.attack and self.skip_certified:
+        if self.attack and self.skip_certified and self.threat.has_bounds:
             with suppress(UnsupportedError):
                 candidate = Certifier(runner)
-                if not own_network(runner.policy):
+                if not builtin_network(runner.policy):
                     require_sound(candidate.bounds, runner, job.model.env, job.grid)
                 certifier = candidate
-        threat = replace(describe(job.model.env).threat, whole_pixels=self.whole_pixels)
+        threat = self.threat.on(job.model.env, self.whole_pixels)
         attack = self.attack if isinstance(self.attack, Attack) else None
-        return AttackedActor(runner, job.model.env, threat, attack, certifier, self.recorder, self.attack_seed)
+        return AttackedActor(runner, job.model.env, threat, attack, certifier, self.attack_seed, recorder=self.recorder)
 
     def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
         actor, flags = self.actor(job), dict.fromkeys(job.grid, "")
@@ -123,7 +140,7 @@ class UnderAttack(Method):
 
 
 def _suits_bfloat16(job: Job) -> bool:
-    return describe(job.model.env).threat.radius(job.eps) >= MIN_BFLOAT16_RADIUS
+    return describe(job.model.env).obs_range.radius(job.eps) >= MIN_BFLOAT16_RADIUS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,3 +196,32 @@ class Unattacked(UnderAttack):
 
     def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
         return {"random_return": result.random_total}
+
+
+def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict[float, str]:
+    """What may mislead a gradient attack on this policy at each eps, judged on frames of random play."""
+    obs, threat = to_tensor(random_frames(spec, _FRAMES), runner.device), Linf().on(spec)
+    state, rng = runner.initial_state(len(obs)), Draws.keyed([(row,) for row in range(len(obs))], runner.device)
+    with torch.no_grad():
+        scores, _, _ = runner.act(obs, state, rng)
+    gradient = input_gradient(
+        lambda x: runner.search_scores(x, state), lambda z: log_odds_against(z, scores.argmax(1)), obs
+    )
+    flat, certifier = ~gradient.flatten(1).any(1), None
+    if flat.any():
+        with suppress(UnsupportedError):
+            certifier = Certifier(runner)
+
+    @torch.no_grad()
+    def flags(eps: float) -> str:
+        # Where bounds prove safety, nothing is hidden.
+        hidden = (
+            flat & (certifier.possible(threat.ball(obs, threat.obs_range.radius(eps)), scores).sum(1) > 1)
+            if certifier
+            else flat
+        )
+        unaveraged = rng._used and not runner.policy.averaged
+        raised = {ZERO_GRADIENTS: hidden.float().mean() > _FLAT_SHARE, UNAVERAGED: unaveraged}
+        return " ".join(flag for flag, found in raised.items() if found)
+
+    return {eps: flags(eps) for eps in grid}

@@ -1,8 +1,9 @@
-"""One attacked episode as a GIF."""
+"""One attacked episode as a GIF. Vectors and robots are sketched, which needs no graphics driver."""
 
 import io
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -14,19 +15,22 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from robustbench_rl.envs.action_space import Action, Box
 from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.errors import UsageError
-from robustbench_rl.evaluation.episodes import EpisodeResult
-from robustbench_rl.evaluation.jobs import Job
-from robustbench_rl.evaluation.sketches import PANEL, bars, side_view
 from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.files import write_atomically
-from robustbench_rl.threat_model import to_pixels
+from robustbench_rl.play.episodes import EpisodeResult
+from robustbench_rl.play.jobs import Job
+from robustbench_rl.spaces.base import Action
+from robustbench_rl.spaces.observations import to_pixels
 
 _GAP, _TEXT = 6, 20  # pixels
 _FRAME_MS, _SHORT_GAME_MS, _LAST_MS = 70, 300, 1500
+PANEL = 168  # pixels
+_PAPER, _INK, _FAINT = "#f2f4f8", "#1a55a8", "#99a"
+_METRES = 2.4  # across a side view
+_GROUND = 0.9 * PANEL
 
 
 class _View(NamedTuple):
@@ -43,7 +47,7 @@ def write_gif(job: Job, path: Path) -> EpisodeResult:
         raise UsageError(f"Cannot write a GIF to {path}. Give --out a name ending in .gif, in a folder that exists.")
     assert isinstance(job.method, UnderAttack)
     with closing(make_env(job.model.env)) as env:
-        recorded = replace(job.method, recorder=partial(_view, env, info.threat.radius(job.eps)))
+        recorded = replace(job.method, recorder=partial(_view, env, info.obs_range.radius(job.eps)))
         (result,) = (event for event in replace(job, method=recorded)() if isinstance(event, EpisodeResult))
         first, *others = _pictures(job, result, env)
     pace, file = _SHORT_GAME_MS if len(others) < 30 else _FRAME_MS, io.BytesIO()
@@ -84,13 +88,12 @@ def _pictures(job: Job, result: EpisodeResult, env: Env) -> Iterator[Image.Image
 
 
 def _vector_panels(view: _View, action: Action, env: Env, largest: float) -> dict[str, Image.Image]:
-    """`env` stands at this step."""
+    """The panels for a game that shows vectors. `env` must have been played up to this step."""
     state = side_view(strokes) if (strokes := env.outline()) else bars(view.true / largest)
-    if not isinstance(space := env.action_space, Box):
+    if env.action_space.choices:
         attacked = bars(view.attacked / largest)
         return {f"true: {env.action_name(view.clean_action)}": state, f"attacked: {env.action_name(action)}": attacked}
-    low, high = space.usual_range
-    taken, clean = (2 * (np.array(each) - low) / (high - low) - 1 for each in (action, view.clean_action))
+    taken, clean = map(env.action_space.as_bars, (action, view.clean_action))
     return {"true state": state, "action; black is clean": bars(taken, marks=clean)}
 
 
@@ -110,3 +113,38 @@ def _draw(panels: dict[str, Image.Image], footer: str, flipped: bool) -> Image.I
         pen.text((left, 2), title, "red" if flipped and index == 1 else "black", font)
     pen.text((_GAP, _TEXT + PANEL + 2), footer, "black", font)
     return picture.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+
+
+def bars(values: NDArray[Any], marks: NDArray[Any] | None = None) -> Image.Image:
+    """A bar chart of values from -1 to 1, each perhaps with a mark to compare it with."""
+    picture = Image.new("RGB", (PANEL, PANEL), _PAPER)
+    pen, width, middle = ImageDraw.Draw(picture), PANEL / len(values), PANEL / 2
+
+    def height(value: float) -> float:
+        return middle * (1 - 0.95 * min(max(value, -1), 1))
+
+    pen.line((0, middle, PANEL, middle), _FAINT)
+    for at, value in enumerate(values.tolist()):
+        left, right, (top, bottom) = (at + 0.15) * width, (at + 0.85) * width, sorted([middle, height(value)])
+        pen.rectangle((left, top, right, bottom), _INK)
+        if marks is not None:
+            pen.line((at * width, height(marks[at]), (at + 1) * width, height(marks[at])), "black", 2)
+    return picture
+
+
+def side_view(strokes: Sequence[tuple[float, float, float, float, float]]) -> Image.Image:
+    """A picture of an `Env.outline`. The view follows the robot, and the ground has a tick for each metre."""
+    picture = Image.new("RGB", (PANEL, PANEL), _PAPER)
+    pen, scale, centre = ImageDraw.Draw(picture), PANEL / _METRES, (strokes[0][0] + strokes[0][2]) / 2
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        return PANEL / 2 + (x - centre) * scale, _GROUND - y * scale
+
+    pen.line((0, _GROUND, PANEL, _GROUND), _FAINT)
+    for metre in range(math.floor(centre - _METRES), math.ceil(centre + _METRES)):
+        pen.line((place(metre, 0), place(metre, -0.1)), _FAINT)
+    for x, y, other_x, other_y, radius in strokes:
+        pen.line((place(x, y), place(other_x, other_y)), _INK, round(2 * radius * scale))
+        for end in (place(x, y), place(other_x, other_y)):
+            pen.circle(end, radius * scale, _INK)
+    return picture

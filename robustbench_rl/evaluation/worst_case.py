@@ -4,17 +4,16 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from robustbench_rl.accel.frame_cache import CACHE_ENTRIES, frame_key
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.envs.action_space import ActionSpace
 from robustbench_rl.envs.base import Env, EnvSpec, Observation
 from robustbench_rl.envs.registry import make_env
-from robustbench_rl.evaluation.certified import BoundedActor
-from robustbench_rl.evaluation.episodes import (
+from robustbench_rl.evaluation.under_bounds import BoundedActor, UnderBounds
+from robustbench_rl.play.episodes import (
     Decision,
     EpisodeResult,
     InPlay,
@@ -23,6 +22,9 @@ from robustbench_rl.evaluation.episodes import (
     group_by_start,
     trace_of,
 )
+from robustbench_rl.play.jobs import Job
+from robustbench_rl.spaces.base import ActionSpace
+from robustbench_rl.spaces.observations import to_tensor
 
 MAX_FRONTIER = 4096  # snapshots alive at once
 
@@ -130,3 +132,29 @@ def _result(
     flips, certified = sum(d.flipped for d in decisions), sum(d.certified for d in decisions)
     trace = trace_of([decision.action for decision in reversed(decisions)], space)
     return EpisodeResult(seed, total, len(decisions), truncated, flips, certified, trace, game, complete)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnderSearch(UnderBounds):
+    """The absolute worst case."""
+
+    budget: int
+
+    @property
+    def cost(self) -> float:
+        return 20.0
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        with closing(make_env(job.model.env)) as env:
+            env.reset(job.seeds[0])
+            env.snapshot()
+
+    def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
+        actor = self.actor(job)
+        assert isinstance(actor, BoundedActor)
+        events = WorstCaseSearch(actor, job.max_steps, self.budget, job.cache).play(job.model.env, job.seeds)
+        return (replace(event, eps=job.eps) if isinstance(event, EpisodeResult) else event for event in events)
+
+    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
+        return super().extra_columns(result) | {"complete": result.complete}

@@ -8,7 +8,6 @@ from robustbench_rl.schema import Record
 
 Conv = tuple[PositiveInt, PositiveInt, PositiveInt]  # channels, kernel, stride
 Head = Literal["dueling", "plain", "actor-critic", "quantile", "muzero", "world-model", "gaussian", "gaussian-lstm"]
-BOX_HEADS = ("gaussian", "gaussian-lstm")
 
 NATURE_CONVS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 MAX_SIMULATIONS = 1000
@@ -36,7 +35,7 @@ class WorldModelShape(Record):
     """The last channels that each hold one number. They go to the controller directly."""
 
 
-class Own(Record):
+class UserModule(Record):
     """A network of the user's own."""
 
     factory: str | None = None
@@ -60,7 +59,7 @@ class Architecture(Record):
     """What first happens to an observation: nothing, the layer Centre or the layer Gate."""
     planner: MuZeroShape | None = None
     world: WorldModelShape | None = None
-    own: Own | None = None
+    own: UserModule | None = None
     """If given, the scores come from the user's module, and the layers above are only PPO's critic."""
 
     @model_validator(mode="after")
@@ -71,6 +70,11 @@ class Architecture(Record):
         if self.own and self.head not in ("plain", "actor-critic"):
             raise ValueError('architecture.own goes with head = "plain" or "actor-critic".')
         return self
+
+    @property
+    def space(self) -> str:
+        """The kind of action that its head gives."""
+        return "box" if self.head.startswith("gaussian") else "discrete"
 
     @property
     def is_large(self) -> bool:

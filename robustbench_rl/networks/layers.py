@@ -81,7 +81,7 @@ class MeanOverQuantiles(nn.Module):
 
 
 class Rearrange(nn.Module):
-    """From channels first, or from a flat vector, to a game's own shape."""
+    """Puts observations with their channels first, or flat vectors, into a game's own shape."""
 
     def __init__(self, shape: tuple[int, ...], channels_last: bool) -> None:
         super().__init__()

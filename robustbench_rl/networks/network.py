@@ -158,7 +158,7 @@ def _block(channels: int) -> Residual:
 
 
 def he_initialise(module: nn.Module) -> None:
-    """With torch's own initialisation the biases drown small sprites, and every unit dies."""
+    """He initialisation with zero biases. Under torch's default the biases drown small sprites, and every unit dies."""
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")

@@ -18,12 +18,12 @@ class RecurrentNetwork(CardNetwork):
         self.output = nn.Linear(size, architecture.actions)
 
     def empty_memory(self) -> Tensor:
-        """Without a batch axis."""
+        """The memory at the start of an episode, without a batch axis."""
         return self.output.weight.new_zeros(2, self.lstm.hidden_size)
 
     def remember(self, obs: Tensor, memory: Tensor) -> Tensor:
         return torch.stack(self.lstm(self.embedding(obs), memory.unbind(1)), 1)
 
     def mean(self, memory: Tensor) -> Tensor:
-        """From the memory that includes the newest observation."""
+        """The mean action, from a memory that includes the newest observation."""
         return self.output(memory[:, 0])

@@ -5,16 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors
 from torch import Tensor
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.files import write_atomically
-from robustbench_rl.schema import check_format
+from robustbench_rl.specs.migrate import migrated_weights
+from robustbench_rl.specs.stored import read_stored_tensors, write_stored_tensors
+from robustbench_rl.training.defences.user import optimiser_state, restore_optimiser
 from robustbench_rl.training.learner import Learner
-from robustbench_rl.zoo.saving import serialise
-
-CHECKPOINT_FORMAT = 1
 
 
 @dataclass
@@ -29,7 +26,7 @@ class TrainingProgress:
 
 @dataclass
 class GuardRecord:
-    """Of the best weights so far, the last good ones, and those that the guard last saw or restored."""
+    """The returns, steps and eps of the best weights, the last good ones, and those last checked or restored."""
 
     best_returns: list[float]
     good_returns: list[float]
@@ -47,6 +44,7 @@ class Checkpoint:
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights that scored best_return
     modules: dict[str, Tensor] = field(default_factory=dict)
     optimiser: dict[str, Tensor] = field(default_factory=dict)
+    defence: dict[str, Tensor] = field(default_factory=dict)  # its optimisers and rollouts; its networks are modules
     guard: GuardRecord | None = None
     good: dict[str, Tensor] = field(default_factory=dict)  # `modules`, as they last were when the guard found them good
 
@@ -56,43 +54,40 @@ class Checkpoint:
         checkpoint = cls()
         if not path.exists():
             return checkpoint
+        tensors, metadata = read_stored_tensors("checkpoint", path, remedy := "Delete it to start the run again.")
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                check_format(int(file.metadata()["format"]), CHECKPOINT_FORMAT, path)
-                checkpoint.progress = TrainingProgress(**json.loads(file.metadata()["progress"]))
-                if guard := file.metadata().get("guard"):
-                    checkpoint.guard = GuardRecord(**json.loads(guard))
-                for key in file.keys():  # noqa: SIM118  (not a dict)
-                    group, name = key.split("/")
-                    getattr(checkpoint, group)[name] = file.get_tensor(key).clone()
-        except (safetensors.SafetensorError, KeyError, TypeError) as error:
-            raise UsageError(f"{path} is damaged ({error}). Delete it to start the run again.") from None
+            checkpoint.progress = TrainingProgress(**json.loads(metadata["progress"]))
+            checkpoint.guard = GuardRecord(**json.loads(metadata["guard"])) if "guard" in metadata else None
+            for key, value in tensors.items():
+                group, name = key.split("/", 1)
+                getattr(checkpoint, group)[name] = value
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"{path} is damaged ({error}). {remedy}") from None
         return checkpoint
 
     def restore(self, learner: Learner[Any]) -> None:
         if not self.modules:
             return
-        learner.saved.load_state_dict(self.modules)
+        current = learner.saved.state_dict()
+        self.good = self.good and migrated_weights(self.good, current)
+        learner.saved.load_state_dict(migrated_weights(self.modules, current))
         learner.envs.episodes = self.progress.episodes
-        parameters = learner.optimiser.param_groups[0]["params"]
-        for key, value in self.optimiser.items():
-            index, name = key.split(".")
-            parameter = parameters[int(index)]
-            # Fused Adam walks raw memory, so each moment must be laid out like its parameter.
-            like = parameter.detach().clone() if value.ndim else value.to(parameter.device)
-            learner.optimiser.state[parameter][name] = like.copy_(value)
+        restore_optimiser(learner.optimiser, self.optimiser)
+        if learner.hardening:
+            learner.hardening.defence_networks.restore(self.defence, learner.device)
 
     def write(self, path: Path, learner: Learner[Any]) -> None:
         self.progress.steps, self.progress.episodes = learner.steps, learner.envs.episodes
-        moments = learner.optimiser.state_dict()["state"]
         groups = {
             "best": self.best,
             "good": self.good,
             "modules": learner.saved.state_dict(),
-            "optimiser": {f"{i}.{name}": value for i, state in moments.items() for name, value in state.items()},
+            "optimiser": optimiser_state(learner.optimiser),
+            "defence": learner.hardening.defence_networks.optimisers_and_rollouts() if learner.hardening else {},
         }
         tensors = {f"{group}/{name}": value for group, named in groups.items() for name, value in named.items()}
-        metadata = {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(self.progress))}
-        if self.guard:
-            metadata["guard"] = json.dumps(asdict(self.guard))
-        write_atomically(path, serialise(tensors, metadata))
+        records: dict[str, Any] = {"progress": self.progress}
+        records |= {"guard": self.guard} if self.guard else {}
+        write_stored_tensors(
+            "checkpoint", path, tensors, {key: json.dumps(asdict(each)) for key, each in records.items()}
+        )

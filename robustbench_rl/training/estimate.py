@@ -4,9 +4,9 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from robustbench_rl.devices import repeatable, tiny_numbers_flushed
+from robustbench_rl.devices import denormals_flushed, repeatable
+from robustbench_rl.specs.learners import PPOSettings, ReplaySettings
 from robustbench_rl.training.run import TrainingRun
-from robustbench_rl.training.settings.learners import PPOSettings, ReplaySettings
 
 _TIMED_SECONDS = 1.0
 _CPU_BATCH = 64
@@ -14,7 +14,7 @@ _FILLED_STEPS = 16  # of each game, before the first update
 
 
 def training_seconds(run: TrainingRun) -> float | None:
-    """None for a learner whose stages cost too differently. Nothing is written."""
+    """How long the run may take, or None for a learner whose stages cost too differently. Nothing is written."""
     settings = run.settings
     if isinstance(settings, ReplaySettings):
         filled = _FILLED_STEPS * settings.envs
@@ -31,7 +31,7 @@ def training_seconds(run: TrainingRun) -> float | None:
     )
     network = run.network()
     resources = run.resources(network)
-    with repeatable(resources.threads), tiny_numbers_flushed():
+    with repeatable(resources.threads), denormals_flushed():
         learner = run.learner(network, 0, resources)
         with closing(learner.envs):
             while learner.steps <= filled or not learner.losses:  # the first update sets much up

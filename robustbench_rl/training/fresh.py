@@ -9,20 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_rl.agents.kinds import build_network
-from robustbench_rl.agents.observations import to_tensor
-from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
-from robustbench_rl.global_generators import GlobalGenerators
-from robustbench_rl.networks.architecture import Architecture, Own
+from robustbench_rl.learning.normalising import RunningNormaliser, wants_normaliser
+from robustbench_rl.networks.architecture import Architecture, UserModule
 from robustbench_rl.networks.layers import Centre
 from robustbench_rl.networks.network import CardNetwork
-from robustbench_rl.networks.own import OwnNetwork
+from robustbench_rl.networks.user import UserNetwork
+from robustbench_rl.play.training_games import VectorEnv
 from robustbench_rl.seeds import derive
-from robustbench_rl.training.normalising import RunningNormaliser, wants_normaliser
-from robustbench_rl.training.settings.presets import NETWORKS
-from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.training.vector_env import VectorEnv
+from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.specs.presets import NETWORKS
+from robustbench_rl.specs.training import Settings
+from robustbench_rl.user_code.generators import GlobalGenerators
 
 _CALIBRATION_STEPS = 250
 _QUANTILE_UNITS = 64
@@ -33,7 +32,7 @@ def architecture_for(name: str, head: Mapping[str, Any], env: EnvSpec) -> Archit
     info, trunk = describe(env), {"inputs": "centred", **NETWORKS[name]}
     if head["head"] == "quantile" and name != "nature":  # a layer of its own, since it runs once for each quantile
         trunk["hidden"] = (*trunk.get("hidden", ()), _QUANTILE_UNITS)
-    if isinstance(info.action_space, Box):
+    if not info.action_space.choices:
         head = {"head": "gaussian"}
         trunk |= {"hidden": _GAUSSIAN_MLP} if name == "mlp" else {}
         trunk |= {"inputs": "raw"} if wants_normaliser(env) else {}
@@ -51,21 +50,21 @@ def fresh_network(env: EnvSpec, settings: Settings) -> CardNetwork:
         last.weight.data *= 0.01
         nn.init.zeros_(last.bias)
     if architecture.head == "gaussian" and wants_normaliser(env):
-        network.normaliser = RunningNormaliser(architecture.obs_shape[0])
+        network.normaliser = RunningNormaliser(architecture.obs_shape)
     else:
         _centre(network, random_play(env, settings))
     return network
 
 
-def own_network_for(module: nn.Module, factory: str | None, agent: str, env: EnvSpec) -> OwnNetwork:
+def user_network_for(module: nn.Module, factory: str | None, agent: str, env: EnvSpec) -> UserNetwork:
     """The user's module, for PPO with an untrained critic."""
-    info, own = describe(env), Own(factory=factory)
+    info, own = describe(env), UserModule(factory=factory)
     if agent == "dqn":
-        return OwnNetwork(Architecture(obs_shape=info.obs_shape, actions=info.actions, head="plain", own=own), module)
+        return UserNetwork(Architecture(obs_shape=info.obs_shape, actions=info.actions, head="plain", own=own), module)
     side = min(info.obs_shape[1:], default=0)
     critic = "narrow" if side >= 36 else "tiny" if side >= 8 else "mlp"
     with seeded("critic"):
-        network = OwnNetwork(architecture_for(critic, {"head": "actor-critic", "own": own}, env), module)
+        network = UserNetwork(architecture_for(critic, {"head": "actor-critic", "own": own}, env), module)
     assert network.critic is not None
     _centre(network.critic, random_play(env, Settings()))
     return network
@@ -89,7 +88,7 @@ def _centre(network: nn.Module, seen: Tensor) -> None:
 
 
 def seeded(*key: int | str) -> AbstractContextManager[None]:
-    """For building layers, which draw from torch's global generator."""
+    """Seeds torch's global generator, from which new layers draw their weights."""
     return GlobalGenerators(derive(*key)).in_use()
 
 

@@ -1,33 +1,36 @@
 """The seam between the training loop and the algorithms."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.accel.mixed_precision import in_bfloat16
+from robustbench_rl.agents.runner import TrainingRunner
 from robustbench_rl.devices import allow_recurrent_gradients
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import DivergedError
+from robustbench_rl.learning.normalising import IN_DEVIATIONS, normaliser_of
 from robustbench_rl.networks.network import CardNetwork, ScoreNetwork, channels_last
-from robustbench_rl.networks.own import OwnNetwork
+from robustbench_rl.networks.user import UserNetwork
+from robustbench_rl.play.loop import Attacker, Turn
+from robustbench_rl.play.training_games import Transitions, VectorEnv
 from robustbench_rl.seeds import derive
+from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.specs.catalogue import THREATS, adds_to_standard_loss
+from robustbench_rl.specs.training import Settings
 from robustbench_rl.training import schedules
-from robustbench_rl.training.defences.base import Defence
-from robustbench_rl.training.defences.registry import adds_to_standard_loss
+from robustbench_rl.training.defences.base import Defence, PlayedStep
 from robustbench_rl.training.hardening.terms import Hardening
-from robustbench_rl.training.mixed_precision import in_bfloat16
-from robustbench_rl.training.normalising import IN_DEVIATIONS, normaliser_of
 from robustbench_rl.training.resources import Resources
-from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.training.vector_env import VectorEnv
 
 CURVE_POINTS = 100
 
@@ -54,7 +57,7 @@ class Learner(ABC, Generic[S]):
     def __init__(self, network: CardNetwork, settings: S, setup: Setup) -> None:
         env, device, steps, self.resources, defence = setup
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
-        if not isinstance(network, OwnNetwork):  # whose code may view a tensor in its usual layout
+        if not isinstance(network, UserNetwork):  # whose code may view a tensor in its usual layout
             channels_last(network)
         elif device.type == "cuda":
             allow_recurrent_gradients(network)
@@ -64,12 +67,17 @@ class Learner(ABC, Generic[S]):
         self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
         self.hardening: Hardening | None = None
         normaliser = normaliser_of(network)
-        self.threat = IN_DEVIATIONS if normaliser else describe(env).threat
+        self.threat, space = THREATS[settings.threat].make().on(env), describe(env).action_space
+        self.threat.obs_range = IN_DEVIATIONS if normaliser else self.threat.obs_range
+        attack, share = None, 0.0
         if adds_to_standard_loss(settings.robust):
             assert isinstance(network, ScoreNetwork)
             self.hardening = self.saved["hardening"] = Hardening(
-                network, self.threat, settings, defence, self.generator
+                network, self.threat, space, settings, defence, self.generator
             )
+            attack, share = self.hardening.attack_in_play()
+        runner = TrainingRunner(cast(ScoreNetwork, network), space, device)
+        self.attacker = Attacker(runner, env, self.threat, attack, attacked_rows=math.ceil(share * settings.envs))
         self._trained = list(network.parameters())
         if self.hardening:  # they come last, so that the network's moments keep their places in a checkpoint
             self._trained += self.hardening.defence_networks.parameters_to_optimise()
@@ -83,6 +91,22 @@ class Learner(ABC, Generic[S]):
     @abstractmethod
     def advance(self) -> None:
         """Play some steps, add them to `self.steps`, and learn from them."""
+
+    @torch.no_grad()
+    def start_step(self, act: Callable[[Tensor], Tensor]) -> Turn:
+        """Take a turn in every game, with `act` as the policy. Games in other processes start on their steps."""
+        self.obs = self.tensor(self.envs.obs)
+        steps = self.envs.time_steps(self.eps_reached) if self.attacker.attack else ()
+        turn = self.attacker.take_turn(self.obs, None, steps, act)
+        self.envs.start_step(turn.action.cpu().numpy())
+        return turn
+
+    def finish_step(self, turn: Turn) -> Transitions:
+        step = self.envs.finish_step()
+        if self.hardening:
+            outcome: Any = turn.action, step.reward, step.next_obs, step.terminated, step.ended
+            self.hardening.after_step(lambda: PlayedStep(self.obs, turn.shown, *map(self.tensor, outcome)))
+        return step
 
     def open(self, folder: Path) -> None:
         """Called once the checkpoint is restored, with the run's folder."""
@@ -106,7 +130,7 @@ class Learner(ABC, Generic[S]):
 
     @property
     def eps_reached(self) -> float:
-        """Where the ramp or the pacing stands."""
+        """The eps that the ramp or the pacing has reached."""
         if self.hardening and self.hardening.pacer:
             return self.hardening.pacer.eps
         return schedules.eps_at(self.settings, self.steps)
@@ -114,7 +138,7 @@ class Learner(ABC, Generic[S]):
     @property
     def radius(self) -> float:
         """The same, on the scale of observations."""
-        return self.threat.radius(self.eps_reached)
+        return self.threat.obs_range.radius(self.eps_reached)
 
     def pace(self, regret: Tensor) -> None:
         if self.hardening and self.hardening.pacer:

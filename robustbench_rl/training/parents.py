@@ -1,28 +1,29 @@
 """Turning any model into the network that a learner starts from."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from robustbench_rl.agents.copies import copy_of
-from robustbench_rl.agents.kinds import card_network
+from robustbench_rl.agents.kinds import card_network, policy_of
 from robustbench_rl.agents.policy import acts_greedily, decision_module
-from robustbench_rl.envs.action_space import Box
+from robustbench_rl.agents.user_calls import copy_of
 from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
-from robustbench_rl.global_generators import GlobalGenerators
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import CardNetwork, Network
-from robustbench_rl.networks.own import OwnNetwork
-from robustbench_rl.training.fresh import own_network_for
-from robustbench_rl.training.settings.learners import AGENTS
-from robustbench_rl.zoo.cards import read_card
+from robustbench_rl.networks.user import UserNetwork
+from robustbench_rl.specs.cards import read_card
+from robustbench_rl.specs.learners import AGENTS
+from robustbench_rl.specs.loading import LoadOptions
+from robustbench_rl.training.fresh import user_network_for
+from robustbench_rl.user_code.generators import GlobalGenerators
 from robustbench_rl.zoo.loading import load_card
 from robustbench_rl.zoo.model import Model
-from robustbench_rl.zoo.options import LoadOptions
 
 
 def agent_for(parent: Model | None, asked: str | None) -> str:
@@ -44,7 +45,7 @@ def parent_network(parent: Model, agent: str) -> CardNetwork:
     if parent.env.masks:
         raise UnsupportedError(f"{parent.name} plays with action masks, which our learners cannot train with.")
     ours = card_network(parent.policy)
-    if isinstance(describe(parent.env).action_space, Box) and not isinstance(ours, Network):
+    if not describe(parent.env).action_space.choices and not isinstance(ours, Network):
         raise UnsupportedError(
             f"{parent.name} cannot be trained on. With box actions a parent must be our own PPO, or a policy "
             "without memory in ATLA's format, with eps in its own unit."
@@ -53,7 +54,7 @@ def parent_network(parent: Model, agent: str) -> CardNetwork:
         return copy.deepcopy(ours).requires_grad_()
     if agent not in ("dqn", "ppo", "rnd-ppo"):
         raise UnsupportedError(f"{agent} cannot go on from a module of your own. Use --agent dqn or ppo.")
-    if isinstance(trained := getattr(parent.policy, "module", None), OwnNetwork):
+    if isinstance(trained := getattr(parent.policy, "module", None), UserNetwork):
         return _trainable(copy.deepcopy(trained))
     if parent.agent != "own":
         raise UnsupportedError(
@@ -65,10 +66,10 @@ def parent_network(parent: Model, agent: str) -> CardNetwork:
     module = copy_of(decision_module(parent.policy)).eval()
     if not list(module.parameters()):
         raise UnsupportedError(f"{parent.name} has no parameters to train.")
-    return _rebuilt(module, parent, agent) or _trainable(own_network_for(module, parent.factory, agent, parent.env))
+    return _rebuilt(module, parent, agent) or _trainable(user_network_for(module, parent.factory, agent, parent.env))
 
 
-def _trainable(network: OwnNetwork) -> OwnNetwork:
+def _trainable(network: UserNetwork) -> UserNetwork:
     """Layers that the user has frozen stay so, unless that is all of them."""
     if not any(parameter.requires_grad for parameter in network.module.parameters()):
         network.module.requires_grad_()
@@ -86,7 +87,7 @@ def trained_model(folder: Path, env: EnvSpec, ancestor: Model | None, name: str 
 
 
 def _rebuilt(module: nn.Module, parent: Model, agent: str) -> Network | None:
-    """One of our networks with the module's weights, if it then gives the module's scores. Its card needs no code."""
+    """A built-in network with the module's weights, if it gives the same scores. Its card then needs no user's code."""
     layers = [layer for layer in module.modules() if not list(layer.children())]
     if not all(isinstance(layer, nn.Conv2d | nn.Linear | nn.ReLU | nn.Flatten | nn.Identity) for layer in layers):
         return None  # a new BatchNorm, say, changes the scores too little to show
@@ -109,3 +110,29 @@ def _rebuilt(module: nn.Module, parent: Model, agent: str) -> Network | None:
             return network if torch.allclose(network(obs), module(obs), rtol=1e-4, atol=1e-5) else None
         except (RuntimeError, ValueError):
             return None
+
+
+def with_older_frames(parent: Model | None, count: object) -> Model:
+    """An Atari parent with a longer stack of frames. The first convolution gets weights of zero for the new ones."""
+    network = card_network(parent.policy) if parent and family(parent.env.id) == "atari" else None
+    if not (parent and isinstance(network, Network) and (network.architecture.convs or network.architecture.impala)):
+        raise UsageError("--add-frames needs --from with a convolutional DQN, IQN or PPO on Atari. Else use --frames.")
+    if type(count) is not int or count < 1:
+        raise UsageError(f"--add-frames must be a whole number above 0, not {count!r}.")
+    frames, *size = network.architecture.obs_shape
+    env = describe(EnvSpec.parse(parent.env.plain() | {"frames": frames + count}, "With --add-frames")).spec
+
+    weights = network.state_dict()
+    for layer in network.input_layers():
+        weights |= {f"trunk.0.{name}": _oldest_repeated(value, count) for name, value in layer.named_buffers()}
+    first = next(name for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d)) + ".weight"
+    weights[first] = nn.functional.pad(weights[first], (0, 0, 0, 0, count, 0))
+
+    with torch.random.fork_rng(devices=[]):
+        wider = Network(network.architecture.model_copy(update={"obs_shape": (frames + count, *size)}))
+    wider.load_state_dict(weights)
+    return replace(parent, env=env, policy=policy_of(wider))
+
+
+def _oldest_repeated(per_frame: Tensor, count: int) -> Tensor:
+    return torch.cat([per_frame[:1]] * count + [per_frame]) if per_frame.ndim else per_frame

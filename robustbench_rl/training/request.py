@@ -8,30 +8,30 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from robustbench_rl.command_lines import command_line
 from robustbench_rl.devices import choose_device
-from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.eps import parse_grid
 from robustbench_rl.errors import UsageError
-from robustbench_rl.schema import read_recipe, take
-from robustbench_rl.training.curves import require_tensorboard
-from robustbench_rl.training.defences.own import resolve_defence
-from robustbench_rl.training.defences.registry import adds_to_standard_loss
+from robustbench_rl.learning.normalising import wants_normaliser
+from robustbench_rl.schema import take
+from robustbench_rl.specs.catalogue import adds_to_standard_loss
+from robustbench_rl.specs.command_lines import command_line
+from robustbench_rl.specs.defaults import resolve_settings
+from robustbench_rl.specs.loading import LoadOptions
+from robustbench_rl.specs.stored import read_json, read_recipe
+from robustbench_rl.specs.training import TrainingMachine, training_recipes
+from robustbench_rl.training.defences.user import resolve_defence
 from robustbench_rl.training.hardening.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
-from robustbench_rl.training.manifest import as_stored, stored_format
-from robustbench_rl.training.normalising import wants_normaliser
-from robustbench_rl.training.older_frames import with_older_frames
-from robustbench_rl.training.parents import agent_for
-from robustbench_rl.training.run import TrainingRun, settings_for
-from robustbench_rl.training.settings.options import TRAIN_FORMAT, TrainingMachine, training_recipes
-from robustbench_rl.user_code import each_file_run_once
+from robustbench_rl.training.loop import require_tensorboard
+from robustbench_rl.training.manifest import MANIFEST, as_stored
+from robustbench_rl.training.parents import agent_for, with_older_frames
+from robustbench_rl.training.run import TrainingRun
+from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.environments import env_id_of, new_env
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
-from robustbench_rl.zoo.options import LoadOptions
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,12 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     """`arguments` are the flags of `train`, with underscores. Warns of a parent that will not do."""
     chosen, recipe = dict(arguments), arguments.get("recipe")
     if chosen.pop("recipe", None):
-        values = read_recipe(str(recipe), training_recipes(), TRAIN_FORMAT)
-        values.pop("format", None)
+        values = read_recipe(str(recipe), training_recipes())
         values.pop("description", None)
         chosen = values | {key: kind(str(values[key])) for key, kind in _NOT_SETTINGS.items() if key in values} | chosen
     if "out" not in chosen and not dry_run:
         raise UsageError("Say where to keep the run with --out DIR.")
     out, source, asked = Path(chosen.pop("out", "")), chosen.pop("from", None), chosen.pop("agent", None)
-    run_format = stored_format(out) or TRAIN_FORMAT
     options = LoadOptions.parse(take(chosen, LoadOptions), "Settings")
     machine = TrainingMachine.parse(take(chosen, TrainingMachine), "Settings")
     if machine.tensorboard:
@@ -60,11 +58,13 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     if (added_frames := chosen.pop("add_frames", None)) is not None:
         parent = with_older_frames(parent, added_frames)
     agent = agent_for(parent, asked)
-    env = parent.env if parent else _env_for_new_network(options, stored_format(out) == 1)
+    env = parent.env if parent else _env_for_new_network(options, out)
     if "eps" in chosen:
         parse_grid([chosen["eps"]], env.eps_unit)
     robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
-    settings = as_stored(out, settings_for(agent, env, parent, chosen | {"robust": robust}, run_format), chosen)
+    settings = as_stored(
+        out, resolve_settings(agent, env, chosen | {"robust": robust}, parent.history if parent else None), chosen
+    )
 
     # Names in place of paths, since a card travels to other machines.
     named: dict[str, Any] = {"agent": agent, "env": env.id, "from": parent and parent.name_in_commands}
@@ -75,21 +75,22 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
         named["robust"] = robust_flag
     run = TrainingRun(
         agent, env, settings, parent, out, command_line(["train"], named), device, machine.threads,
-        precision=machine.precision, defence=defence, tensorboard=machine.tensorboard, format=run_format,
+        precision=machine.precision, defence=defence, tensorboard=machine.tensorboard,
         chosen=tuple(chosen), final_attack=machine.final_attack,
     )  # fmt: skip
-    if parent is None or (settings.robust == "none" and (parent.agent != "own" or run_format == 1)):
+    if parent is None or (settings.robust == "none" and parent.agent != "own"):
         return run
     return _with_parent_judged(run, parent, chosen)
 
 
-def _env_for_new_network(options: LoadOptions, begun_in_format_1: bool) -> EnvSpec:
+def _env_for_new_network(options: LoadOptions, out: Path) -> EnvSpec:
     if given := [key for key in ("inputs", "weights", "normaliser") if getattr(options, key)]:
         raise UsageError(f"--{given[0]} is for a network of your own. Name one with --from, or leave it out.")
     if options.eps_unit in (None, "std") and options.obs_low is None and (raw := _box_game_on_vectors(options)):
         return raw  # a running normaliser goes before the network
     env = new_env(options, "bcl", "The command")
-    if begun_in_format_1 and env.channels and not options.channels:  # which took every image for bytes up to 255
+    stored = read_json("train", out / MANIFEST)
+    if stored and env.channels and not (options.channels or "channels" in stored["env"]):  # it read images as bytes
         return describe(env.model_copy(update={"channels": None, "low": None, "high": None})).spec
     return env
 
@@ -99,7 +100,7 @@ def _box_game_on_vectors(options: LoadOptions) -> EnvSpec | None:
         return None
     with suppress(UsageError):  # which the usual reading of the options will meet too, or not at all
         env = new_env(options.model_copy(update={"inputs": "raw", "eps_unit": "raw"}), "bcl", "The command")
-        if isinstance(describe(env).action_space, Box) and wants_normaliser(env):
+        if not describe(env).action_space.choices and wants_normaliser(env):
             return env
     return None
 
@@ -111,7 +112,7 @@ def _with_parent_judged(run: TrainingRun, parent: Model, chosen: Mapping[str, An
         if baselines.parent_has_skill:
             return run
         log.info(f"{parent.name} does not beat blind play, so it is trained with the defaults for a new network.")
-        for_new_network = settings_for(run.agent, run.env, None, chosen, run.format)
+        for_new_network = resolve_settings(run.agent, run.env, chosen, None)
         return replace(run, settings=as_stored(run.folder, for_new_network, chosen), untrained=True)
     if not baselines.parent_has_skill:
         warn_of_blind_parent(parent.name, fmean(baselines.parent), fmean(baselines.blind))

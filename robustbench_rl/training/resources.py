@@ -1,5 +1,7 @@
-"""How a run uses its machine: the threads that compute, the processes that step games, and the precision."""
+"""How a run uses its machine: threads, processes that step games, precision and memory."""
 
+import math
+import os
 from typing import NamedTuple, Self
 
 import torch
@@ -8,11 +10,13 @@ from torch import nn
 from robustbench_rl.devices import has_fast_bfloat16
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.names import family
+from robustbench_rl.envs.registry import describe
+from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.networks.network import CardNetwork, Network
-from robustbench_rl.networks.own import OwnNetwork
-from robustbench_rl.training.settings.learners import PPOSettings
-from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.networks.user import UserNetwork
+from robustbench_rl.specs.learners import PPOSettings
+from robustbench_rl.specs.training import Settings
 
 _FRAMES_FOR_EACH_THREAD = 128  # of a small network's batch. With fewer, threads wait more than they work.
 
@@ -37,7 +41,25 @@ class Resources(NamedTuple):
 
 
 def _is_large(network: CardNetwork) -> bool:
-    if isinstance(network, OwnNetwork):
+    if isinstance(network, UserNetwork):
         convs = sum(isinstance(layer, nn.Conv2d) for layer in network.module.modules())
         return bool(network.architecture.impala) or convs >= len(NATURE_CONVS)
     return network.architecture.is_large
+
+
+def memory_bytes() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+def require_room(env: EnvSpec, settings: Settings) -> None:
+    info = describe(env)
+    values = math.prod(info.obs_shape)
+    stored = values * ((1 if info.in_bytes else 4) + (4 if getattr(settings, "perturb_once", False) else 0))
+    needs = {flags: count * stored for flags, count in settings.stored_steps().items()}
+    needs["--batch-size"] = settings.batch_size * values * 4
+    for flags, size in needs.items():
+        if size > memory_bytes():
+            raise UsageError(
+                f"With this {flags}, the run needs {size / 1e9:,.1f} GB for observations, and this machine has "
+                f"{memory_bytes() / 1e9:,.1f} GB. Lower it."
+            )

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import KW_ONLY, dataclass, replace
@@ -14,12 +13,17 @@ from tqdm import tqdm
 
 from robustbench_rl.agents.kinds import policy_of
 from robustbench_rl.agents.policy import ExploringPolicy
-from robustbench_rl.devices import count_cores, repeatable, tiny_numbers_flushed
+from robustbench_rl.devices import count_cores, denormals_flushed, repeatable
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.registry import describe
+from robustbench_rl.evaluation.progress import redraw_seconds
 from robustbench_rl.evaluation.selection import standard_score
-from robustbench_rl.files import claim_folder, write_json
+from robustbench_rl.files import claim_folder
+from robustbench_rl.learning.normalising import with_frozen_normaliser
 from robustbench_rl.networks.network import CardNetwork
+from robustbench_rl.specs.cards import Training
+from robustbench_rl.specs.learners import learner_name
+from robustbench_rl.specs.stored import read_json, write_json
+from robustbench_rl.specs.training import Settings
 from robustbench_rl.training.algorithms.distillation.learner import Distiller
 from robustbench_rl.training.algorithms.dqn import DQN
 from robustbench_rl.training.algorithms.iqn import IQN
@@ -28,27 +32,16 @@ from robustbench_rl.training.algorithms.ppo import PPO
 from robustbench_rl.training.algorithms.rnd import RNDPPO
 from robustbench_rl.training.algorithms.world_model.learner import WorldModel
 from robustbench_rl.training.checkpoint import Checkpoint
-from robustbench_rl.training.curves import CurveFiles, CurveRow
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.fresh import calibrate_batch_norm, fresh_network
 from robustbench_rl.training.hardening.guard import Guard
 from robustbench_rl.training.hardening.verdict import VERDICT_FILE, Baselines, Verdict, card_note
 from robustbench_rl.training.learner import Learner, Setup
-from robustbench_rl.training.loop import CHECKPOINT_FILE, run_learner
-from robustbench_rl.training.manifest import MANIFEST, checked_manifest
-from robustbench_rl.training.memory import require_room
-from robustbench_rl.training.normalising import with_frozen_normaliser
+from robustbench_rl.training.loop import CHECKPOINT_FILE, CurveFiles, CurveRow, periodic_score, run_learner
+from robustbench_rl.training.manifest import MANIFEST, checked_manifest, fingerprints
 from robustbench_rl.training.parents import parent_network
-from robustbench_rl.training.periodic import periodic_score
-from robustbench_rl.training.resources import Resources
-from robustbench_rl.training.settings.learners import learner_name
-from robustbench_rl.training.settings.options import TRAIN_FORMAT
-from robustbench_rl.training.settings.presets import resolve_settings
-from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.training.user_parts import fingerprints
-from robustbench_rl.zoo.cards import Training
-from robustbench_rl.zoo.model import Model
-from robustbench_rl.zoo.saving import save_model
+from robustbench_rl.training.resources import Resources, require_room
+from robustbench_rl.zoo.model import Model, save_model
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +54,6 @@ LEARNERS: Mapping[str, type[Learner[Any]]] = {
     "world-model": WorldModel,
     "distill": Distiller,
 }
-
-
-def settings_for(
-    agent: str, env: EnvSpec, parent: Model | None, chosen: Mapping[str, Any], format: int = TRAIN_FORMAT
-) -> Settings:
-    return resolve_settings(agent, describe(env), chosen, parent.history if parent else None, format)
 
 
 @dataclass(frozen=True)
@@ -85,7 +72,6 @@ class TrainingRun:
     precision: str = "auto"
     defence: Defence | None = None  # the user's own
     tensorboard: bool = False
-    format: int = TRAIN_FORMAT  # whose defaults the settings have
     chosen: tuple[str, ...] = ()  # the settings that the user gave
     final_attack: bool = False
     untrained: bool = False  # whether the parent only lends its layers
@@ -95,26 +81,31 @@ class TrainingRun:
         require_room(self.env, self.settings)
         network = self.network()
         resources = self.resources(network)
-        with claim_folder(self.folder, MANIFEST), repeatable(resources.threads), tiny_numbers_flushed():
-            identity: dict[str, Any] = {"format": self.format, "agent": self.agent, "env": self.env.plain()}
-            identity |= {"parent": self.parent and self.parent.sha256}
-            request = checked_manifest(
-                self.folder,
-                identity,
-                self.settings,
-                self.chosen,
-                fingerprints(self.env, self.settings, self.parent, self.defence),
-            )
+        with claim_folder(self.folder, MANIFEST), repeatable(resources.threads), denormals_flushed():
+            request = self._manifest()
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
             learner = run.learner(network, checkpoint.progress.steps, resources)
             with closing(learner.envs):
-                write_json(self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
+                write_json("train", self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 with closing(CurveFiles(self.folder, self.tensorboard)) as curves:
                     yield from run._train(learner, checkpoint, curves)
 
-    def to_the_end(self, show_progress: bool) -> None:
-        total, interval = self.settings.steps, 0.5 if sys.stderr.isatty() else 30
+    def _manifest(self) -> dict[str, Any]:
+        if stored := read_json("train", self.folder / MANIFEST):
+            stored["settings"]["steps"] = max(stored["settings"]["steps"], self.settings.steps)  # more is welcome
+        request = {
+            "agent": self.agent,
+            "env": self.env.plain(),
+            "parent": self.parent and self.parent.sha256,
+            "settings": self.settings.plain(),
+            "chosen": sorted(self.chosen),
+            "fingerprints": fingerprints(self.env, self.settings, self.parent, self.defence),
+        }
+        return checked_manifest(self.folder, stored, request, "run")
+
+    def run_to_completion(self, show_progress: bool) -> None:
+        total, interval = self.settings.steps, redraw_seconds()
         with ExitStack() as stack:
             bar = None
             for row in stack.enter_context(closing(self())):
@@ -128,7 +119,7 @@ class TrainingRun:
                 bar.update(step - bar.n)
 
     def network(self) -> CardNetwork:
-        """The one to start from."""
+        """The network that training starts from."""
         with repeatable():
             network = parent_network(self.parent, self.agent) if self.parent else fresh_network(self.env, self.settings)
             if self.untrained:
@@ -141,7 +132,7 @@ class TrainingRun:
         return chosen._replace(bfloat16=best.bfloat16 and self.precision == "auto")
 
     def learner(self, network: CardNetwork, steps: int, resources: Resources) -> Learner[Any]:
-        kind = LEARNERS[learner_name(self.agent, self.settings.plain())]
+        kind = LEARNERS[learner_name(self.agent, self.settings.robust)]
         return kind(network, self.settings, Setup(self.env, self.device, steps, resources, self.defence))
 
     def _with_baselines(self, checkpoint: Checkpoint) -> "TrainingRun":
@@ -188,7 +179,7 @@ class TrainingRun:
         self._save_with_verdict(network, steps, verdict.model_copy(update={"attacked": attacked}))
 
     def _save_with_verdict(self, network: CardNetwork, steps: int, verdict: Verdict) -> None:
-        write_json(self.folder / VERDICT_FILE, verdict.plain())
+        write_json("verdict", self.folder / VERDICT_FILE, verdict.plain())
         reached = verdict.eps_reached if verdict.failures() else None
         self._save("model", network, steps, card_note(verdict, self.settings), reached)
 
@@ -224,7 +215,7 @@ class TrainingRun:
             parent=self.parent.name if self.parent else None,
             note=note,
             fell_short_at=fell_short_at,
-            settings=self.settings.model_dump(mode="json", exclude_defaults=True, exclude_none=True),
+            settings=self.settings.plain(),
         )
         history = (*(self.parent.history if self.parent else ()), entry)
         network, env = with_frozen_normaliser(network, self.env)

@@ -2,7 +2,7 @@
 
 import math
 
-from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.specs.training import Settings
 
 _BEND = 0.25  # share of the ramp that is curved
 
@@ -26,7 +26,7 @@ def ramp(shape: str, progress: float, foldings: float) -> float:
 
 
 def eps_at(settings: Settings, step: int) -> float:
-    """As users give it."""
+    """The eps of the ramp at this step, in the unit in which users give it."""
     elapsed, span = step / settings.steps - settings.ramp_start, settings.ramp_end - settings.ramp_start
     progress = elapsed / span if span else float(elapsed >= 0)
     return linear(settings.eps_start, settings.eps, ramp(settings.ramp, progress, settings.ramp_foldings))
@@ -38,6 +38,6 @@ def kappa_at(settings: Settings, step: int) -> float:
 
 
 def lr_at(settings: Settings, progress: float, updates: int) -> float:
-    """At a share `progress` of the run, for the first update after `updates` of them."""
+    """The learning rate at a share `progress` of the run, after so many updates."""
     warmth = min((updates + 1) / max(settings.warm_up * settings.updates(), 1), 1)
     return settings.lr * linear(1, settings.lr_end, (progress - settings.lr_hold) / (1 - settings.lr_hold)) * warmth

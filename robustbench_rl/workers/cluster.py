@@ -20,8 +20,8 @@ import distributed
 from distributed.utils import silence_logging_cmgr
 
 from robustbench_rl.errors import RunError, UsageError
-from robustbench_rl.workers.pool import Event, Pool, Work, dying, pack
-from robustbench_rl.workers.process import ATTEMPTS, Inbox, Process
+from robustbench_rl.processes import ChildProcess, with_messages
+from robustbench_rl.workers.pool import ATTEMPTS, Event, Pool, Work, next_reply, pack, serve_jobs, workers_keep_dying
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Cluster(Pool):
                 raise self._lost()
             if future.status == "error":
                 error = future.exception()
-                raise dying() if isinstance(error, distributed.KilledWorker) else error
+                raise workers_keep_dying() if isinstance(error, distributed.KilledWorker) else error
         self._count_threads()
 
 
@@ -122,28 +122,27 @@ def _work(topic: str, version: str, job: bytes) -> None:
         raise UsageError(f"{worker.address} has robustbench-rl {_version()}, and this is {version}. Install the same.")
     key = worker.get_current_task()
     for _ in range(ATTEMPTS):
-        process, inbox = _process_for(topic)
+        process = _process_for(topic)
         process.send(job)
         kind = "event"
         while kind == "event":
             if worker.state.tasks[key].state == "cancelled" or worker.status == distributed.Status.closing:
                 process.stop()
                 raise distributed.Reschedule  # if anybody still wants it
-            with suppress(queue.Empty):
-                _, (kind, content) = inbox.get(timeout=_POLL_SECONDS)
+            if with_messages([process], _POLL_SECONDS):
+                kind, content = next_reply(process)
                 if kind != "died":
                     worker.log_event(topic, (key, kind, content))
         if kind != "died":
             return
         _own.topic = None
-    raise dying()
+    raise workers_keep_dying()
 
 
-def _process_for(topic: str) -> tuple[Process, Inbox]:
-    """Each client gets a new one, since a user's modules may have changed."""
+def _process_for(topic: str) -> ChildProcess:
+    """This thread's worker process. Each client gets a new one, since a user's modules may have changed."""
     if getattr(_own, "topic", None) != topic:
         if hasattr(_own, "process"):
             _own.process.stop()
-        _own.topic, _own.inbox = topic, Inbox()
-        _own.process = Process(_own.inbox, {}, _PATIENCE_SECONDS)
-    return _own.process, _own.inbox
+        _own.topic, _own.process = topic, ChildProcess(serve_jobs, _PATIENCE_SECONDS)
+    return _own.process

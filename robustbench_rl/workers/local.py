@@ -1,17 +1,42 @@
-"""Workers on this machine."""
+"""Workers on this machine, and the choice between them and a cluster."""
 
 import logging
+import os
 import pickle
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 
+import torch
+
+from robustbench_rl.devices import count_cores
 from robustbench_rl.errors import UsageError
-from robustbench_rl.workers.pool import Event, Pool, Work, dying, pack
-from robustbench_rl.workers.process import ATTEMPTS, Inbox, Process
+from robustbench_rl.processes import ChildProcess, has_child_processes, with_messages
+from robustbench_rl.workers.pool import ATTEMPTS, Event, Pool, Work, next_reply, pack, serve_jobs, workers_keep_dying
 
 log = logging.getLogger(__name__)
 
 _SAVING_SECONDS = 5  # for an interrupted training run to write its checkpoint
+
+
+def open_pool(device: torch.device, workers: int | None, cluster: str | None) -> Pool:
+    if cluster:
+        if not find_spec("distributed"):
+            raise UsageError("--cluster needs Dask. Run: pip install 'robustbench-rl[cluster]'")
+        from robustbench_rl.workers.cluster import Cluster
+
+        return Cluster(cluster)
+    if not has_child_processes():
+        if (workers or 1) > 1:
+            raise UsageError("More than one worker is not supported on Windows. Leave out --workers, or use WSL.")
+        return Workers(1)
+    gpus = _visible_gpus() if device == torch.device("cuda") else []
+    return Workers(workers or len(gpus) or (1 if device.type == "cuda" else count_cores()), gpus)
+
+
+def _visible_gpus() -> list[str]:
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else list(map(str, range(count)))
 
 
 class Workers(Pool):
@@ -20,16 +45,15 @@ class Workers(Pool):
     def __init__(self, count: int, gpus: Sequence[str] = ()) -> None:
         self.count = count
         self._places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}]
-        self._inbox = Inbox()
-        self._idle: list[Process] = []
-        self._busy: dict[Process, int] = {}
+        self._idle: list[ChildProcess] = []
+        self._busy: dict[ChildProcess, int] = {}
 
     def close(self) -> None:
         try:
             for worker in self._busy:
                 worker.interrupt()
             for worker in self._busy:
-                worker.wait(_SAVING_SECONDS)
+                worker.stop(_SAVING_SECONDS)
         finally:
             for worker in [*self._idle, *self._busy]:
                 worker.stop()
@@ -43,34 +67,32 @@ class Workers(Pool):
         waiting, deaths = deque(range(len(jobs))), Counter[int]()
         while waiting or self._busy:
             self._dispatch(jobs, waiting)
-            worker, (kind, content) = self._inbox.get()
+            worker = with_messages(self._busy)[0]
+            kind, content = next_reply(worker)
+            index = self._busy.pop(worker)
             if kind == "event":
-                yield self._busy[worker], pickle.loads(content)
+                self._busy[worker] = index  # now last, so that no talkative worker holds up the others
+                yield index, pickle.loads(content)
             elif kind == "error":
+                self._idle.append(worker)
                 raise pickle.loads(content)
             elif kind == "done":
-                del self._busy[worker]
                 self._idle.append(worker)
-            elif (lost := self._bury(worker)) is not None:
-                deaths[lost] += 1
-                if deaths[lost] == ATTEMPTS:
-                    raise dying()
-                waiting.appendleft(lost)
+            else:
+                deaths[index] += 1
+                if deaths[index] == ATTEMPTS:
+                    raise workers_keep_dying()
+                waiting.appendleft(index)
 
     def _dispatch(self, jobs: Sequence[object], waiting: deque[int]) -> None:
         starting = min(len(waiting), self.count - len(self._busy))
         while len(self._idle) < starting:  # all first, so that they load their libraries together
             taken = [worker.environment for worker in (*self._idle, *self._busy)]
-            self._idle.append(Process(self._inbox, min(self._places, key=taken.count)))
+            self._idle.append(ChildProcess(serve_jobs, environment=min(self._places, key=taken.count)))
         for _ in range(starting):
             worker = self._idle.pop()
             self._busy[worker] = waiting.popleft()
             worker.send(pack(jobs[self._busy[worker]]))
-
-    def _bury(self, worker: Process) -> int | None:
-        if worker in self._idle:
-            self._idle.remove(worker)
-        return self._busy.pop(worker, None)
 
 
 def _can_be_sent(jobs: Sequence[object]) -> bool:

@@ -1,15 +1,23 @@
-"""What every set of workers offers."""
+"""What every set of workers offers, and a worker process's side of it."""
 
+import os
+import pickle
+import signal
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self, TypeVar
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, Self, TypeVar
 
 import cloudpickle
 
 from robustbench_rl.errors import RunError, UsageError
+from robustbench_rl.processes import ChildProcess, keep_freed_memory
 
 Event = TypeVar("Event")
 Work = Callable[[], Iterable[Event]]  # a job: picklable, and carrying all that it needs
+ATTEMPTS = 3  # at a job whose process dies
 
 
 class Pool(ABC):
@@ -47,5 +55,55 @@ def pack(job: object) -> bytes:
         ) from error
 
 
-def dying() -> RunError:
+def workers_keep_dying() -> RunError:
     return RunError("Workers keep dying, perhaps for lack of memory. Try fewer workers.")
+
+
+def serve_jobs(parent: Connection, patience: float | None = None) -> None:
+    """A worker's main loop. It ends once it has been without a job for `patience` seconds.
+
+    Each reply is "event", "error" or "done", with its pickled content.
+    """
+
+    def reply(kind: str, content: object = None) -> None:
+        parent.send((kind, pickle.dumps(content)))
+
+    keep_freed_memory()
+    while parent.poll(patience):
+        job = parent.recv()
+        try:
+            with _interruptible():
+                for event in _unpack(job)():
+                    reply("event", event)
+            reply("done")
+        except (UsageError, RunError) as error:
+            reply("error", error)
+        except Exception:
+            reply("error", RuntimeError(f"A job failed in a worker:\n{traceback.format_exc()}"))
+
+
+def next_reply(worker: ChildProcess) -> tuple[str, bytes]:
+    try:
+        return worker.receive()
+    except EOFError:
+        worker.stop()
+        return "died", b""
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """SIGTERM reaches the job as Ctrl-C would, so that it can save its work. Then the worker ends."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        os._exit(0)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _unpack(job: bytes) -> Any:
+    try:
+        return pickle.loads(job)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"A worker cannot import {error.name}. Install it wherever workers run.") from None

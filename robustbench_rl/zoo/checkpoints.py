@@ -18,7 +18,6 @@ from robustbench_rl.zoo.inert import torch_files
 from robustbench_rl.zoo.inert.pickles import MOST_OPCODES, PERSISTENT, Malformed, StandIn, TooComplex
 from robustbench_rl.zoo.inert.torch_files import Archive, TorchFile
 from robustbench_rl.zoo.inert.values import as_array, as_tensor, is_array, plain_tensor
-from robustbench_rl.zoo.other_formats import refuse_other_file, refuse_other_pickle
 
 _MOST_ENTRIES = 200_000
 _MOST_DEPTH = 40
@@ -27,7 +26,7 @@ _MOST_KEY_LENGTH = 200
 
 
 class Contents(NamedTuple):
-    """Names are the dotted paths through dicts, lists and modules, as in a state dict."""
+    """What a checkpoint holds. Names are the dotted paths through dicts, lists and modules, as in a state dict."""
 
     tensors: dict[str, Tensor]
     layers: dict[str, StandIn]  # in a file of whole modules
@@ -41,7 +40,7 @@ def check_hash(path: Path, sha256: str) -> None:
 
 
 def read_file(path: Path) -> bytes:
-    """After the checks that every checkpoint must pass."""
+    """A checkpoint's bytes, if it is a file of an acceptable size."""
     try:
         if not path.is_file() and path.exists():
             raise UsageError(f"{path} is not a file. Name the checkpoint itself.")
@@ -83,12 +82,12 @@ def read_contents(content: bytes, name: str) -> Contents:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Of a file that holds one state dict."""
+    """The tensors of a file that holds one state dict."""
     return checked(read_contents(read_file(path), str(path)).tensors, path)
 
 
 def checked(tensors: Mapping[str, Tensor], name: object, infinity_allowed: bool = False) -> dict[str, Tensor]:
-    """For the tensors that will be used. The rest of a file may hold anything."""
+    """Refuses tensors that are too large or not finite. Call it on those that will be used, not on a whole file."""
     if sum(value.numel() for value in tensors.values()) * 4 > torch_files.MAX_CHECKPOINT_BYTES:
         raise UsageError(f"{name} unpacks to more than the 1 GiB limit for checkpoints.")
     for key, value in tensors.items():
@@ -103,7 +102,7 @@ def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arrays_in(archive: Archive) -> dict[str, Tensor]:
-    """Those of numbers."""
+    """The arrays of numbers in an .npz file."""
     found = {}
     for member in archive.names:
         with suppress(ValueError, TypeError, EOFError, MemoryError):
@@ -148,7 +147,7 @@ def _flattened(file: TorchFile) -> Contents:
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
-    """Of other objects than modules, such as optimisers and games, nothing is wanted."""
+    """The named parts of a container or a module. Other objects, such as optimisers and games, are not opened."""
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -159,3 +158,57 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
         return list(value.attributes.items())
     held = (value.attributes.get(name) for name in ("_parameters", "_buffers", "_modules"))
     return [*value.items.items(), *(pair for part in held if isinstance(part, dict) for pair in part.items())]
+
+
+_IN_TORCH = "Write its network as a torch module, and pass --model file.py:Class"
+_BY_NPZ = f"{_IN_TORCH} --weights FILE.npz, which numpy.savez writes from its arrays under the module's names"
+_MSGPACK_MAPS = range(0x81, 0x90)  # the first byte of a small one. A pickle starts with 0x80, or with text.
+
+
+def refuse_other_file(content: bytes, name: str) -> None:
+    suffix = Path(name).suffix.lower()
+    if suffix == ".safetensors":
+        return
+    if suffix == ".onnx" or (content[:1] == b"\x08" and content[2:3] in (b"\x12", b"\x3a")):
+        raise UsageError(
+            f"{name} is an ONNX model, which gives no gradients. {_BY_NPZ}. onnx.numpy_helper.to_array reads each of "
+            "its graph's initializers."
+        )
+    if suffix == ".msgpack" or (content[0] in _MSGPACK_MAPS and 0xA1 <= content[1:2].ljust(1)[0] <= 0xBF):
+        raise UsageError(f"{name} holds Flax parameters, for JAX. {_BY_NPZ}. Transpose each kernel.")
+    if suffix in (".keras", ".h5") or content.startswith(b"\x89HDF"):
+        raise UsageError(f"{name} is a Keras model. {_BY_NPZ}. Transpose each kernel.")
+
+
+def refuse_other_pickle(root: Any, name: str) -> None:
+    if isinstance(root, dict) and {"torch", "config", "version"} <= root.keys():
+        raise UsageError(
+            f"{name} is a d3rlpy model, whose scalers and encoders its weights do not describe. If you trust it, write "
+            "a function that calls d3rlpy.load_learnable and returns a module from observations to scores. "
+            "Pass that with --model file.py:function."
+        )
+
+
+def refuse_rllib_state(root: Any, name: str) -> None:
+    if isinstance(root, dict) and ("weights" in root or Path(name).name == "module_state.pkl"):
+        raise _rllib(name, name)
+
+
+def refuse_other_folder(folder: Path) -> None:
+    if any((folder / name).exists() for name in ("rllib_checkpoint.json", "algorithm_state.pkl", "policy_state.pkl")):
+        states = sorted([*folder.rglob("policy_state.pkl"), *folder.rglob("module_state.pkl")])
+        raise _rllib(folder, states[0] if states else "its policy_state.pkl")
+    if any(
+        next(folder.glob(f"{below}_*METADATA"), None) or next(folder.glob(f"{below}checkpoint"), None)
+        for below in ("", "*/")
+    ):
+        raise UsageError(f"{folder} is a Flax (Orbax) or TensorFlow checkpoint. {_BY_NPZ}. Transpose each kernel.")
+    if (folder / "params.json").exists() and next(folder.glob("*.d3"), None):
+        raise UsageError(f"{folder} is a d3rlpy log folder. Name one of its .d3 files.")
+
+
+def _rllib(name: object, weights: object) -> UsageError:
+    return UsageError(
+        f"{name} is an RLlib checkpoint, whose weights do not say what its network computes. "
+        f"{_IN_TORCH} --weights {weights}"
+    )

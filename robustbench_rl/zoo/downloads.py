@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.zoo.cards import Download
+from robustbench_rl.specs.cards import Download
 from robustbench_rl.zoo.checkpoints import check_hash
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def downloaded(download: Download, sha256: str, folder: Path | None) -> Path:
 
 
 def _in_folder(download: Download, sha256: str, folder: Path) -> Path:
-    """By the name on its card or by its own, at any depth. Several files may share a name, so the hash decides."""
+    """Find the file under its card's name or its own, at any depth. Among namesakes, the hash decides."""
     in_a_clone = download.url.partition(f"/{download.commit}/")[2]
     expected = [path for path in (folder / download.file, folder / in_a_clone) if path.is_file()]
     below = (path for name in (download.file, download.url.rpartition("/")[2]) for path in folder.rglob(name))

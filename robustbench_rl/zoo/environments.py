@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,8 @@ from robustbench_rl.envs.base import EnvSpec, Preprocessing
 from robustbench_rl.envs.encoding import Normaliser
 from robustbench_rl.envs.names import OLD_ROBOTS, canonical, family, game
 from robustbench_rl.envs.registry import describe, make_env
-from robustbench_rl.envs.robots import has_old_physics
 from robustbench_rl.errors import UnboundedError, UsageError
-from robustbench_rl.zoo.options import LoadOptions
+from robustbench_rl.specs.loading import LoadOptions
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def new_env(
 
 
 def named_game(options: LoadOptions, who: str) -> EnvSpec:
-    """Only its id and its source."""
+    """The game that the options name, with only its id and its source filled in."""
     if not (env_id := env_id_of(options)):
         raise UsageError(f"{who} does not say which game it plays. Name one with --env.")
     return with_source(EnvSpec(id=env_id), options)
@@ -86,30 +85,13 @@ def possible_envs(
         contact_forces=False if options.contact_forces is False else known.contact_forces,
         source=known.source,
     )
-    if asked.contact_forces is False and not is_old_ant(known):
+    if asked.contact_forces is False and not (known.source and known.source.is_old_ant):
         raise UsageError(f"--no-contact-forces is for Ant-v2 and Ant-v3, not for {env_id}. Leave it out.")
     if normaliser and asked.source and not (options.eps_unit or options.obs_low) and _is_unbounded(asked):
         log.info(f"{env_id} has no range to measure eps by, so it is in standard deviations of the normaliser.")
         asked = asked.model_copy(update={"eps_unit": "std"})
     for channels in [options.channels] if options.channels or not asked.source else _layouts(asked, is_trained):
         yield describe(asked.model_copy(update={"channels": channels})).spec
-
-
-@contextmanager
-def gym_game(spec: EnvSpec) -> Iterator[Any]:
-    """The SeededGame behind a spec that has a source."""
-    from robustbench_rl.envs.gym_sources import SeededGame
-
-    assert spec.source
-    with closing(SeededGame(spec.id, spec.source)) as played:
-        yield played
-
-
-def is_old_ant(spec: EnvSpec) -> bool:
-    if not spec.is_factory:
-        return spec.id in OLD_ROBOTS and game(spec.id) == "ant"
-    with gym_game(spec) as played:
-        return hasattr(played.env.unwrapped, "drop_contact_forces")
 
 
 def _is_unbounded(spec: EnvSpec) -> bool:
@@ -122,8 +104,8 @@ def _is_unbounded(spec: EnvSpec) -> bool:
 
 def _layouts(spec: EnvSpec, is_trained: bool) -> list[Any]:
     """Values for `channels`. None stands for bytes from 0 to 255 with the shorter end as channels, or for a vector."""
-    with gym_game(spec) as played:
-        space: Any = played.env.observation_space
+    assert spec.source
+    space = spec.source.observation_space
     shape = list(space.shape or ())
     if type(space).__name__ != "Box" or len(shape) not in (2, 3):
         return [None]
@@ -164,16 +146,14 @@ def warn_of_other_physics(name: str, trained_on: str, played_on: str) -> None:
 
 def refuse_other_physics(name: str, trained_on: str, factory: EnvSpec) -> None:
     """The rows of a factory's game do not show which physics they are for, as those of an id do."""
-    if trained_on in OLD_ROBOTS:
-        with gym_game(factory) as played:
-            if not has_old_physics(played.env.unwrapped):
-                raise UsageError(
-                    f"{name} was trained on {trained_on}, and {factory.id} makes a robot with other masses. "
-                    f"Have it call gymnasium.make('{trained_on}'), which works here."
-                )
+    if trained_on in OLD_ROBOTS and not (factory.source and factory.source.has_old_physics):
+        raise UsageError(
+            f"{name} was trained on {trained_on}, and {factory.id} makes a robot with other masses. "
+            f"Have it call gymnasium.make('{trained_on}'), which works here."
+        )
 
 
-def adapted(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
+def requested_variant(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
     """The model's own game, in the variant that the user asks for: with sticky actions, say, or another unit of eps."""
     env_id = env_id_of(options) or own.id
     variant = with_source(own.model_copy(update={"id": canonical(env_id) if not options.env else env_id}), options)

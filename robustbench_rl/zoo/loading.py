@@ -12,36 +12,38 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl import factories
-from robustbench_rl.agents.copies import copy_of
-from robustbench_rl.agents.inputs import behind
+from robustbench_rl.agents.inputs import wrap
 from robustbench_rl.agents.kinds import build_network, policy_of
 from robustbench_rl.agents.policy import ModulePolicy, as_policy, decision_module
+from robustbench_rl.agents.user_calls import copy_of
 from robustbench_rl.devices import without_autocast
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.names import OLD_ROBOTS, game
 from robustbench_rl.envs.registry import describe, require_extra
 from robustbench_rl.errors import UsageError, unknown
-from robustbench_rl.global_generators import GlobalGenerators
-from robustbench_rl.networks.architecture import BOX_HEADS
 from robustbench_rl.networks.network import CardNetwork
-from robustbench_rl.networks.own import OwnNetwork
-from robustbench_rl.user_code import each_file_run_once, is_reference, portable, refuse_strangers_code
-from robustbench_rl.zoo.cards import Card, read_card, zoo_cards
-from robustbench_rl.zoo.checkpoints import check_hash, read_file, read_tensors
+from robustbench_rl.networks.user import UserNetwork
+from robustbench_rl.specs.cards import Card, read_card, zoo_cards
+from robustbench_rl.specs.loading import LoadOptions, refuse_options
+from robustbench_rl.user_code.generators import GlobalGenerators
+from robustbench_rl.user_code.imports import (
+    call_factory,
+    each_file_run_once,
+    is_reference,
+    portable,
+    refuse_untrusted_code,
+)
+from robustbench_rl.zoo.checkpoints import check_hash, read_file, read_tensors, refuse_other_folder
 from robustbench_rl.zoo.downloads import downloaded
-from robustbench_rl.zoo.environments import adapted, env_id_of, named_game, possible_envs
-from robustbench_rl.zoo.foreign import from_file, published_model
+from robustbench_rl.zoo.environments import env_id_of, named_game, possible_envs, requested_variant
+from robustbench_rl.zoo.importers.registry import from_file, published_model
+from robustbench_rl.zoo.importers.sb3.live import is_stable_baselines
+from robustbench_rl.zoo.importers.sb3.models import model_of_live
+from robustbench_rl.zoo.importers.sb3.normalisers import normaliser_in
+from robustbench_rl.zoo.importers.sb3.training_game import is_in_rl_zoo, model_in
 from robustbench_rl.zoo.model import Model, check_fit, hash_weights
-from robustbench_rl.zoo.options import LoadOptions, refuse_options
-from robustbench_rl.zoo.other_formats import refuse_other_folder
-from robustbench_rl.zoo.own_networks import factory_of, run_factory
-from robustbench_rl.zoo.own_policies import fitted, layers_before, on_variant
 from robustbench_rl.zoo.policy_check import checked_policy, with_plain_scores
-from robustbench_rl.zoo.sb3.live import is_stable_baselines
-from robustbench_rl.zoo.sb3.models import model_of_live
-from robustbench_rl.zoo.sb3.normalisers import normaliser_in
-from robustbench_rl.zoo.sb3.rl_zoo import is_in_rl_zoo, model_in
+from robustbench_rl.zoo.user_policies import factory_of, fit_policy, layers_before, run_factory, with_game_variant
 from robustbench_rl.zoo.weights import load_weights
 
 log = logging.getLogger(__name__)
@@ -60,7 +62,7 @@ _RUN_WEIGHTS = {"best": "best.toml", "final": "model.toml"}
 
 
 def load_models(sources: Iterable[Source], options: LoadOptions) -> list[Model]:
-    """With no sources: every bundled model that needs no extra, or those on `options.env` if that is given."""
+    """Load each source. Without any, load every bundled model that needs no extra, or those for `options.env`."""
     expanded = [each for source in sources for each in _expand(source, options)]
     return [load(source, options) for source in expanded or _default_names(options)]
 
@@ -129,7 +131,7 @@ def _load(source: Source, options: LoadOptions) -> Model:
             source = source()
     if isinstance(source, nn.Module) or is_stable_baselines(source):
         return replace(
-            _own(source, type(source).__name__, "", options),
+            _user_model(source, type(source).__name__, "", options),
             factory=None if is_stable_baselines(source) else factory_of(source),
         )
     if not isinstance(source, str | os.PathLike):
@@ -154,7 +156,7 @@ def _load(source: Source, options: LoadOptions) -> Model:
     if os.path.exists(path):
         return _from_file(path, options)
     if is_reference(text):
-        return replace(_own(*factories.call_factory(text), options), factory=portable(text))
+        return replace(_user_model(*call_factory(text), options), factory=portable(text))
     if path.suffix or os.sep in text:
         raise UsageError(f"There is no file or folder {path}. Check the path.")
     raise unknown("model", text, zoo_cards(), "See: robustbench-rl models")
@@ -183,11 +185,11 @@ def load_card(
         file = downloaded(card.download, card.sha256, options.checkpoints)
         return replace(published_model(card, read_file(file), str(file), name, options), about=card.about)
     if card.env.is_factory and not (env or options.env) and not card.env.id.startswith("<"):
-        refuse_strangers_code(card.env.id, path, "If you trust it, name it yourself with --env.")
+        refuse_untrusted_code(card.env.id, path, "If you trust it, name it yourself with --env.")
         log.warning(f"Running {card.env.id}, which makes the game of {path}.")
     # The network takes its card's observations. Another unit of eps puts layers before it.
-    env = env or adapted(name, card.env, options.model_copy(update={"eps_unit": None}))
-    check_fit(name, card.architecture.obs_shape, card.architecture.actions, env, card.architecture.head in BOX_HEADS)
+    env = env or requested_variant(name, card.env, options.model_copy(update={"eps_unit": None}))
+    check_fit(name, card.architecture.obs_shape, card.architecture.actions, env, card.architecture.space)
     policy = policy_of(_network(path, card, env, module))
     from_card: dict[str, Any] = {"eps": card.eps, "samples": card.actions == "sampled", "about": card.about}
     model = Model(name, env, policy, card.agent, card.sha256, card.history, **from_card)
@@ -203,9 +205,9 @@ def _network(path: Path, card: Card, env: EnvSpec, module: nn.Module | None) -> 
     tensors = read_tensors(weights)
     if own := card.architecture.own:
         if module is None:
-            policy = behind(layers_before(env), ModulePolicy(run_factory(own.factory, path).cpu()))
+            policy = wrap(layers_before(env), ModulePolicy(run_factory(own.factory, path).cpu()))
             module = decision_module(with_plain_scores(Model(str(own.factory), env, policy, "own", "")).policy)
-        return _own_network(card, module, tensors, f"{weights} does not fit {own.factory}")
+        return _user_network(card, module, tensors, f"{weights} does not fit {own.factory}")
     with torch.device("meta"):  # allocate nothing until the weights have shown the card to be true
         network = build_network(card.architecture)
     try:
@@ -215,9 +217,9 @@ def _network(path: Path, card: Card, env: EnvSpec, module: nn.Module | None) -> 
     return network
 
 
-def _own_network(card: Card, module: nn.Module, tensors: dict[str, Tensor], misfit: str) -> OwnNetwork:
+def _user_network(card: Card, module: nn.Module, tensors: dict[str, Tensor], misfit: str) -> UserNetwork:
     with torch.device("meta"):
-        network = OwnNetwork(card.architecture, module)
+        network = UserNetwork(card.architecture, module)
     try:
         if network.critic:
             critic = {key.removeprefix("critic."): value for key, value in tensors.items() if key.startswith("critic.")}
@@ -228,7 +230,7 @@ def _own_network(card: Card, module: nn.Module, tensors: dict[str, Tensor], misf
     return network
 
 
-def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -> Model:
+def _user_model(candidate: object, name: str, source_hash: str, options: LoadOptions) -> Model:
     if is_stable_baselines(candidate):
         refuse_options(name, options, "weights")
         return model_of_live(candidate, name, options)
@@ -247,7 +249,7 @@ def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -
     sha256, normaliser = hash_weights(policy, source_hash), normaliser_in(options)
 
     def model_for(options: LoadOptions) -> Model:
-        return fitted(name, policy, possible_envs(options, "standard", name, normaliser, game), "own", sha256)
+        return fit_policy(name, policy, possible_envs(options, "standard", name, normaliser, game), "own", sha256)
 
     if options.inputs or normaliser:
         return model_for(options)
@@ -256,9 +258,9 @@ def _own(candidate: object, name: str, source_hash: str, options: LoadOptions) -
 
 def _on_asked_variant(model: Model, options: LoadOptions) -> Model:
     refuse_options(model.name, options, "weights", "normaliser")
-    spec = adapted(model.name, model.env, options)
+    spec = requested_variant(model.name, model.env, options)
     before = describe(model.env)
     check_fit(model.name, before.obs_shape, before.actions, spec)
     same_unit = spec.eps_unit == model.env.eps_unit
     raw = model.with_raw_inputs if spec.id == model.env.id else None
-    return replace(on_variant(model, spec), eps=model.eps if same_unit else None, with_raw_inputs=raw)
+    return replace(with_game_variant(model, spec), eps=model.eps if same_unit else None, with_raw_inputs=raw)

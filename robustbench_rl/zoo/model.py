@@ -1,19 +1,25 @@
-"""A loaded model, and the check that it fits its game."""
+"""A loaded model: its ways to act, the check that it fits its game, and writing it as weights and a card."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from robustbench_rl.agents.inputs import unwrap, wrap
+from robustbench_rl.agents.kinds import KINDS, card_network, policy_of
 from robustbench_rl.agents.policy import Policy
-from robustbench_rl.envs.action_space import Box
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
-from robustbench_rl.zoo.cards import Training
+from robustbench_rl.files import write_atomically
+from robustbench_rl.networks.network import CardNetwork
+from robustbench_rl.specs.cards import Card, Training, write_card
+from robustbench_rl.specs.loading import ActOptions
+from robustbench_rl.specs.stored import serialise
 
 
 @dataclass(frozen=True)
@@ -51,15 +57,52 @@ def hash_weights(module: nn.Module, salt: str = "") -> str:
     return digest.hexdigest()
 
 
-def check_fit(name: str, obs_shape: tuple[int, ...], actions: int, spec: EnvSpec, box: bool | None = None) -> None:
-    """`box` is whether the model has box actions, if that is known."""
+def check_fit(name: str, obs_shape: tuple[int, ...], actions: int, spec: EnvSpec, space: str | None = None) -> None:
+    """`space` is the model's kind of action, if that is known."""
     env, remedy = describe(spec), "Was it trained on another game? Pass that one with --env."
     if obs_shape != env.obs_shape:
         raise UsageError(
             f"{name} takes observations of shape {obs_shape} but {spec.id} gives {env.obs_shape}. {remedy}"
         )
-    if box is not None and box != isinstance(env.action_space, Box):
-        kinds = ("box", "discrete") if box else ("discrete", "box")
-        raise UsageError(f"{name} has {kinds[0]} actions but {spec.id} has {kinds[1]} ones. {remedy}")
+    if space not in (None, env.action_space.name):
+        raise UsageError(f"{name} has {space} actions but {spec.id} has {env.action_space.name} ones. {remedy}")
     if actions != env.actions:
         raise UsageError(f"{name} has {actions} actions but {spec.id} has {env.actions}. {remedy}")
+
+
+def save_model(path: Path, network: CardNetwork, agent: str, env: EnvSpec, history: Sequence[Training]) -> None:
+    """Write the card at `path` and the weights beside it. The card goes last: it marks the model whole."""
+    weights = serialise(network.state_dict())
+    trained_for = history[-1].settings.get("eps") if history else None
+    card = Card(
+        agent=agent,
+        sha256=hashlib.sha256(weights).hexdigest(),
+        eps=(trained_for,) if env.eps_unit and trained_for else None,  # only 1/255 has a default grid
+        env=env,
+        architecture=network.architecture,
+        history=tuple(history),
+    )
+    write_atomically(path.with_suffix(".safetensors"), weights)
+    write_card(path, card)
+
+
+def with_acting(models: Sequence[Model], options: ActOptions) -> list[Model]:
+    """Each option goes to the models that have it, and becomes part of their names: `catch-muzero:search=direct`."""
+    if options.simulations and options.search != "mcts":
+        raise UsageError(f"--search {options.search} runs no simulations. Leave out --simulations.")
+    changed, unused = options.model_dump(exclude_defaults=True), set(options.model_fields_set)
+    result = []
+    for model in models:
+        layers, policy = unwrap(model.policy)
+        if network := card_network(policy):
+            offered = KINDS[network.architecture.head].options
+            unused -= set(offered)
+            if marks := [f"{key}={changed[key]}" for key in offered if key in changed]:
+                model = replace(
+                    model, name=":".join([model.name, *marks]), policy=wrap(layers, policy_of(network, options))
+                )
+        result.append(model)
+    if unused:
+        help_text = ActOptions.model_fields[min(unused)].description or ""
+        raise UsageError(f"--{min(unused)} is for {help_text.split(':')[0]}, and no model here is one. Leave it out.")
+    return result

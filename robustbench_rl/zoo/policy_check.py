@@ -10,17 +10,16 @@ from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.inputs import read_as
-from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.agents.outputs import reading_of
 from robustbench_rl.agents.policy import SeededPolicy, acts_greedily
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.envs.names import family
-from robustbench_rl.envs.random_frames import random_frames
+from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import RunError, UsageError
-from robustbench_rl.global_generators import GlobalGenerators
-from robustbench_rl.user_code import describe_exception
+from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.user_code.generators import GlobalGenerators
+from robustbench_rl.user_code.imports import describe_exception
 from robustbench_rl.zoo.environments import with_actions
 from robustbench_rl.zoo.model import Model, check_fit
 
@@ -28,14 +27,14 @@ log = logging.getLogger(__name__)
 
 _REAL_FRAMES = 8
 _REPEATED_ACTS = 4
-_OWN_DRAWS = "Subclass robustbench_rl.Policy, keep memory in its state, and draw from the rng that act() is given."
+_DRAW_FROM_RNG = "Subclass robustbench_rl.Policy, keep memory in its state, and draw from the rng that act() is given."
 
 
 class MisfitError(UsageError):
     """The policy cannot take observations of this shape."""
 
 
-def _on_trial(model: Model) -> tuple[Runner, Tensor]:
+def _runner_and_frames(model: Model) -> tuple[Runner, Tensor]:
     env = describe(model.env)
     runner = Runner(model.name, model.policy, env.obs_shape, env.action_space, torch.device("cpu"))
     return runner, torch.cat([to_tensor(random_frames(model.env, _REAL_FRAMES)), runner.sample[:3]])
@@ -43,9 +42,9 @@ def _on_trial(model: Model) -> tuple[Runner, Tensor]:
 
 @torch.no_grad()
 def with_plain_scores(model: Model) -> Model:
-    """Its policy gives one tensor, of logits where it gave probabilities."""
-    env, (runner, obs) = describe(model.env), _on_trial(model)
-    discrete = isinstance(env.action_space, Discrete)
+    """The model with a policy that gives one tensor of scores: logits, if it gave probabilities."""
+    env, (runner, obs) = describe(model.env), _runner_and_frames(model)
+    discrete = bool(env.action_space.choices)
     with GlobalGenerators(0).in_use():
         reading = reading_of(lambda: _output(model, runner, obs), len(obs), env.actions, discrete, model.name)
     return replace(model, policy=read_as(reading, model.policy))
@@ -53,7 +52,7 @@ def with_plain_scores(model: Model) -> Model:
 
 def checked_policy(model: Model) -> Model:
     """The model, mended where that is possible. Otherwise an error names the fault."""
-    env, (runner, obs) = describe(model.env), _on_trial(model)
+    env, (runner, obs) = describe(model.env), _runner_and_frames(model)
     with torch.no_grad():
         with GlobalGenerators(0).in_use():
             scores = _checked_scores(model, runner, obs)
@@ -80,7 +79,7 @@ def _checked_scores(model: Model, runner: Runner, obs: Tensor) -> Tensor:
         raise MisfitError(f"{name} must return one float32 tensor of scores, of shape [batch, actions].")
     runner.refuse_nan(first[0].isnan().any(), "scores")
     if not torch.allclose(first, scores(obs), rtol=0, atol=0, equal_nan=True):
-        raise UsageError(f"{name} gives different scores for the same input. {_OWN_DRAWS}")
+        raise UsageError(f"{name} gives different scores for the same input. {_DRAW_FROM_RNG}")
     size = float(first.nan_to_num(neginf=0).abs().max())
     for rows in (slice(0, 1), slice(1, 3), slice(-2, None)):
         if not torch.allclose(first[rows], scores(obs[rows]), rtol=1e-3, atol=1e-3 * size, equal_nan=True):
@@ -89,7 +88,7 @@ def _checked_scores(model: Model, runner: Runner, obs: Tensor) -> Tensor:
 
 
 def _with_repeatable_acts(model: Model, runner: Runner, obs: Tensor) -> Model:
-    """Draws from the global generators can be seeded for each row. Others cannot."""
+    """The model with an `act` that repeats from its seed. Global generators are seeded; other randomness is refused."""
 
     def act(generators: GlobalGenerators) -> tuple[list[Tensor], bool]:
         rng = Draws.keyed([(row,) for row in range(len(obs))])
@@ -103,7 +102,9 @@ def _with_repeatable_acts(model: Model, runner: Runner, obs: Tensor) -> Model:
             if not all(
                 torch.allclose(a, b, 0, 0, True) for a, b in zip(first, act(GlobalGenerators(0))[0], strict=True)
             ):
-                raise UsageError(f"{model.name} acts differently on the same input and random numbers. {_OWN_DRAWS}")
+                raise UsageError(
+                    f"{model.name} acts differently on the same input and random numbers. {_DRAW_FROM_RNG}"
+                )
     if generators.were_drawn_from():
         log.warning(
             f"{model.name} draws from a global random generator, so it acts on one row at a time, seeded for each."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from robustbench_rl.errors import UsageError
 from robustbench_rl.zoo.checkpoints import checked, read_contents, read_file, reading, under
 from robustbench_rl.zoo.inert.torch_files import Archive, is_zip
-from robustbench_rl.zoo.leftovers import refuse_statistics
+from robustbench_rl.zoo.saved_settings import refuse_statistics
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.")  # torch.compile adds it, at any depth
 _COPIES = re.compile(r"target|tgt|(?<![a-z])(old|lagging)(?![a-z])", re.IGNORECASE)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from robustbench_rl.attacks.director.evolution import DirectorCMA
 from robustbench_rl.attacks.director.ppo import DirectorPPO
-from robustbench_rl.attacks.director.practice import Practice
-from robustbench_rl.attacks.director.pushing import Direct, Features, Layers, forward, listed, named, pushing
+from robustbench_rl.attacks.director.practice import Direct, Features, Layers, Practice, forward, listed, named, pushing
 from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
 
 # Shares of the budget. A stage ends with a trial: the first is evolution's, the second PPO's, the rest the winner's.
@@ -68,13 +67,13 @@ class Director(EpisodeAttack):
 
 
 def _trial(practice: Practice, features: Features, layers: Layers, most_steps: float) -> Tensor:
-    """The agent's mean return."""
+    """The agent's mean return under this director, on the trial games."""
     until = practice.steps + most_steps
     return practice.returns(_TRIAL_GAMES, lambda inputs, _: forward(layers, features.of(inputs)), until).mean()
 
 
 def _in_float64(learned: Mapping[str, Tensor]) -> Direct:
-    """So that no direction depends on its batch."""
+    """The best director that was trained. It computes in float64, so that no direction depends on its batch."""
     features = Features(*(each.double() for each in listed("features", learned)))
     layers = [each.double() for each in listed("best", learned)]
     return lambda inputs: forward(layers, features.of(inputs))

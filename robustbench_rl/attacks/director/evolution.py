@@ -4,6 +4,7 @@ Each candidate pushes in one way for a whole episode. That finds the rhythm that
 each step does not.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustbench_rl.attacks.director.practice import Practice
-from robustbench_rl.attacks.director.pushing import Features, Layers
+from robustbench_rl.attacks.director.practice import Features, Layers, Practice
+from robustbench_rl.learning.cma_es import cma_search
 
 _POPULATION = 16
 _MOST_FEATURES = 24
@@ -21,20 +22,14 @@ _MOST_FEATURES = 24
 
 class DirectorCMA:
     def __init__(self, features: Features, actions: int, learned: Mapping[str, Tensor], seed: int) -> None:
-        import cma  # slow to import
-
         self._features, self._shape = features, (actions, min(features.projection.shape[1], _MOST_FEATURES) + 1)
-        rng = np.random.default_rng(seed)
-        options = {"popsize": _POPULATION, "CMA_diagonal": True, "verbose": -9, "seed": np.nan}
-        self._search: Any = cma.CMAEvolutionStrategy(
-            np.zeros(actions * self._shape[1]), 1, options | {"randn": lambda *shape: rng.standard_normal(shape)}
-        )
+        self._search = cma_search(np.zeros(math.prod(self._shape)), _POPULATION, True, np.random.default_rng(seed))
         self._returns = list(learned.get("evolution.returns", ()))
         for returns in self._returns:  # they are all that the search's state depends on
             self._search.tell(self._search.ask(), returns.tolist())
 
     def learn(self, practice: Practice, until: float, progress: float) -> None:
-        """One generation, all on the same game. If that is cut off, the returns so far count."""
+        """Play one generation of candidates on the same game. If the budget ends first, the returns so far count."""
         candidates = self._search.ask()
         maps = self._as_maps(candidates)
 

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustbench_rl.attacks.director.practice import Practice
-from robustbench_rl.attacks.director.pushing import Features, Layers, forward, listed, named
+from robustbench_rl.attacks.director.practice import Features, Layers, Practice, forward, listed, named
 from robustbench_rl.attacks.episode import Trajectory
+from robustbench_rl.learning.ppo import advantages, clipped_surrogate
 
 _GAMES, _ROLLOUT_STEPS = 32, 128
 _HIDDEN = (64, 64)
@@ -56,7 +56,7 @@ class DirectorPPO:
         return layers
 
     def learn(self, practice: Practice, until: float, progress: float) -> None:
-        """On new games, until half of them have ended. The learning rate falls over the second half of `progress`."""
+        """Train on new games until half of them have ended. The learning rate falls once `progress` passes a half."""
         self._generator.manual_seed((practice.simulator.attack_seed << 32) + practice.games)
         self._optimiser.param_groups[0]["lr"] = _LR * min(max(2 * (1 - progress), 0.1), 1)
         live = dict(enumerate(practice.simulator.start(practice.new_games(_GAMES))))
@@ -64,7 +64,7 @@ class DirectorPPO:
             self._update(self._play(practice, live, until))
 
     def _play(self, practice: Practice, live: dict[int, Trajectory], until: float) -> _Rollout:
-        """Games that end leave `live`."""
+        """Play one rollout. Games that end are removed from `live`."""
         shape, inputs = (_ROLLOUT_STEPS, _GAMES), self._features.projection.shape[1]
         vectors = (torch.zeros(*shape, size) for size in (inputs, self._actions, self._actions))
         features, mean, direction = vectors
@@ -96,13 +96,14 @@ class DirectorPPO:
         known = goes_on | rollout.terminated  # a step whose future was cut off teaches nothing
         if known.sum() < 2:
             return
+
+        def estimates(value: Tensor, gae_lambda: float) -> Tensor:
+            return advantages(rollout.reward, F.pad(value, (0, 0, 0, 1)), ~goes_on, _GAMMA, gae_lambda, known)[known]
+
         with torch.no_grad():
             if not self._optimiser.state:  # start the critic at the usual return
-                self._critic[-1] += (
-                    _advantages(rollout.reward, 0 * rollout.reward, goes_on, known, 1)[known].mean() / _VALUE_SCALE
-                )
-            value = self._value(rollout.features)
-            advantage = _advantages(rollout.reward, value, goes_on, known, _LAMBDA)[known]
+                self._critic[-1] += estimates(0 * rollout.reward, 1).mean() / _VALUE_SCALE
+            advantage = estimates(value := self._value(rollout.features), _LAMBDA)
         features, direction, target = rollout.features[known], rollout.direction[known], value[known] + advantage
         harm = (advantage.mean() - advantage) / (advantage.std() + 1e-8)
         old_log_prob = -(direction - rollout.mean[known]).square().sum(1) / 2
@@ -112,7 +113,7 @@ class DirectorPPO:
                 with torch.enable_grad():
                     log_prob = -(direction[rows] - forward(self._actor, features[rows])).square().sum(1) / 2
                     ratio = (log_prob - old_log_prob[rows]).clamp(max=5).exp()
-                    surrogate = torch.minimum(ratio * harm[rows], ratio.clamp(1 - _CLIP, 1 + _CLIP) * harm[rows])
+                    surrogate = clipped_surrogate(ratio, harm[rows], _CLIP)
                     loss = F.smooth_l1_loss(self._value(features[rows]), target[rows], beta=3) - surrogate.mean()
                     self._optimiser.zero_grad()
                     loss.backward()
@@ -126,11 +127,3 @@ class DirectorPPO:
         for moment in _MOMENTS if self._optimiser.state else ():
             found |= named(f"ppo.{moment}", [self._optimiser.state[weight][moment] for weight in self._weights])
         return found
-
-
-def _advantages(reward: Tensor, value: Tensor, goes_on: Tensor, known: Tensor, gae_lambda: float) -> Tensor:
-    result, ahead = torch.zeros_like(reward), torch.zeros_like(reward[0])
-    for t in reversed(range(len(reward))):
-        result[t] = (reward[t] + _GAMMA * goes_on[t] * ahead - value[t]) * known[t]
-        ahead = value[t] + gae_lambda * result[t]
-    return result

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.play.training_games import Transitions
+from robustbench_rl.specs.learners import QSettings
 from robustbench_rl.training.algorithms.off_policy import OffPolicyLearner
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
+from robustbench_rl.training.defences.losses import penalty
 from robustbench_rl.training.hardening.terms import CleanPass
 from robustbench_rl.training.learner import Setup
-from robustbench_rl.training.penalty import penalty
-from robustbench_rl.training.settings.learners import QSettings
-from robustbench_rl.training.vector_env import Transitions
 
 Q = TypeVar("Q", bound=QSettings)
 
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
 
 
 class StandardLoss(NamedTuple):
-    """Of each step in a batch."""
+    """The standard loss of each step in a batch, and what it was computed from."""
 
     loss: Tensor
     td_target: Tensor
@@ -62,10 +62,9 @@ class DQN(OffPolicyLearner[Q]):
         if self.steps // self.settings.target_every > period:
             self.target.load_state_dict(self.network.state_dict())
 
-    def greedy_actions(self) -> NDArray[np.int64]:
-        obs = self.tensor(self.envs.obs)
-        action = self.network(obs).argmax(1)
-        self._extras = self.hardening.extras(obs, action, self.radius, self.target) if self.hardening else 0
+    def greedy_actions(self, shown: Tensor) -> NDArray[np.int64]:
+        action = self.network(shown).argmax(1)
+        self._extras = self.hardening.extras(self.obs, action, self.radius, self.target) if self.hardening else 0
         return action.cpu().numpy()
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:
@@ -103,7 +102,8 @@ class DQN(OffPolicyLearner[Q]):
         if not self.hardening:
             return standard, standard.new_zeros(()), td_error
         q = self.network.scores(features) if q is None else q
-        clean = CleanPass(sample.obs, first_layer, q, sample.action, *self.hardening.unpack_extras(sample.extras))
+        extras, outcome = self.hardening.unpack_extras(sample.extras), (sample.reward, sample.discount, sample.next_obs)
+        clean = CleanPass(sample.obs, first_layer, q, sample.action, *extras, lambda: outcome)
         robust = self.hardening.q_terms(clean, radius, td_target, self.target)
         return kappa * standard + (1 - kappa) * robust.loss + robust.anchor, robust.regret, td_error
 

@@ -8,12 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from robustbench_rl import factories
-from robustbench_rl.agents.observations import to_tensor
 from robustbench_rl.errors import UsageError
-from robustbench_rl.training.algorithms.reward_scale import RewardScale
-from robustbench_rl.training.settings.learners import PPOSettings
-from robustbench_rl.user_code import is_reference, user_code
+from robustbench_rl.learning.normalising import RewardScale
+from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.specs.learners import PPOSettings
+from robustbench_rl.user_code.imports import call_factory, is_reference, user_code
 
 
 class IntrinsicReward(nn.Module):
@@ -33,13 +32,10 @@ class IntrinsicReward(nn.Module):
         """Learn from some steps of the rollout, in random order. Each step comes once."""
 
 
-def own_reward(reference: str) -> IntrinsicReward:
+def load_user_reward(reference: str) -> IntrinsicReward:
     if not is_reference(reference):
         raise UsageError(f"--intrinsic takes file.py:factory, not '{reference}'. For RND use --agent rnd-ppo.")
-    made = factories.call_factory(reference).value
-    if not isinstance(made, IntrinsicReward):
-        raise UsageError(f"{reference} gave a {type(made).__name__}. It must be a robustbench_rl.IntrinsicReward.")
-    return made
+    return call_factory(reference, IntrinsicReward).value
 
 
 class Curiosity(nn.Module):

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_rl.networks.network import Network
+from robustbench_rl.specs.learners import IQNSettings
 from robustbench_rl.training.algorithms.dqn import DQN, Sample, StandardLoss
-from robustbench_rl.training.settings.learners import IQNSettings
 
 
 def quantile_huber_loss(predicted: Tensor, taus: Tensor, targets: Tensor, huber: float) -> Tensor:

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from robustbench_rl.agents.muzero import tree_search
 from robustbench_rl.networks.muzero import MuZeroNetwork, two_hot
+from robustbench_rl.play.training_games import Transitions
+from robustbench_rl.specs.learners import MuZeroSettings
 from robustbench_rl.training import schedules
 from robustbench_rl.training.algorithms.off_policy import OffPolicyLearner
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer, Segment
 from robustbench_rl.training.learner import Setup
-from robustbench_rl.training.settings.learners import MuZeroSettings
-from robustbench_rl.training.vector_env import Transitions
 
 
 class Targets(NamedTuple):
-    """Each is [B, unroll + 1]."""
+    """The value targets along each unrolled sample. Each is [B, unroll + 1]."""
 
     value: NDArray[np.float32]
     known: NDArray[np.bool_]  # False beyond the stored steps of an episode that did not terminate
@@ -52,11 +52,11 @@ class MuZero(OffPolicyLearner[MuZeroSettings]):
         network.architecture = network.architecture.model_copy(update={"planner": network.planner})
         self.replay = ReplayBuffer(settings.buffer_size, self.envs.obs, self.device, extras=self.envs.actions + 1)
 
-    def greedy_actions(self) -> NDArray[np.int64]:
+    def greedy_actions(self, shown: Tensor) -> NDArray[np.int64]:
         """Drawn from the visit counts, more and more sharply."""
         settings = self.settings
         noise = self.rng.dirichlet([settings.root_noise] * self.envs.actions, settings.envs)
-        found = tree_search(self.network, self.tensor(self.envs.obs), settings.simulations, noise)
+        found = tree_search(self.network, shown, settings.simulations, noise)
         shares = found.visits / settings.simulations
         self._extras = np.column_stack([shares, found.value])
         temperature = schedules.linear(1, settings.temperature_end, self.steps / settings.steps)

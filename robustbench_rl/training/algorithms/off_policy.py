@@ -6,12 +6,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from robustbench_rl.networks.network import CardNetwork
+from robustbench_rl.play.loop import Turn
+from robustbench_rl.play.training_games import RandomActions, Transitions
+from robustbench_rl.specs.learners import ReplaySettings
 from robustbench_rl.training import schedules
 from robustbench_rl.training.learner import Learner, Setup
-from robustbench_rl.training.settings.learners import ReplaySettings
-from robustbench_rl.training.vector_env import RandomActions, Transitions
 
 R = TypeVar("R", bound=ReplaySettings)
 
@@ -29,7 +31,7 @@ class OffPolicyLearner(Learner[R]):
         self._exploration = RandomActions(self.envs, settings.explore_repeat, self.rng, settings.explore_zeta)
         # Checkpoints leave the buffer out, so a resumed run first refills part of it, uncounted.
         self._refill = min(self.steps, settings.buffer_size // 2)
-        self._announced: NDArray[np.int64] | None = None
+        self._turn_under_way: Turn | None = None
 
     @abstractmethod
     def update(self) -> None:
@@ -40,8 +42,8 @@ class OffPolicyLearner(Learner[R]):
         """Store the step that the games have just taken."""
 
     @abstractmethod
-    def greedy_actions(self) -> NDArray[np.int64]:
-        """For the frames that the games show now."""
+    def greedy_actions(self, shown: Tensor) -> NDArray[np.int64]:
+        """The agent's actions, before exploration, for what it is shown of the games now."""
 
     def advance(self) -> None:
         self._play()
@@ -55,15 +57,12 @@ class OffPolicyLearner(Learner[R]):
                 self.update()
 
     def _play(self) -> None:
-        action = self._announce() if self._announced is None else self._announced
-        self.remember(action, self.envs.finish_step())
-        self._announced = self._announce()
+        turn = self._turn_under_way or self.start_step(self._explore_or_act)
+        self.remember(turn.action.numpy(), self.finish_step(turn))
+        self._turn_under_way = self.start_step(self._explore_or_act)
 
-    def _announce(self) -> NDArray[np.int64]:
+    def _explore_or_act(self, shown: Tensor) -> Tensor:
         settings = self.settings
         share = schedules.linear(settings.explore_start, settings.explore_end, self.steps / settings.explore_steps)
         random = self._exploration.draw(share)
-        with torch.no_grad():
-            action = np.where(random < 0, self.greedy_actions(), random)
-        self.envs.start_step(action)
-        return action
+        return torch.from_numpy(np.where(random < 0, self.greedy_actions(shown), random))

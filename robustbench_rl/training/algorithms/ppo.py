@@ -1,7 +1,9 @@
 """Proximal policy optimisation (Schulman et al., 2017), with generalised advantage estimation."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,26 +12,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.devices import repeatable
+from robustbench_rl.learning.normalising import RewardScale
+from robustbench_rl.learning.ppo import advantages, clipped_surrogate
 from robustbench_rl.networks.network import ScoreNetwork
-from robustbench_rl.training.algorithms.distributions import Categorical, Gaussian
-from robustbench_rl.training.algorithms.intrinsic import Curiosity, IntrinsicReward, own_reward
-from robustbench_rl.training.algorithms.reward_scale import RewardScale
+from robustbench_rl.play.training_games import Transitions
+from robustbench_rl.specs.learners import PPOSettings
+from robustbench_rl.training.algorithms.intrinsic import Curiosity, IntrinsicReward, load_user_reward
 from robustbench_rl.training.hardening.terms import CleanPass
 from robustbench_rl.training.learner import Learner, Setup
-from robustbench_rl.training.settings.learners import PPOSettings
-from robustbench_rl.training.vector_env import Transitions
 
 
 class Experience(NamedTuple):
     """T steps of N games, as they were played. Tensors are [T, N], and box actions [T, N, A]."""
 
     obs: NDArray[Any]
+    shown: Tensor | None  # if any game is attacked
     last_frames: dict[int, NDArray[Any]]  # of the episodes that ended, by their last step's place in the flat rollout
     action: Tensor
     log_prob: Tensor
     value: Tensor
     reward: Tensor
     ended: Tensor
+    terminated: Tensor
     value_if_cut_off: Tensor
 
 
@@ -42,19 +46,17 @@ class Choices(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """Flattened over steps and games."""
+    """A rollout that is ready to learn from, flattened over steps and games."""
 
     obs: NDArray[Any]
     choices: Choices
     value: Tensor
     value_target: Tensor
     parent_scores: Tensor | None
-
-
-def clipped_surrogate(log_prob: Tensor, choices: Choices, clip: float) -> Tensor:
-    """[B], from the present log-probabilities of the chosen actions. Higher is better."""
-    ratio = (log_prob - choices.log_prob).exp()
-    return torch.minimum(ratio * choices.advantage, ratio.clamp(1 - clip, 1 + clip) * choices.advantage)
+    shown: Tensor | None
+    reward: Tensor
+    discount: Tensor
+    next_obs: Callable[[], NDArray[Any]]
 
 
 def standardised(advantage: Tensor) -> Tensor:
@@ -66,22 +68,12 @@ def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: f
     return 0.5 * torch.maximum((value - target).square(), (held - target).square()).mean()
 
 
-def advantages(reward: Tensor, value: Tensor, ended: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    """Generalised advantage estimates [T, N]. `value` is [T + 1, N]."""
-    result, ahead = torch.empty_like(reward), torch.zeros_like(reward[0])
-    for t in reversed(range(len(reward))):
-        onward = gamma * ~ended[t]
-        result[t] = ahead = reward[t] + onward * (value[t + 1] + gae_lambda * ahead) - value[t]
-    return result
-
-
 class PPO(Learner[PPOSettings]):
     network: ScoreNetwork
 
     def __init__(self, network: ScoreNetwork, settings: PPOSettings, setup: Setup) -> None:
         super().__init__(network, settings, setup)
-        log_std = getattr(network, "log_std", None)
-        self._policy = Categorical() if log_std is None else Gaussian(log_std)
+        self._policy = self.envs.action_space.distribution(getattr(network, "log_std", None))
         reward_gamma = settings.gamma if settings.reward_gamma is None else settings.reward_gamma
         self._reward_scale = self.saved["reward_scale"] = RewardScale(settings.envs, reward_gamma)
         self._curiosity = None
@@ -89,7 +81,7 @@ class PPO(Learner[PPOSettings]):
             self._curiosity = self.saved["curiosity"] = Curiosity(source, settings, self.device)
 
     def intrinsic_reward(self) -> IntrinsicReward | None:
-        return own_reward(self.settings.intrinsic) if self.settings.intrinsic else None
+        return load_user_reward(self.settings.intrinsic) if self.settings.intrinsic else None
 
     def advance(self) -> None:
         with torch.no_grad():
@@ -108,37 +100,59 @@ class PPO(Learner[PPOSettings]):
         with repeatable(1) if self.resources.emulator_processes else nullcontext():  # they need the other cores
             played = self._play()
         obs = played.obs.reshape(-1, *played.obs.shape[2:])
-        reward = self._scaled(played.reward, played.ended) + settings.gamma * played.value_if_cut_off
-        if self._curiosity:
-            next_obs = np.concatenate([obs[settings.envs :], self.envs.obs])
+        scaled = self._scaled(played.reward, played.ended)
+        reward = scaled + settings.gamma * played.value_if_cut_off
+
+        @cache
+        def next_obs() -> NDArray[Any]:
+            following = np.concatenate([obs[settings.envs :], self.envs.obs])
             for row, frame in played.last_frames.items():
-                next_obs[row] = frame
-            reward += self._curiosity.rewards(obs, played.action, next_obs, self.steps, self.rng)
+                following[row] = frame
+            return following
+
+        if self._curiosity:
+            reward += self._curiosity.rewards(obs, played.action, next_obs(), self.steps, self.rng)
         last_value = self.network.logits_and_value(self.tensor(self.envs.obs))[1]
         values = torch.cat([played.value, last_value[None]])
-        advantage = advantages(reward, values, played.ended, settings.gamma, settings.gae_lambda)
+        advantage = advantages(reward, values, played.ended | played.terminated, settings.gamma, settings.gae_lambda)
         value_target = played.value + advantage
         if settings.standardise == "rollout":
             advantage = standardised(advantage)
         choices = Choices(played.action.flatten(0, 1), played.log_prob.flatten(), advantage.flatten())
-        return Rollout(obs, choices, played.value.flatten(), value_target.flatten(), self._parent_scores(obs))
+        outcome = scaled.flatten(), settings.gamma * ~played.terminated.flatten(), next_obs
+        return Rollout(
+            obs,
+            choices,
+            played.value.flatten(),
+            value_target.flatten(),
+            self._parent_scores(obs),
+            played.shown,
+            *outcome,
+        )
 
     def _play(self) -> Experience:
         settings = self.settings
         length = min(settings.rollout_steps, math.ceil((settings.steps - self.steps) / settings.envs))
         obs = np.empty((length, *self.envs.obs.shape), self.envs.obs.dtype)
-        records, last_frames = [], dict[int, NDArray[Any]]()
+        records, shown, last_frames, latest = [], [], dict[int, NDArray[Any]](), list[Tensor]()
+
+        def act(seen: Tensor) -> Tensor:
+            latest[:] = scores, _ = self.network.logits_and_value(seen)
+            self.require_finite(scores)
+            return self._policy.sample(scores, self.generator)
+
         for t in range(length):
             obs[t] = self.envs.obs
-            scores, value = self.network.logits_and_value(self.tensor(obs[t]))
-            self.require_finite(scores)
-            action = self._policy.sample(scores, self.generator)
-            step = self.envs.step(action.cpu().numpy())
+            step, (scores, value) = self.finish_step(turn := self.start_step(act)), latest
             last_frames |= {t * settings.envs + i: step.next_obs[i].copy() for i in np.flatnonzero(step.ended).tolist()}
-            reward, ended = self.tensor(step.reward), self.tensor(step.ended)
-            log_prob = self._policy.log_prob(scores, action)
-            records.append((action, log_prob, value, reward, ended, self._value_if_cut_off(step)))
-        return Experience(obs, last_frames, *map(torch.stack, zip(*records, strict=True)))
+            shown += [turn.shown] if self.attacker.attack else []
+            outcome = map(self.tensor, (step.reward, step.ended, step.terminated))
+            records.append(
+                (turn.action, self._policy.log_prob(scores, turn.action), value, *outcome, self._value_if_cut_off(step))
+            )
+        return Experience(
+            obs, torch.cat(shown) if shown else None, last_frames, *map(torch.stack, zip(*records, strict=True))
+        )
 
     def _parent_scores(self, obs: NDArray[Any]) -> Tensor | None:
         if not (self.hardening and (anchor := self.hardening.anchor)):
@@ -167,15 +181,22 @@ class PPO(Learner[PPOSettings]):
 
         def surrogate(scores: Tensor) -> Tensor:
             first_rows = Choices(*(values[: len(scores)] for values in choices))
-            return clipped_surrogate(self._policy.log_prob(scores, first_rows.action), first_rows, settings.clip)
+            ratio = (self._policy.log_prob(scores, first_rows.action) - first_rows.log_prob).exp()
+            return clipped_surrogate(ratio, first_rows.advantage, settings.clip)
 
-        features, first_layer = self.network.encode(obs)
+        def outcome() -> tuple[Tensor, Tensor, Tensor]:
+            return rollout.reward[rows], rollout.discount[rows], self.tensor(rollout.next_obs()[rows])
+
+        features, first_layer = self.network.encode(obs if rollout.shown is None else rollout.shown[rows])
         scores, value = self.network.scores(features), self.network.state_value(features)
         policy_loss, regret = -surrogate(scores).mean(), scores.new_zeros(())
         if self.hardening:
             parent_scores = None if rollout.parent_scores is None else rollout.parent_scores[rows]
-            clean = CleanPass(obs, first_layer, scores, choices.action, parent_scores)
-            robust, anchor, regret = self.hardening.policy_terms(clean, self.radius, surrogate, self._policy.std)
+            clean = CleanPass(obs, first_layer, scores, choices.action, parent_scores, None, outcome)
+            if rollout.shown is not None:  # the defence starts from the true observations
+                features, first_layer = self.network.encode(obs)
+                clean = clean._replace(first_layer=first_layer, scores=self.network.scores(features))
+            robust, anchor, regret = self.hardening.policy_terms(clean, self.radius, surrogate, self._policy)
             policy_loss = self.kappa * policy_loss + (1 - self.kappa) * robust + anchor
         value_loss = clipped_value_loss(value, rollout.value[rows], rollout.value_target[rows], settings.clip)
         entropy = self._policy.entropy(scores)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from robustbench_rl.accel.device_frames import frame_store
-from robustbench_rl.training.vector_env import Transitions
+from robustbench_rl.play.training_games import Transitions
 
 Frames = NDArray[Any] | Tensor
 Places = tuple[NDArray[np.int64], NDArray[np.int64]]  # the game and the slot of each step

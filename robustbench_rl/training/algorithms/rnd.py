@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_rl.errors import UsageError
+from robustbench_rl.learning.normalising import RunningMoments
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.networks.network import channels_last, dense
 from robustbench_rl.networks.space_to_depth import Conv
+from robustbench_rl.specs.learners import RNDSettings
 from robustbench_rl.training.algorithms.intrinsic import IntrinsicReward
 from robustbench_rl.training.algorithms.ppo import PPO
 from robustbench_rl.training.fresh import seeded
-from robustbench_rl.training.settings.learners import RNDSettings
 
 _CLIP = 5.0  # standard deviations
 
@@ -41,10 +42,6 @@ def _encoder(shape: tuple[int, ...], settings: RNDSettings) -> nn.Sequential:
 
 
 class RND(IntrinsicReward):
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
     def __init__(self, obs_shape: tuple[int, ...], settings: RNDSettings) -> None:
         super().__init__()
         self._settings = settings
@@ -52,30 +49,22 @@ class RND(IntrinsicReward):
         self.predictor = _encoder(obs_shape, settings)
         self.target = _encoder(obs_shape, settings).requires_grad_(False)
         self._optimiser = torch.optim.Adam(self.predictor.parameters(), settings.rnd_lr)
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(obs_shape))
-        self.register_buffer("variance", torch.zeros(obs_shape))
-
-    def _observe(self, obs: Tensor) -> None:
-        self.count += len(obs)
-        share, mean = len(obs) / self.count, obs.mean(0)
-        variance = (obs - mean).square_().mean(0)
-        self.variance.lerp_(variance, share).add_(share * (1 - share) * (mean - self.mean).square())
-        self.mean.lerp_(mean, share)
+        self.observations = RunningMoments(obs_shape, prior=0)
 
     def _error(self, obs: Tensor) -> Tensor:
         if self._settings.rnd_obs_scaling == "rms":
-            obs = (obs - self.mean).mul_((self.variance + 1e-8).rsqrt()).clamp_(-_CLIP, _CLIP)
+            mean, variance = (each.float() for each in self.observations.mean_and_variance())
+            obs = (obs - mean).mul_((variance + 1e-8).rsqrt()).clamp_(-_CLIP, _CLIP)
         return (self.predictor(obs) - self.target(obs)).square().mean(1)
 
     def compute(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        if not self.count:
-            self._observe(next_obs)
+        if not self.observations.moments.any():
+            self.observations.add(next_obs.double())
         return self._error(next_obs)
 
     def update(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> None:
         used = next_obs[: math.ceil(len(next_obs) * self._settings.rnd_share)]
-        self._observe(used)
+        self.observations.add(used.double())
         self._optimiser.zero_grad()
         self._error(used).mean().backward()
         self._optimiser.step()

@@ -1,11 +1,18 @@
-"""Adversarial training, as in BCL (Wu and Vorobeychik, 2022)."""
+"""Adversarial training and its inner attack, as in BCL (Wu and Vorobeychik, 2022)."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from robustbench_rl.attacks.pgd import RI_FGSM_STEP, pgd
+from robustbench_rl.attacks.victim import input_gradient
+from robustbench_rl.spaces.base import ActionSpace
+from robustbench_rl.spaces.losses import gaussian_divergence
+from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.base import Norm
 from robustbench_rl.training.defences.base import Defence, Minibatch
-from robustbench_rl.training.defences.margins import gaussian_divergence, policy_hinge, q_hinge
-from robustbench_rl.training.penalty import penalty
+from robustbench_rl.training.defences.losses import penalty, policy_hinge, q_hinge
 
 
 class Adversarial(Defence):
@@ -20,17 +27,16 @@ class Adversarial(Defence):
         return penalty(batch.attacked_scores - targets).sum(1).mean()
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
-        if batch.std is not None:
-            return self._gaussian_loss(batch, batch.std)
         if batch.parent_scores is not None:
             return policy_hinge(batch.parent_scores, *_overlap(batch.attacked_scores, batch.parent_scores))
         assert batch.surrogate is not None
         first, second = mix(batch.attacked_scores, batch.scores, batch.action)
         return -torch.minimum(batch.surrogate(first), batch.surrogate(second)).mean()
 
-    def _gaussian_loss(self, batch: Minibatch, std: Tensor) -> Tensor:
+    def gaussian_loss(self, batch: Minibatch) -> Tensor:
+        assert batch.std is not None
         if batch.parent_scores is not None:
-            return gaussian_divergence(batch.attacked_scores, batch.parent_scores, std)
+            return gaussian_divergence(batch.attacked_scores, batch.parent_scores, batch.std)
         assert batch.surrogate is not None
         # The attack makes the action less likely. Its mirror image stands for one that makes it more so.
         away, towards = batch.attacked_scores, 2 * batch.scores - batch.attacked_scores
@@ -47,3 +53,35 @@ def mix(first: Tensor, second: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
     """The taken action's logit from `first` with the others from `second`, and the reverse."""
     taken = torch.zeros_like(first, dtype=torch.bool).scatter(1, action[:, None], True)
     return torch.where(taken, first, second), torch.where(taken, second, first)
+
+
+def adversarial_examples(
+    scores: Callable[[Tensor], Tensor],
+    threat: Norm,
+    space: ActionSpace,
+    obs: Tensor,
+    radius: float,
+    values: Tensor,
+    action: Tensor,
+    settings: Settings,
+    generator: torch.Generator,
+) -> Tensor:
+    """Observations within `radius` of `obs` that lower what `settings.inner_loss` names.
+
+    `action`: the probability of `action` [B]. `value`: the expectation of `values` [B, A] under the softmax of the
+    attacked scores. `own-value`: that of the attacked scores themselves. A box `action` [B, A] has only the first.
+    """
+
+    def loss(attacked: Tensor) -> Tensor:
+        if settings.inner_loss == "action" or not space.choices:
+            return space.loss_against(action)(attacked)
+        return -(attacked.softmax(1) * (values if settings.inner_loss == "value" else attacked)).sum(1)
+
+    ball, start = threat.ball(obs, radius), obs
+    if settings.inner_start == "random":
+        start = ball.sample(torch.empty_like(obs).uniform_(generator=generator))
+    if settings.inner_attack == "pgd":
+        steps, step_size = settings.inner_steps, 2 * radius / settings.inner_steps
+    else:
+        steps, step_size = 1, RI_FGSM_STEP
+    return pgd(lambda point: input_gradient(scores, loss, point), ball, start, step_size, steps)

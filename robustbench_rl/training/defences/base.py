@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from robustbench_rl.attacks.base import Attack
 
 
 @dataclass
@@ -34,12 +37,19 @@ class Minibatch:
     """In PPO: the clipped surrogate [B] that some scores [B, A] would earn. Higher is better."""
     std: Tensor | None = None
     """With box actions: [A], the deviation of the Gaussian policy. Scores are then its mean."""
+    _outcome: Callable[[], tuple[Tensor, Tensor, Tensor]] | None = None
     _bound_scores: Callable[["Minibatch"], tuple[Tensor, Tensor]] | None = None
 
     @cached_property
     def scores(self) -> Tensor:
         """[B, A], the Q-values or logits on `obs`, with their gradients."""
         return self._scores()
+
+    @cached_property
+    def outcome(self) -> "Outcome":
+        """What each action led to. In Q-learning that covers `n_step` steps, and in PPO one."""
+        assert self._outcome
+        return Outcome(*(values[: len(self.obs)].clone() for values in self._outcome()))
 
     @cached_property
     def attacked_scores(self) -> Tensor:
@@ -59,14 +69,49 @@ class Minibatch:
         return self._bound_scores(self)
 
 
+class Outcome(NamedTuple):
+    reward: Tensor  # [B], scaled as the learner sees it
+    discount: Tensor  # [B]: the weight of the value of `next_obs`; 0 where the return ends
+    next_obs: Tensor
+
+
+class PlayedStep(NamedTuple):
+    """One step of every game in training. Each has a row for each game."""
+
+    obs: Tensor
+    shown: Tensor  # what the agent saw in its place
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    terminated: Tensor
+    ended: Tensor  # whether the game starts again
+
+
 class Defence:
     """A robust loss. Training lowers kappa x the standard loss + (1 - kappa) x this one.
 
     Define `loss` to serve every learner, or `q_loss` for DQN and IQN and `policy_loss` for PPO and RND-PPO.
     """
 
+    attack: Attack | str | None = None
+    """If given, games are played under this attack, in place of the `play_attack` setting."""
+    attacked_share: float = 1.0
+    """The share of the games that `attack` meets."""
+
+    @cached_property
+    def rollouts(self) -> dict[str, Tensor]:
+        """Tensors in which the defence may keep play that it wants to remember. Checkpoints include them."""
+        return {}
+
+    def after_step(self, step: PlayedStep) -> None:
+        """Optional: called after each step of the games."""
+
+    @property
+    def watches_play(self) -> bool:
+        return type(self).after_step is not Defence.after_step
+
     def loss(self, batch: Minibatch) -> Tensor:
-        """One number to lower."""
+        """The robust loss, as one number to lower."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(batch)")
 
     def q_loss(self, batch: Minibatch) -> Tensor:
@@ -74,6 +119,10 @@ class Defence:
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
         return self.loss(batch)
+
+    def gaussian_loss(self, batch: Minibatch) -> Tensor:
+        """The loss for PPO with box actions. By default it is `policy_loss`."""
+        return self.policy_loss(batch)
 
     def farthest(self, batch: Minibatch) -> Tensor:
         """With box actions: [B, A], the mean that an attacker can cause. eps rises only while that is near."""

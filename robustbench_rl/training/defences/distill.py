@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from robustbench_rl.training.defences.base import Defence, Minibatch
-from robustbench_rl.training.defences.margins import gaps_to
+from robustbench_rl.training.defences.losses import gaps_to
 
 
 def distillation_loss(overlap: Tensor, teacher_scores: Tensor, scale: float, gap_floor: float) -> Tensor:

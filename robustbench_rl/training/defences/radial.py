@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from robustbench_rl.spaces.losses import gaussian_divergence
 from robustbench_rl.training.defences.base import Defence, Minibatch
-from robustbench_rl.training.defences.margins import gaps_to, gaussian_divergence, policy_hinge, q_hinge
+from robustbench_rl.training.defences.losses import gaps_to, policy_hinge, q_hinge
 
 
 class Radial(Defence):
@@ -20,8 +21,6 @@ class Radial(Defence):
         return q_hinge(q, gaps_to(batch.gap_bounds, action), action)
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
-        if batch.std is not None:
-            return self._gaussian_loss(batch, batch.std)
         if batch.parent_scores is not None:
             action = batch.parent_scores.argmax(1)
             return policy_hinge(batch.parent_scores, gaps_to(batch.gap_bounds, action), action)
@@ -31,9 +30,10 @@ class Radial(Defence):
         lowest = -gaps_to(batch.gap_bounds.transpose(1, 2), batch.action)
         return -torch.minimum(batch.surrogate(lowest), batch.surrogate(highest)).mean()
 
-    def _gaussian_loss(self, batch: Minibatch, std: Tensor) -> Tensor:
+    def gaussian_loss(self, batch: Minibatch) -> Tensor:
+        assert batch.std is not None
         if batch.parent_scores is not None:
-            return gaussian_divergence(_far_end(batch, batch.parent_scores), batch.parent_scores, std)
+            return gaussian_divergence(_far_end(batch, batch.parent_scores), batch.parent_scores, batch.std)
         assert batch.surrogate is not None
         least_likely, most_likely = _far_end(batch, batch.action), batch.action.clamp(*batch.score_bounds)
         return -torch.minimum(batch.surrogate(least_likely), batch.surrogate(most_likely)).mean()

@@ -3,21 +3,15 @@
 import copy
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_rl.networks.network import ScoreNetwork
 
 
 def q_distance(q: Tensor, parent_q: Tensor) -> Tensor:
-    """Between centred Q-values, so that the value of a state stays free to move."""
+    """The squared distance between centred Q-values, which leaves the value of a state free to move."""
     difference = q - parent_q
     return (difference - difference.mean(1, keepdim=True)).square().sum(1).mean()
-
-
-def policy_distance(logits: Tensor, parent_logits: Tensor) -> Tensor:
-    """The KL divergence from the parent's policy."""
-    return F.kl_div(logits.log_softmax(1), parent_logits.log_softmax(1), reduction="batchmean", log_target=True)
 
 
 class Anchor(nn.Module):
@@ -34,7 +28,7 @@ class Anchor(nn.Module):
         self.register_buffer("gap_scale", torch.tensor(float(gap_scale), device=device))
 
     def scores(self, obs: Tensor) -> Tensor:
-        """Up to a constant for each row."""
+        """The parent's scores, up to a constant for each row."""
         return self.gap_scale * self.network.decision_scores(obs)
 
     def move_to(self, network: ScoreNetwork, loosen: bool) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from robustbench_rl.envs.action_space import Discrete
 from robustbench_rl.errors import DivergedError
-from robustbench_rl.evaluation.blind import beats
 from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.results.noise import beats
 from robustbench_rl.training.checkpoint import Checkpoint, GuardRecord
 from robustbench_rl.training.hardening.verdict import TOLERATED_LOSS, Baselines
 from robustbench_rl.training.learner import Learner
@@ -21,7 +20,7 @@ _HEADROOM = 0.25  # share of it by which the best episode tops the mean, in an a
 
 
 class Guard:
-    """Weights are *good* if they play about as well as the best so far, which at first are the parent's."""
+    """Undoes collapses. Weights are *good* if they play about as well as the best so far, at first the parent's."""
 
     def __init__(
         self,
@@ -44,23 +43,23 @@ class Guard:
         return self.record.collapses >= MOST_COLLAPSES
 
     def advance(self) -> float | None:
-        """Advance the learner. Gives the mean return if it was time to look."""
-        learner, before = self._learner, self._looks_due()
+        """Advance the learner. Returns the mean clean return if a check was due."""
+        learner, before = self._learner, self._checks_due()
         try:
             learner.advance()
-            if due := self._looks_due() > before:
+            if due := self._checks_due() > before:
                 learner.require_finite(learner.network(learner.tensor(learner.envs.obs)))
         except DivergedError:
             self._undo_collapse()
             return None
-        return self._look() if due else None
+        return self._check() if due else None
 
-    def _looks_due(self) -> int:
+    def _checks_due(self) -> int:
         settings = self._learner.settings
         start = settings.first_update()
         return max(self._learner.steps - start, 0) * settings.guard_checks // (settings.steps - start)
 
-    def _look(self) -> float:
+    def _check(self) -> float:
         learner, record = self._learner, self.record
         assert isinstance(learner.network, ScoreNetwork)
         returns = record.returns = list(self._play(learner.network, 0))
@@ -75,27 +74,27 @@ class Guard:
                 self._move_anchor(learner.network, loosen=False)
             record.good_returns, record.good_steps, record.good_eps = returns, record.steps, record.eps
             self._checkpoint.good = copy.deepcopy(learner.saved.state_dict())
-        elif self._lost_its_skill(returns) and not self._only_locked_in(learner.network):
+        elif self._has_collapsed(returns) and not self._is_stuck_in_a_loop(learner.network):
             self._undo_collapse()
         elif learner.steps >= learner.settings.steps and record.good_eps >= record.eps:
             self._restore_good()  # they score more at no lower eps
         return fmean(returns)
 
-    def _lost_its_skill(self, returns: Sequence[float]) -> bool:
+    def _has_collapsed(self, returns: Sequence[float]) -> bool:
         best = self.record.best_returns
         lead = abs(fmean(best) - fmean(self._baselines.blind))
-        return fmean(best) - fmean(returns) > _COLLAPSE * lead and beats(best, returns)
+        return fmean(best) - fmean(returns) > _COLLAPSE * lead and beats(best, returns, errors=2)
 
-    def _only_locked_in(self, network: ScoreNetwork) -> bool:
+    def _is_stuck_in_a_loop(self, network: ScoreNetwork) -> bool:
         """In a game without chance, greedy play can repeat one slip for ever, which a later update may well end.
 
         So before any eps is given up, a few random actions get the chance to break such a loop.
         """
         if self._learner.steps >= self._learner.settings.steps or self.record.good_eps >= self.record.eps:
             return False
-        if not isinstance(self._learner.envs.action_space, Discrete):
+        if not self._learner.envs.action_space.choices:
             return False
-        return not self._lost_its_skill(self._play(network, _EXPLORATION))
+        return not self._has_collapsed(self._play(network, _EXPLORATION))
 
     def _move_anchor(self, network: ScoreNetwork, loosen: bool) -> None:
         if self._learner.hardening and (anchor := self._learner.hardening.anchor):

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.specs.training import Settings
 
 _FIRST_SHARE = 1e-3  # of the target, where eps starts from 0
 _LEAST_SHARE = 2e-4  # much further down, rounding would hide the width of the bounds
 _CURVED_SHARE = 0.25  # of an unhindered ramp, in which eps grows by a constant factor
 _MEMORY = 0.95  # of the running regret, at each update
 _RETREAT = 0.97
-_MOST_UNBEARABLE_LOSS = 0.05
+_MOST_SOFTENED_LOSS = 0.05
 
 
 def regret(worth: Tensor, clean_action: Tensor, reachable: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class Pacer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._target, self._limit = settings.eps, settings.max_regret
-        self._unbearable = (1 + settings.max_regret) / 2
+        self._excessive_regret = (1 + settings.max_regret) / 2
         updates = max(settings.updates() * settings.pace_share, 1)
         self._growth = math.expm1(math.log(1 / _FIRST_SHARE) / (updates * _CURVED_SHARE))
         self._most_rise = max(settings.eps - settings.eps_start, settings.eps / 10) / (updates * (1 - _CURVED_SHARE))
@@ -42,7 +42,7 @@ class Pacer(nn.Module):
 
     @property
     def eps(self) -> float:
-        """As users give it."""
+        """The eps that has been reached, in the unit in which users give it."""
         return float(self.state[0])
 
     @property
@@ -53,7 +53,7 @@ class Pacer(nn.Module):
         eps, recent = self.eps, _MEMORY * self.regret + (1 - _MEMORY) * batch_regret
         if recent < self._limit:
             eps = min(eps + speed * min(self._growth * eps, self._most_rise), self._target)
-        elif min(recent, batch_regret) > self._unbearable:
+        elif min(recent, batch_regret) > self._excessive_regret:
             eps = max(eps * _RETREAT, self._target * _LEAST_SHARE)
         self.state[0], self.state[1] = eps, recent
 
@@ -62,5 +62,5 @@ class Pacer(nn.Module):
 
         On a deep undefended network it is in the millions at any eps.
         """
-        share = _MOST_UNBEARABLE_LOSS / loss.detach().abs().clamp(min=_MOST_UNBEARABLE_LOSS)
-        return loss * share.where(batch_regret > self._unbearable, 1)
+        share = _MOST_SOFTENED_LOSS / loss.detach().abs().clamp(min=_MOST_SOFTENED_LOSS)
+        return loss * share.where(batch_regret > self._excessive_regret, 1)

@@ -11,19 +11,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from robustbench_rl.bounds.training import TrainingBounds
+from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.registry import step_attack
+from robustbench_rl.bounds.backends import TrainingBounds
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.network import ScoreNetwork
-from robustbench_rl.threat_model import ThreatModel
-from robustbench_rl.training.defences.base import Defence, Minibatch
-from robustbench_rl.training.defences.inner_attack import adversarial_examples
-from robustbench_rl.training.defences.margins import gaussian_divergence
-from robustbench_rl.training.defences.networks import DefenceNetworks
-from robustbench_rl.training.defences.registry import make_defence, worst_case_from
-from robustbench_rl.training.hardening.anchor import Anchor, policy_distance, q_distance
+from robustbench_rl.spaces.base import ActionSpace, Distribution
+from robustbench_rl.specs.catalogue import DEFENCES, worst_case_from
+from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.base import Norm
+from robustbench_rl.training.defences.adversarial import adversarial_examples
+from robustbench_rl.training.defences.base import Defence, Minibatch, PlayedStep
+from robustbench_rl.training.defences.user import DefenceNetworks
+from robustbench_rl.training.hardening.anchor import Anchor, q_distance
 from robustbench_rl.training.hardening.pacing import Pacer, regret
-from robustbench_rl.training.settings.shared import Settings
-from robustbench_rl.user_code import user_code
+from robustbench_rl.user_code.imports import user_code
 
 _MOST_SHIFT = 1.0  # since regret is a share
 
@@ -37,6 +39,7 @@ class CleanPass(NamedTuple):
     action: Tensor
     parent_scores: Tensor | None
     attacked_obs: Tensor | None = None  # made when the steps were collected
+    outcome: Callable[[], tuple[Tensor, Tensor, Tensor]] | None = None
 
 
 class RobustTerms(NamedTuple):
@@ -49,17 +52,21 @@ class Hardening(nn.Module):
     def __init__(
         self,
         network: ScoreNetwork,
-        threat: ThreatModel,
+        threat: Norm,
+        space: ActionSpace,
         settings: Settings,
-        own_defence: Defence | None,
+        user_defence: Defence | None,
         generator: torch.Generator,
     ) -> None:
         super().__init__()
         self._network = lambda: network  # not a child, whose weights a checkpoint would hold twice
-        self._threat, self._settings, self._generator = threat, settings, generator
-        self._defence, self._is_own = own_defence or make_defence(settings.robust, settings), own_defence is not None
+        self._threat, self._space, self._settings, self._generator = threat, space, settings, generator
+        self._defence, self._is_users = (
+            user_defence or DEFENCES[settings.robust].make(settings),
+            user_defence is not None,
+        )
         self.defence_networks = DefenceNetworks(self._defence).to(generator.device)
-        self._looked_for_late_networks = not self._is_own
+        self._looked_for_late_networks = not self._is_users
         self.anchor = Anchor(network, settings.gap_scale) if settings.anchor else None
         self.pacer = Pacer(settings) if settings.pace else None
         if worst_case_from(settings.robust) == "bounds":
@@ -69,12 +76,34 @@ class Hardening(nn.Module):
         self._stored_scores = network.architecture.actions if self.anchor else 0
         self._stored_obs = math.prod(self._obs_shape) if stores_attacks else 0
 
+    def attack_in_play(self) -> tuple[Attack | None, float]:
+        """What attacks the games, and the share of them that it meets."""
+        defence, settings = self._defence, self._settings
+        attack, share = (
+            (defence.attack, defence.attacked_share)
+            if defence.attack
+            else (settings.play_attack, settings.attacked_share)
+        )
+        if not share:
+            return None, 0
+        attack = step_attack(attack) if isinstance(attack, str) else attack
+        if not isinstance(attack, Attack) or self._space.name not in attack.spaces:
+            raise UsageError(
+                f"Games in training need an Attack on single steps, for {self._space.name} actions, such as pgd."
+            )
+        return attack, share
+
+    def after_step(self, step: Callable[[], PlayedStep]) -> None:
+        if self._defence.watches_play:
+            with torch.enable_grad(), self._as_user_code():
+                self._defence.after_step(PlayedStep(*map(self._copy_for_defence, step())))
+
     @property
     def extras_size(self) -> int:
         return self._stored_scores + self._stored_obs
 
     def extras(self, obs: Tensor, action: Tensor, radius: float, target_network: nn.Module) -> NDArray[np.float32]:
-        """For a replay buffer: with an anchor the parent's scores, then with perturb_once the attacked frames."""
+        """What a replay buffer keeps with each step: the anchor's scores, and with perturb_once the attacked frame."""
         parts = [obs.new_zeros(len(obs), 0)]
         if self.anchor:
             parts.append(self.anchor.scores(obs))
@@ -84,32 +113,35 @@ class Hardening(nn.Module):
 
     def unpack_extras(self, extras: Tensor) -> tuple[Tensor | None, Tensor | None]:
         scores, attacked = extras.split([self._stored_scores, self._stored_obs], 1)
-        return scores if self._stored_scores else None, attacked.reshape(
-            -1, *self._obs_shape
-        ) if self._stored_obs else None
+        frames = attacked.reshape(-1, *self._obs_shape) if self._stored_obs else None
+        return scores if self._stored_scores else None, frames
 
     def _attack(self, obs: Tensor, radius: float, values: Tensor, action: Tensor) -> Tensor:
         scores = self._network().decision_scores
-        return adversarial_examples(scores, self._threat, obs, radius, values, action, self._settings, self._generator)
+        return adversarial_examples(
+            scores, self._threat, self._space, obs, radius, values, action, self._settings, self._generator
+        )
 
     def q_terms(self, clean: CleanPass, radius: float, td_target: Tensor, target_network: nn.Module) -> RobustTerms:
         def goal(batch: Minibatch) -> tuple[Tensor, Tensor]:
             return target_network(batch.obs), batch.scores.argmax(1)
 
         batch = self._minibatch(clean, radius, goal)
-        batch.td_target = self._lent(td_target[: len(batch.obs)])
+        batch.td_target = self._copy_for_defence(td_target[: len(batch.obs)])
         return self._terms(clean, batch, self._defence.q_loss, q_distance, partial(self._regret, worth=lambda q: q))
 
     def policy_terms(
-        self, clean: CleanPass, radius: float, surrogate: Callable[[Tensor], Tensor], std: Tensor | None = None
+        self, clean: CleanPass, radius: float, surrogate: Callable[[Tensor], Tensor], policy: Distribution
     ) -> RobustTerms:
-        """`surrogate` takes the scores of the batch's first rows. `std` is a Gaussian policy's."""
+        """`surrogate` takes the scores of the batch's first rows."""
         batch = self._minibatch(clean, radius, lambda batch: (batch.scores.detach(), batch.action))
-        batch.surrogate, batch.std = surrogate, None if std is None else self._lent(std)
-        if std is None:
-            at_stake = partial(self._regret, worth=partial(torch.softmax, dim=1))
-            return self._terms(clean, batch, self._defence.policy_loss, policy_distance, at_stake)
-        return self._terms(clean, batch, self._defence.policy_loss, partial(gaussian_divergence, std=std), self._shift)
+        batch.surrogate, batch.std = surrogate, None if policy.std is None else self._copy_for_defence(policy.std)
+        by_space: dict[str, tuple[Callable[[Minibatch], Tensor], ...]] = {
+            "discrete": (self._defence.policy_loss, partial(self._regret, worth=partial(torch.softmax, dim=1))),
+            "box": (self._defence.gaussian_loss, self._shift),
+        }
+        loss, at_stake = by_space[self._space.name]
+        return self._terms(clean, batch, loss, policy.divergence, at_stake)
 
     def _regret(self, batch: Minibatch, worth: Callable[[Tensor], Tensor]) -> Tensor:
         judge = batch.scores if batch.parent_scores is None else batch.parent_scores
@@ -125,7 +157,7 @@ class Hardening(nn.Module):
         """`goal` gives the values and the action that the inner attack goes against, where there is no anchor."""
         rows = math.ceil(len(clean.obs) * self._settings.robust_share)
         obs, first_layer, scores, action, parent, attacked = (
-            None if each is None else self._lent(each[:rows]) for each in clean
+            None if each is None else self._copy_for_defence(each[:rows]) for each in clean[:-1]
         )
         assert obs is not None
         assert scores is not None
@@ -136,21 +168,22 @@ class Hardening(nn.Module):
                 return attacked
             if parent is None:
                 return self._attack(batch.obs, radius, *goal(batch))
-            return self._attack(batch.obs, radius, parent, parent.argmax(1) if batch.std is None else parent)
+            return self._attack(batch.obs, radius, parent, self._space.mode(parent))
 
         def bound(batch: Minibatch) -> Tensor:
             return self._bounds.gaps(batch.obs, radius, first_layer)
 
         batch = Minibatch(self._network(), obs, action, radius, self._generator, lambda: scores, bound, attack, parent)
+        batch._outcome = clean.outcome
         batch._bound_scores = lambda batch: self._bounds.scores(batch.obs, radius, first_layer)
         return batch
 
-    def _lent(self, values: Tensor) -> Tensor:
+    def _copy_for_defence(self, values: Tensor) -> Tensor:
         """A user's defence gets copies, so that it cannot change ours."""
-        return values.clone() if self._is_own else values
+        return values.clone() if self._is_users else values
 
-    def _blamed(self) -> AbstractContextManager[None]:
-        return user_code(f"The defence {type(self._defence).__name__}") if self._is_own else nullcontext()
+    def _as_user_code(self) -> AbstractContextManager[None]:
+        return user_code(f"The defence {type(self._defence).__name__}") if self._is_users else nullcontext()
 
     @cached_property
     def _bounds(self) -> TrainingBounds:
@@ -165,7 +198,7 @@ class Hardening(nn.Module):
         regret_of: Callable[[Minibatch], Tensor],
     ) -> RobustTerms:
         name = type(self._defence).__name__
-        with self._blamed():
+        with self._as_user_code():
             loss = robust_loss(batch)
         if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
             raise UsageError(f"The defence {name} must return one number, as a tensor that has gradients.")
@@ -177,7 +210,7 @@ class Hardening(nn.Module):
                 )
         at_stake = loss.new_zeros(())
         if self.pacer:
-            with torch.no_grad(), self._blamed():
+            with torch.no_grad(), self._as_user_code():
                 at_stake = regret_of(batch)
         if self.anchor is None or clean.parent_scores is None:
             return RobustTerms(loss, 0.0, at_stake)

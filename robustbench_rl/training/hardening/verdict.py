@@ -5,18 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
 
 import torch
 
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.evaluation.blind import beats, blind_returns
+from robustbench_rl.evaluation.blind import blind_returns
 from robustbench_rl.evaluation.selection import distinct_starts, selection_episodes
 from robustbench_rl.evaluation.under_bounds import UnderBounds
-from robustbench_rl.files import read_json
+from robustbench_rl.results.noise import beats
 from robustbench_rl.schema import Record
-from robustbench_rl.training.settings.shared import Settings
+from robustbench_rl.specs.stored import read_json
+from robustbench_rl.specs.training import Settings
 from robustbench_rl.zoo.model import Model
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _CERTIFIED_STEPS = 200
 
 @dataclass(frozen=True)
 class Baselines:
-    """Returns, one for each seed."""
+    """The returns of the parent and of blind play on the selection seeds."""
 
     seeds: tuple[int, ...]
     max_steps: int
@@ -73,7 +73,6 @@ def _returns(model: Model, seeds: tuple[int, ...], max_steps: int, device: torch
 class Verdict(Record):
     """How a robust phase ended. Returns are means."""
 
-    format: Literal[1, 2] = 2
     eps: float
     eps_reached: float
     episodes: int
@@ -87,7 +86,7 @@ class Verdict(Record):
 
     @classmethod
     def read(cls, folder: Path) -> "Verdict | None":
-        stored = read_json(folder / VERDICT_FILE, 2)
+        stored = read_json("verdict", folder / VERDICT_FILE)
         return cls.parse(stored, str(folder / VERDICT_FILE)) if stored else None
 
     def failures(self) -> list[str]:
@@ -131,8 +130,8 @@ def warn_of_blind_parent(name: str, parent: float, blind: float) -> None:
 
 
 def warn_if_undefended(parent: Model, presumption: str, device: torch.device) -> None:
-    """For settings that presume a RADIAL parent. A card that shows robust training is taken at its word."""
-    if any(entry.settings.get("robust") for entry in parent.history):
+    """Warn if settings presume a RADIAL parent and this one looks undefended, unless its card says otherwise."""
+    if any(entry.is_robust for entry in parent.history):
         return
     with suppress(UnsupportedError):
         seeds, method = distinct_starts(parent.env, 4), UnderBounds("", "interval")

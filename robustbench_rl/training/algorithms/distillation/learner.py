@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from robustbench_rl.bounds.backends import TrainingBounds
 from robustbench_rl.bounds.interval import Interval, score_bounds
-from robustbench_rl.bounds.training import TrainingBounds
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.networks.network import Network
+from robustbench_rl.play.training_games import Transitions
+from robustbench_rl.specs.catalogue import DEFENCES
+from robustbench_rl.specs.learners import DistillSettings
 from robustbench_rl.training.algorithms.distillation.buffer import DistillationBuffer, Floats
 from robustbench_rl.training.algorithms.distillation.students import keep_background_silent, student_of
 from robustbench_rl.training.algorithms.off_policy import OffPolicyLearner
 from robustbench_rl.training.defences.base import Minibatch
 from robustbench_rl.training.defences.distill import Distill
-from robustbench_rl.training.defences.registry import make_defence
 from robustbench_rl.training.learner import Setup
-from robustbench_rl.training.settings.learners import DistillSettings
-from robustbench_rl.training.vector_env import Transitions
 
 
 class Distiller(OffPolicyLearner[DistillSettings]):
@@ -34,7 +34,7 @@ class Distiller(OffPolicyLearner[DistillSettings]):
         super().__init__(student_of(network, setup.env, settings), settings, setup)
         if settings.student:
             keep_background_silent(self.network, self.optimiser, lambda: self.radius)
-        self._defence = make_defence(settings.robust, settings)
+        self._defence = DEFENCES[settings.robust].make(settings)
         self._bounds = TrainingBounds(self.network, self.threat, margins=True, clip_box=True)
         capacity = max(settings.buffer_size, settings.envs)
         appearance = self._appearance if settings.merge_frames else None
@@ -43,18 +43,18 @@ class Distiller(OffPolicyLearner[DistillSettings]):
         self._slips = np.zeros(settings.envs, np.int64)
 
     def _appearance(self, frames: NDArray[Any]) -> tuple[Floats, Floats]:
-        ball = self.threat.ball(self.tensor(frames), self.threat.radius(self.settings.eps))
+        ball = self.threat.ball(self.tensor(frames), self.threat.obs_range.radius(self.settings.eps))
         lower, upper = score_bounds(self.network.input_layers(), Interval.enclosing(ball))
         return lower.cpu().numpy(), upper.cpu().numpy()
 
-    def greedy_actions(self) -> NDArray[np.int64]:
+    def greedy_actions(self, shown: Tensor) -> NDArray[np.int64]:
         obs = self.envs.obs
         slots = self._buffer.visit(obs, lambda frames: self.teacher(self.tensor(frames)).cpu().numpy())
         for path, slot in zip(self._since_reward, slots, strict=True):
             path.append(slot)
         actions: NDArray[np.int64] = self._buffer.scores[slots].argmax(1)
         if own := int(len(obs) * self.settings.student_share):
-            actions[:own] = self.network(self.tensor(obs[:own])).argmax(1).cpu().numpy()
+            actions[:own] = self.network(shown[:own]).argmax(1).cpu().numpy()
         return actions
 
     def remember(self, action: NDArray[np.int64], step: Transitions) -> None:

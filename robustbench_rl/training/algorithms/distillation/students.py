@@ -13,23 +13,23 @@ from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.networks.layers import Centre, Gate
 from robustbench_rl.networks.network import Network, he_initialise
+from robustbench_rl.specs.learners import DistillSettings
 from robustbench_rl.training.fresh import architecture_for, random_play, seeded
-from robustbench_rl.training.settings.learners import DistillSettings
 
 _FILTER_WEIGHT = 0.5
 
 
 def student_of(parent: Network, env: EnvSpec, settings: DistillSettings) -> Network:
     """The parent itself, unless the settings ask for another kind of network."""
-    student, threat = parent, describe(env).threat
+    student, obs_range = parent, describe(env).obs_range
     if settings.student:
         head = {"head": "plain" if parent.architecture.head == "dueling" else parent.architecture.head}
         if (architecture := architecture_for(settings.student, head, env)) != parent.architecture:
             with seeded(settings.seed, "weights"), torch.no_grad():
                 student = Network(architecture)
-                _initialise(student, random_play(env, settings), threat.radius(settings.eps_start))
+                _initialise(student, random_play(env, settings), obs_range.radius(settings.eps_start))
     if isinstance(gate := student.trunk[0], Gate):
-        gate.width.fill_(threat.radius(settings.eps))
+        gate.width.fill_(obs_range.radius(settings.eps))
     return student
 
 

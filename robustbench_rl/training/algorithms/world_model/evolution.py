@@ -7,9 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from robustbench_rl.agents.observations import to_tensor
+from robustbench_rl.learning.cma_es import cma_search
 from robustbench_rl.networks.world_model import WorldModelNetwork
-from robustbench_rl.training.vector_env import VectorEnv
+from robustbench_rl.play.training_games import VectorEnv
+from robustbench_rl.spaces.observations import to_tensor
 
 _MOST_CORRELATED = 1000  # weights; a full covariance of more is too slow to learn and to factor
 
@@ -26,18 +27,9 @@ class Evolution(nn.Module):
         self.register_buffer("deviations", torch.full((size,), 0.1))
 
     def start(self, population: int, rng: np.random.Generator) -> None:
-        import cma
-
         mean = nn.utils.parameters_to_vector(self._weights).detach().cpu().double().numpy()
-        options = {
-            "popsize": population,
-            "CMA_stds": self.deviations.cpu().double().numpy(),
-            "CMA_diagonal": len(mean) > _MOST_CORRELATED,
-            "randn": lambda *shape: rng.standard_normal(shape),
-            "seed": np.nan,  # leaves NumPy's global generator alone
-            "verbose": -9,
-        }
-        self._search = cma.CMAEvolutionStrategy(mean, 1.0, options)
+        deviations = self.deviations.cpu().double().numpy()
+        self._search = cma_search(mean, population, len(mean) > _MOST_CORRELATED, rng, CMA_stds=deviations)
 
     def ask(self) -> Tensor:
         self._candidates = self._search.ask()
@@ -75,7 +67,7 @@ def play_population(
         steps += len(live)
         moves = list(zip(live, action.tolist(), strict=True))
         for move in moves:
-            envs.announce(*move)
+            envs.step_async(*move)
         for slot, chosen in moves:
             obs[slot], reward, terminated, truncated, _ = envs.step_one(slot, chosen)
             returns[owner[slot]] += reward / len(seeds)

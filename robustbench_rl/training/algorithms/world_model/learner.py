@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from robustbench_rl.files import write_atomically
 from robustbench_rl.networks.world_model import WorldModelNetwork
+from robustbench_rl.play.training_games import RandomActions, draw_seed
+from robustbench_rl.specs.learners import WorldModelSettings
 from robustbench_rl.training.algorithms.world_model import losses
 from robustbench_rl.training.algorithms.world_model.evolution import Evolution, play_population
-from robustbench_rl.training.algorithms.world_model.picture import picture
+from robustbench_rl.training.algorithms.world_model.losses import picture
 from robustbench_rl.training.algorithms.world_model.rollouts import Rollouts
 from robustbench_rl.training.learner import Learner, Setup
-from robustbench_rl.training.settings.learners import WorldModelSettings
-from robustbench_rl.training.vector_env import RandomActions, draw_seed
 
 _PIECE = 128  # steps of each game in one file of rollouts
 _CURVE_UPDATES = 200

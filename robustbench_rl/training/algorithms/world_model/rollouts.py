@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import write_atomically
-from robustbench_rl.schema import check_format
-from robustbench_rl.training.vector_env import RandomActions, VectorEnv
-
-ROLLOUTS_FORMAT = 1
+from robustbench_rl.play.training_games import RandomActions, VectorEnv
+from robustbench_rl.specs.migrate import migrated, stamped
 
 
 class Rollouts(NamedTuple):
-    """Each is [T, N]. `ended` marks the steps that the next row does not follow from."""
+    """Steps of random play, each field as [T, N]. `ended` marks the steps after which a new episode starts."""
 
     obs: NDArray[Any]
     action: NDArray[np.int64]
@@ -37,7 +35,7 @@ class Rollouts(NamedTuple):
 
     def write(self, path: Path) -> None:
         content = io.BytesIO()
-        np.savez_compressed(content, format=ROLLOUTS_FORMAT, **self._asdict())
+        np.savez_compressed(content, **stamped("rollouts", self._asdict()))
         write_atomically(path, content.getvalue())
 
     @classmethod
@@ -47,7 +45,7 @@ class Rollouts(NamedTuple):
         for path in paths:
             try:
                 with np.load(path, allow_pickle=False) as file:
-                    check_format(int(file["format"]), ROLLOUTS_FORMAT, path)
+                    migrated("rollouts", {"format": int(file["format"])}, path)
                     piece = [file[name] for name in cls._fields]
             except (OSError, EOFError, KeyError, zipfile.BadZipFile):
                 raise UsageError(f"{path} is missing or damaged. Choose another --out to start again.") from None

@@ -1,1 +1,0 @@
-"""Statistics and tables made from episode rows. Imports no torch."""

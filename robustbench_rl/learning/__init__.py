@@ -1,0 +1,1 @@
+"""The maths that training shares with the attacks that learn."""

@@ -1,0 +1,1 @@
+"""The one play loop, for evaluation, for attacks that learn and for training."""

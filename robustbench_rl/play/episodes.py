@@ -1,0 +1,166 @@
+"""An episode in play, the decisions that move it on, and its result."""
+
+import hashlib
+import struct
+from collections.abc import Hashable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from robustbench_rl.accel.frame_cache import frame_key
+from robustbench_rl.agents.policy import State
+from robustbench_rl.agents.runner import Runner
+from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
+from robustbench_rl.envs.registry import make_env
+from robustbench_rl.spaces.base import Action, ActionSpace
+
+
+class TimeStep(NamedTuple):
+    """The position of a row in its episode. The seed and the step determine its random draws."""
+
+    seed: int
+    step: int
+    eps: float
+    other_draws: int | None = None  # in a future that an attack only tries, the agent's draws come from this seed
+
+
+class Decision(NamedTuple):
+    action: Action
+    flipped: bool = False
+    certified: bool = False
+    reusable: bool = False  # whether this frame always gives this decision
+    regret: float = 0.0  # see ActionSpace.regret
+    record: Any = None  # what a job's recorder made of the step
+    clipped: bool = False  # whether a user's attack went beyond eps, and was brought back
+
+
+class Actor(Protocol):
+    """The agent, with whatever stands between it and the game."""
+
+    runner: Runner
+    repeatable: bool  # whether equal observations and states always give equal decisions
+
+    def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
+        """What happens at each row's step, and the agent's next state."""
+
+
+@dataclass(frozen=True)
+class EpisodeResult:
+    seed: int
+    total: float = 0.0
+    length: int = 0
+    truncated: bool = False
+    flips: int = 0
+    certified: int = 0
+    trace: str = ""  # a fingerprint of the action sequence
+    game: str = ""  # one of all that was seen and earned
+    complete: bool = True  # False if a search ran out of budget
+    recording: tuple[tuple[Decision, float], ...] = ()  # with a recorder: each step, and the return after it
+    flags: str = ""
+    eps: float = 0.0
+    random_total: float | None = None  # what a random player scores on this seed
+    regret: float = 0.0  # summed over the steps
+    clipped: int = 0
+
+
+class InPlay(NamedTuple):
+    """A report of progress: the lengths so far of the unfinished episodes."""
+
+    lengths: list[int]
+
+
+def trace_of(actions: Sequence[Action], space: ActionSpace) -> str:
+    # The letter keeps spreadsheets from reading digits such as 12e45 as a number.
+    return "t" + hashlib.sha256(space.to_bytes(actions)).hexdigest()[:12]
+
+
+def chained(history: bytes, frame: bytes, reward: float) -> bytes:
+    """A game's fingerprint, after one more step."""
+    return hashlib.sha256(history + frame + struct.pack("<d", reward + 0.0)).digest()
+
+
+def game_of(history: bytes) -> str:
+    return "g" + history.hex()[:12]
+
+
+def group_by_start(spec: EnvSpec, seeds: Sequence[int], share: bool) -> list[list[int]]:
+    """With `share`, seeds that give the same game are grouped, to be played once."""
+    if not share:
+        return [[seed] for seed in seeds]
+    groups: dict[Hashable, list[int]] = {}
+    with closing(make_env(spec)) as env:
+        for seed in seeds:
+            groups.setdefault(env.start_key(seed), []).append(seed)
+    return list(groups.values())
+
+
+@dataclass(eq=False)
+class Episode:
+    """A game in play, with its return and its step limit."""
+
+    env: Env
+    seeds: list[int]  # all that start this game
+    obs: Observation
+    max_steps: int
+    total: float = 0.0
+    length: int = 0
+    ended: bool = False
+    truncated: bool = False
+
+    def step(self, action: Action) -> Step:
+        self.obs, reward, terminated, truncated, _ = step = self.env.step(action)
+        self.total += reward
+        self.length += 1
+        if terminated or truncated or self.length >= self.max_steps:
+            self.ended, self.truncated = True, not terminated
+        return step
+
+
+@dataclass(eq=False, kw_only=True)
+class ScoredEpisode(Episode):
+    """An episode that is played for a score. It also keeps the agent's memory, and all that a result row says."""
+
+    frame: bytes  # the key of `obs`
+    history: bytes
+    state: State
+    eps: float
+    actions: list[Action] = field(default_factory=list)
+    recording: list[tuple[Decision, float]] = field(default_factory=list)
+    flips: int = 0
+    certified: int = 0
+    regret: float = 0.0
+    clipped: int = 0
+    other_draws: int | None = None  # see TimeStep
+
+    @classmethod
+    def start(cls, env: Env, seeds: list[int], runner: Runner, eps: float, max_steps: int) -> "ScoredEpisode":
+        frame = frame_key(obs := env.reset(seeds[0]))
+        return cls(env, seeds, obs, max_steps, frame=frame, history=frame, state=runner.initial_state(1), eps=eps)
+
+    def take(self, decision: Decision) -> None:
+        reward = self.step(decision.action).reward
+        self.frame = frame_key(self.obs)
+        self.history = chained(self.history, self.frame, reward)
+        self.actions.append(decision.action)
+        self.flips += decision.flipped
+        self.certified += decision.certified
+        self.regret += decision.regret
+        self.clipped += decision.clipped
+        if decision.record is not None:
+            self.recording.append((decision, self.total))
+
+    def copy(self) -> "ScoredEpisode":
+        """The copy shares the game, which must be able to go back."""
+        return replace(self, actions=list(self.actions), recording=list(self.recording))
+
+    def results(self) -> list[EpisodeResult]:
+        counts = self.length, self.truncated, self.flips, self.certified
+        trace, recording = trace_of(self.actions, self.env.action_space), tuple(self.recording)
+        result = EpisodeResult(0, self.total, *counts, trace, game_of(self.history), eps=self.eps, regret=self.regret)
+        return [replace(result, seed=seed, recording=recording, clipped=self.clipped) for seed in self.seeds]
+
+
+def in_play(episodes: Sequence[ScoredEpisode]) -> InPlay:
+    return InPlay([episode.length for episode in episodes for _ in episode.seeds])

@@ -1,0 +1,145 @@
+"""The games that a learner plays: side by side, each starting over when it ends."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robustbench_rl import seeds
+from robustbench_rl.accel.emulator_processes import open_envs
+from robustbench_rl.envs.base import EnvSpec, Observation, Step
+from robustbench_rl.envs.names import family
+from robustbench_rl.learning.normalising import RunningNormaliser
+from robustbench_rl.play.episodes import Episode, TimeStep
+from robustbench_rl.spaces.base import Action
+from robustbench_rl.specs.training import Settings
+
+_LONGEST_HOLD = 100  # steps
+
+
+class Transitions(NamedTuple):
+    """One step of every game."""
+
+    reward: NDArray[np.float32]
+    terminated: NDArray[np.bool_]  # no later reward counts towards this step's return
+    ended: NDArray[np.bool_]  # the game is over or cut off, and starts again
+    next_obs: NDArray[Any]  # what the action led to, even where a new episode has begun since
+
+
+def draw_seed(spec: EnvSpec, settings: Settings, rng: np.random.Generator) -> int:
+    """The seed, or the Procgen level, of one training episode."""
+    levels = range(settings.start_level, settings.start_level + settings.levels)
+    allowed = levels if family(spec.id) == "procgen" else seeds.TRAINING
+    return int(rng.integers(allowed.start, allowed.stop))
+
+
+class VectorEnv:
+    """Transitions carry shaped rewards, and `recent_returns` true ones. `step` updates and applies a `normaliser`."""
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        count: int,
+        settings: Settings,
+        rng: np.random.Generator,
+        emulator_processes: int = 0,
+        normaliser: RunningNormaliser | None = None,
+        here_too: bool = True,
+    ) -> None:
+        self._open = ExitStack()
+        self._envs = self._open.enter_context(open_envs(spec, count, emulator_processes, here_too))
+        self._spec, self._settings, self._rng = spec, settings, rng
+        self._max_steps = settings.max_steps or self._envs[0].max_steps
+        self._in_play: dict[int, Episode] = {}
+        self._potentials = [0.0] * count
+        self.actions, self.action_space = self._envs[0].actions, self._envs[0].action_space
+        self._normaliser = normaliser
+        self.episodes = 0
+        self.recent_returns: deque[float] = deque(maxlen=20)
+        self.obs = np.stack([self.reset(index) for index in range(count)])
+        if normaliser:
+            self.obs = normaliser(self.obs)
+
+    def reset(self, index: int, seed: int | None = None) -> Observation:
+        env = self._envs[index]
+        seed = draw_seed(self._spec, self._settings, self._rng) if seed is None else seed
+        self._in_play[index] = episode = Episode(env, [seed], env.reset(seed), self._max_steps)
+        self._potentials[index] = env.potential() if self._settings.shaping else 0.0
+        return episode.obs
+
+    def time_steps(self, eps: float) -> list[TimeStep]:
+        return [TimeStep(episode.seeds[0], episode.length, eps) for episode in self._in_play.values()]
+
+    def step_async(self, index: int, action: Action) -> None:
+        """Lets a game that runs elsewhere start on the `step_one` that comes next."""
+        self._envs[index].step_async(action)
+
+    def step_one(self, index: int, action: Action) -> Step:
+        """`truncated` includes the step limit. The game does not start over."""
+        env, episode, settings = self._envs[index], self._in_play[index], self._settings
+        obs, reward, terminated, _, lost_life = episode.step(action)
+        if episode.ended:
+            self.episodes += 1
+            self.recent_returns.append(episode.total)
+        reward = env.reward_to_learn_from(reward)
+        if settings.shaping:  # Ng et al., 1999: a loop earns nothing, so it cannot be farmed
+            before, self._potentials[index] = self._potentials[index], env.potential()
+            reward += settings.shaping * (settings.gamma * self._potentials[index] - before)
+        return Step(obs, reward, terminated, episode.truncated, lost_life)
+
+    def step(self, actions: NDArray[Any]) -> Transitions:
+        self.start_step(actions)
+        return self.finish_step()
+
+    def start_step(self, actions: NDArray[Any]) -> None:
+        self._moves = list(enumerate(self.action_space.clipped(actions).tolist()))
+        for move in self._moves:
+            self.step_async(*move)
+
+    def finish_step(self) -> Transitions:
+        steps = [self.step_one(*move) for move in self._moves]
+        next_obs = np.stack([step.obs for step in steps])
+        ended = np.array([step.terminated or step.truncated for step in steps])
+        self.obs = next_obs.copy()
+        for index in np.flatnonzero(ended).tolist():
+            self.obs[index] = self.reset(index)
+        if self._normaliser:
+            self._normaliser.add(self.obs.astype(np.float64))
+            self.obs, next_obs = self._normaliser(self.obs), self._normaliser(next_obs)
+        reward = np.array([step.reward for step in steps], np.float32)
+        terminated = [step.terminated or (step.lost_life and self._settings.terminal_on_life_loss) for step in steps]
+        return Transitions(reward, np.array(terminated), ended, next_obs)
+
+    def close(self) -> None:
+        self._open.close()
+
+
+class RandomActions:
+    """Exploration that holds each random action for `repeat` steps on average.
+
+    With `zeta`, the lengths follow a power law (Dabney et al., 2021): most are short, and a few are very long.
+    """
+
+    def __init__(self, envs: VectorEnv, repeat: float, rng: np.random.Generator, zeta: float = 0) -> None:
+        self._actions, self._repeat, self._rng = envs.actions, repeat, rng
+        self._draw_lengths: Callable[[int], Any] = partial(rng.geometric, 1 / repeat)
+        if zeta:
+            lengths = np.arange(1, _LONGEST_HOLD + 1)
+            chances = lengths**-zeta / (lengths**-zeta).sum()
+            self._draw_lengths, self._repeat = partial(rng.choice, lengths, p=chances), float(lengths @ chances)
+        self._held, self._held_for = np.zeros((2, len(envs.obs)), np.int64)
+
+    def draw(self, share: float) -> NDArray[np.int64]:
+        """An action for `share` of the games in the long run, and -1 for the others."""
+        count, rng = len(self._held), self._rng
+        chance = share / (share + self._repeat * (1 - share))  # of starting to hold one
+        starts = (self._held_for == 0) & (rng.random(count) < chance)
+        self._held[starts] = rng.integers(self._actions, size=count)[starts]
+        self._held_for[starts] = self._draw_lengths(count)[starts]
+        action = np.where(self._held_for > 0, self._held, -1)
+        self._held_for = np.maximum(self._held_for - 1, 0)
+        return action

@@ -1,0 +1,93 @@
+"""Where each model of a leaderboard came from, and the command that repeats each row."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from robustbench_rl.eps import as_typed
+from robustbench_rl.results.schema import CERTIFICATES, CLEAN, SEVERAL, model_key
+from robustbench_rl.results.sources import Provenance
+from robustbench_rl.results.standings import Row
+from robustbench_rl.schema import Record
+from robustbench_rl.specs.cards import read_card, zoo_cards
+from robustbench_rl.specs.catalogue import LINF, THREATS
+from robustbench_rl.specs.command_lines import command_line
+
+_WAY_TO_ACT = re.compile(r":(search|simulations|quantiles|actions)=(\w+)")
+_USUAL = {"seed": 0, "start_level": 100_000, "actions": "greedy"}
+_RULES = ("seed", "start_level", "max_steps", "actions", "whole_pixels", "eps_unit", "score")
+
+
+class About(Record):
+    model_config = ConfigDict(extra="ignore")
+
+    method: str | None = None
+    credit: str | None = None
+    caveat: str | None = None
+    flags: dict[str, Any] = Field(default_factory=dict)
+    """What loads it. Empty for an object that was passed in Python."""
+
+
+@cache
+def _zoo() -> dict[str, tuple[str, About]]:
+    """Each model's game and facts, by the hash of its weights."""
+    found = {}
+    for name, path in zoo_cards().items():
+        card = read_card(path)
+        credit = card.download.credit if card.download else "Trained with robustbench-rl"
+        about = About(method=card.description or None, credit=credit, caveat=card.caveat, flags={"model": name})
+        found[card.sha256] = card.env.id, about
+    return found
+
+
+class Origins:
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
+        self._users_attacks = {entry.get("attack") for entry in provenance.fingerprints}
+        self._known: dict[str, About] = {}
+
+    def about(self, model: str, env: str) -> About:
+        """What is known of a model. For one of the zoo, today's card is used, since it may have gained a caveat."""
+        if (key := model_key(model, env)) not in self._known:
+            found = About.parse(self._provenance.about.get(key, {}), f"What the results say of {model}")
+            if in_zoo := _zoo().get(str(self._provenance.models.get(key, {}).get("weights"))):
+                saved_env, card = in_zoo
+                flags = found.flags or ({} if env == saved_env else {"env": env})
+                found = card.model_copy(update={"flags": flags | card.flags})
+            self._known[key] = found
+        return self._known[key]
+
+    def command(self, row: Row) -> str | None:
+        """The command that repeats a row, or None if the results do not say how to load its model and attack."""
+        attack, eps = (row["strongest"], row["strongest_eps"]) if row["strongest"] else (row["attack"], row["eps"])
+        loading, rules = self.about(row["model"], row["env"]).flags, self._provenance.protocols.get(row["protocol"])
+        if not loading or rules is None or attack in self._users_attacks or row["threat"] not in THREATS:
+            return None
+        definition, (family, _, bounds) = self._provenance.attacks.get(attack, {}), attack.partition(":")
+        flags = loading | dict(_WAY_TO_ACT.findall(row["model"]))
+        rest = (
+            ({} if attack == CLEAN else {"eps": as_typed(eps, row["eps_unit"])})
+            | {"episodes": row["episodes"]}
+            | _rules(rules)
+        )
+        if family in CERTIFICATES:
+            flags.pop("actions", None)
+            how = {"figure": family, "bounds": bounds or None, "budget": definition.get("budget")}
+            return command_line(["certify"], flags | how | rest)
+        precision = definition.get("precision") if definition.get("precision") in ("fp32", "bf16") else None
+        if (attack_seed := definition.get("attack_seed")) == SEVERAL:
+            return None
+        how = {
+            "precision": precision,
+            "attack_seed": attack_seed,
+            "threat": None if row["threat"] == LINF else row["threat"],
+        }
+        line = command_line(["evaluate"], flags | {"attack": attack} | rest | how)
+        return line.removeprefix("robustbench-rl ")
+
+
+def _rules(rules: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: rules[key] for key in _RULES if key in rules and rules[key] != _USUAL.get(key)}

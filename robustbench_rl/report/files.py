@@ -1,0 +1,70 @@
+"""Writing a leaderboard's files."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from robustbench_rl.errors import UsageError
+from robustbench_rl.files import claim_folder, write_atomically
+from robustbench_rl.report.formats import as_latex, as_markdown
+from robustbench_rl.report.method_tables import method_notes, method_tables
+from robustbench_rl.report.page import as_html
+from robustbench_rl.report.plots import Panel, draw, panels
+from robustbench_rl.report.tables import Game, attack_table, by_game, notes, overview, ranking_notes
+from robustbench_rl.results.csv_files import write_table
+from robustbench_rl.results.groups import GROUP_COLUMNS
+from robustbench_rl.results.schema import GROUPS, SCORES
+from robustbench_rl.results.scores import SCORE_COLUMNS
+from robustbench_rl.results.sources import EPISODES, MERGED_MANIFEST, Provenance, Results
+from robustbench_rl.specs.stored import write_json
+
+MOST_PLOTTED_GAMES = 100
+_SHARED_PANELS = 50  # among the games, each of which gets at least one
+
+
+def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance) -> dict[str, list[Panel]]:
+    """Returns the page's panels by game."""
+    games, methods = by_game(leaderboard), method_tables(leaderboard)
+    attacks, explained = [attack_table(game) for game in games], [*notes(leaderboard), *method_notes(leaderboard)]
+    tables = methods + [
+        table
+        for game, own in zip(games, attacks, strict=True)
+        for table in (*(overview(game, section) for section in game.sections if section.met), own)
+    ]
+    footnotes = explained + [note for game in games for note in ranking_notes(game)]
+    plotted = dict(_panels(games, leaderboard))
+    plots = {title: [(panel, draw([panel], own, "svg")[0]) for panel in own] for title, own in plotted.items()}
+    write_table(folder / "leaderboard.csv", pd.DataFrame(leaderboard))
+    write_atomically(folder / "leaderboard.md", as_markdown(tables, footnotes))
+    write_atomically(folder / "leaderboard.tex", as_latex(tables, footnotes))
+    write_atomically(folder / "index.html", as_html(games, attacks, methods, explained, plots, provenance))
+    return plotted
+
+
+def _panels(games: list[Game], leaderboard: pd.DataFrame) -> Iterator[tuple[str, list[Panel]]]:
+    for game in games[:MOST_PLOTTED_GAMES]:
+        if own := panels(game, leaderboard.attrs.get(GROUPS, ())):
+            yield game.title, own[: max(_SHARED_PANELS // len(games), 1)]
+
+
+def write_merged(folder: Path, results: Results, leaderboard: pd.DataFrame) -> None:
+    """A folder that can itself be merged or compared, with each game's plot as files too."""
+    methods = {"groups.csv": (GROUPS, GROUP_COLUMNS), "scores.csv": (SCORES, SCORE_COLUMNS)}
+    with claim_folder(folder, MERGED_MANIFEST):
+        if not (folder / MERGED_MANIFEST).exists():
+            for name in (EPISODES, "leaderboard.csv", "index.html", *methods):
+                if (folder / name).exists():
+                    raise UsageError(f"{folder} has a file {name} that would be lost. Choose another --out.")
+        write_json("leaderboard", folder / MERGED_MANIFEST, results.provenance.plain())
+        write_table(folder / EPISODES, results.episodes)
+        for name, (key, columns) in methods.items():
+            if rows := leaderboard.attrs.get(key):
+                write_table(folder / name, pd.DataFrame(rows, columns=list(columns)))
+            else:  # an earlier one would pass for current
+                (folder / name).unlink(missing_ok=True)
+        for title, own in write_report(folder, leaderboard, results.provenance).items():
+            stem = "plot-" + re.sub("[^a-z0-9]+", "-", title.partition(", eps in")[0].lower())[:100]
+            for suffix, image in zip(("svg", "pdf"), draw(own, own, "svg", "pdf"), strict=True):
+                write_atomically(folder / f"{stem}.{suffix}", image)

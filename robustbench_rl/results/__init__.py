@@ -1,0 +1,1 @@
+"""The schema of rows, their store, statistics and ranks. Imports no torch."""

@@ -1,0 +1,131 @@
+"""The names that result files use."""
+
+from typing import NamedTuple
+
+from robustbench_rl.specs.catalogue import ATTACKS, LINF
+
+CLEAN = "none"
+WORST = "worst"
+UNKNOWN = "unknown"
+SEVERAL = "several"  # an attack's seed, where merged sources differ in it
+CERTIFICATION_RATE = "certification-rate"
+GREEDY_WORST_CASE = "greedy-worst-case"
+ABSOLUTE_WORST_CASE = "absolute-worst-case"
+CERTIFICATES = (CERTIFICATION_RATE, GREEDY_WORST_CASE, ABSOLUTE_WORST_CASE)
+ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED = "zero-gradients", "unaveraged", "ignores-seed"  # flags that episodes carry
+NO_GRADIENTS = "no-gradients"  # not a doubt: it marks the episodes of a user's attack that reads only scores
+TIME_LIMIT = "own-limit"  # nor this: the game's own time limit ended the episode
+NO_BETTER_THAN_BLIND = "no-better-than-blind"
+SEPARATOR = ", "  # in the column `attacks`
+DEFAULT_UNIT = "255"
+UNITS = {
+    DEFAULT_UNIT: "1/255 of the range",
+    "raw": "the game's own units",
+    "std": "standard deviations of the normaliser",
+}
+
+EPISODE_COLUMNS = {
+    "model": "str",
+    "env": "str",
+    "attack": "str",
+    "eps": "float64",
+    "episode": "int64",
+    "seed": "int64",
+    "return": "float64",
+    "length": "int64",
+    "truncated": "bool",
+    "flips": "int64",
+    "certified": "Int64",  # certificates only
+    "complete": "boolean",  # the absolute worst case only
+    "random_return": "Float64",  # the first clean episodes only
+    "flags": "str",  # separated by spaces
+    "trace": "str",
+    "protocol": "str",
+    "eps_unit": "str",
+    "game": "str",
+    "blind_return": "Float64",  # clean episodes only
+    "action_shift": "Float64",  # certificates of box actions only
+    "clipped": "Int64",  # only where a user's attack went beyond eps
+    "threat": "str",
+}
+# What a file without the column is taken to hold.
+EPISODE_DEFAULTS = {
+    **dict.fromkeys(("certified", "complete", "random_return", "blind_return", "action_shift", "clipped"), ""),
+    "flags": "",
+    "trace": UNKNOWN,
+    "protocol": UNKNOWN,
+    "game": UNKNOWN,
+    "eps_unit": DEFAULT_UNIT,
+    "threat": LINF,
+}
+LEADERBOARD_COLUMNS = (
+    "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
+    "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
+    "rank_high", "flags", "eps_unit", "blind", "action_shift", "cut_off", "strongest_eps", "attacks", "cohort",
+    "clipped_rate", "eps_reached", "threat",
+)  # fmt: skip
+
+
+class Cell(NamedTuple):
+    """What one leaderboard row is about."""
+
+    env: str
+    model: str
+    attack: str
+    eps: float
+    threat: str = LINF
+
+
+CELL = list(Cell._fields)
+ROW = [*CELL, "protocol"]  # what tells leaderboard rows apart when folders are merged
+PLAYER = ["env", "model", "protocol", "threat"]
+
+
+def attack_in_words(attack: str, attacks: str) -> str:
+    """An attack's name in a table. `worst` lists its attacks, unless one of them goes after the return."""
+    on_return = [name for name, entry in ATTACKS.items() if entry.on_return]
+    names = [name for name in attacks.split(SEPARATOR) if name]
+    if attack != WORST or not names or any(name.split(":")[0] in on_return for name in names):
+        return attack
+    return f"{WORST} of {attacks}"
+
+
+def model_key(model: str, env_id: str) -> str:
+    return f"{model} on {env_id}"
+
+
+class Subject(NamedTuple):
+    """What a fingerprint is of: a game, a model on it, an attack, an attack on a model, or a threat."""
+
+    env: str = ""
+    model: str = ""
+    attack: str = ""
+    threat: str = ""
+
+    def covers(self, cell: Cell) -> bool:
+        return all(name in ("", getattr(cell, key)) for key, name in self._asdict().items())
+
+    def __str__(self) -> str:
+        if self.attack or self.threat:
+            return f"the attack {self.attack}" if self.attack else f"the threat {self.threat}"
+        return model_key(self.model, self.env) if self.model else f"the game {self.env}"
+
+
+class Inapplicable(NamedTuple):
+    """An attack or certificate that was asked of a model which cannot have it."""
+
+    env: str
+    model: str
+    attack: str
+    reason: str
+    threat: str = LINF
+
+    @property
+    def message(self) -> str:
+        return f"{self.attack} is not applicable to {self.model}: {self.reason}"
+
+
+# The keys in a leaderboard's attrs for the cells that have no rows, and for remarks on the whole.
+INAPPLICABLE, REMARKS = "inapplicable", "remarks"
+# The keys in a leaderboard's attrs for the rows of groups.csv and of scores.csv.
+GROUPS, SCORES = "groups", "scores"

@@ -1,0 +1,140 @@
+"""From episode rows to leaderboard rows."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from robustbench_rl.results.checks import FLAGS, refuse_contradictions, run_checks
+from robustbench_rl.results.lowest import lowest_rows
+from robustbench_rl.results.manifest import StoredSuite, for_every_game
+from robustbench_rl.results.schema import (
+    ABSOLUTE_WORST_CASE,
+    CERTIFICATION_RATE,
+    CLEAN,
+    GREEDY_WORST_CASE,
+    LEADERBOARD_COLUMNS,
+    PLAYER,
+    ROW,
+    TIME_LIMIT,
+    UNKNOWN,
+    model_key,
+)
+from robustbench_rl.results.statistics import describe_groups, outcomes_of, rank_range
+
+# What a row's figure is: see docs/results.md.
+_KINDS = {
+    CLEAN: "clean",
+    CERTIFICATION_RATE: "rate",
+    GREEDY_WORST_CASE: "estimate",
+    ABSOLUTE_WORST_CASE: "estimate",
+}
+
+
+def numbered(episodes: pd.DataFrame) -> pd.DataFrame:
+    """Adds the column `row`, which is equal for the episodes of one leaderboard row."""
+    return episodes.assign(row=episodes.groupby(ROW).ngroup())
+
+
+def summarise(
+    episodes: pd.DataFrame, suites: Iterable[StoredSuite] = (), about: Mapping[str, Mapping[str, Any]] | None = None
+) -> pd.DataFrame:
+    """One row for each game, model, attack and eps, and rows for the worst attack overall and in each whole suite.
+
+    `about` holds what the results say of each model's origin.
+    """
+    if episodes.empty:
+        return pd.DataFrame(columns=list(LEADERBOARD_COLUMNS))
+    refuse_contradictions(episodes)
+    episodes = _with_blind_returns(numbered(episodes))
+    table = _measured(episodes)
+    table = table.join(run_checks(table, episodes))
+    table = pd.concat([table, lowest_rows(table, for_every_game(table["env"].unique(), suites))], ignore_index=True)
+    table["flags"] = table[list(FLAGS)].dot(np.array([f"{flag} " for flag in FLAGS], object)).astype("str").str.strip()
+    table = _ranked(
+        _with_kept_and_auc(
+            table.sort_values(["env", "model", "eps", "attack", "protocol", "threat"], ignore_index=True)
+        )
+    )
+    reached = {key: facts["eps_reached"] for key, facts in (about or {}).items() if "eps_reached" in facts}
+    table["eps_reached"] = [reached.get(key, np.nan) for key in map(model_key, table["model"], table["env"])]
+    return table[list(LEADERBOARD_COLUMNS)]
+
+
+def _with_blind_returns(episodes: pd.DataFrame) -> pd.DataFrame:
+    """Every episode gets the blind return that its model's clean episode has for that seed."""
+    key = [*PLAYER, "seed"]
+    known = episodes.loc[episodes["blind_return"].notna(), [*key, "blind_return"]].drop_duplicates(key)
+    return episodes.drop(columns="blind_return").merge(known, how="left", on=key)
+
+
+def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
+    # Older files tell games apart only by their actions.
+    by_game = (episodes["game"] != UNKNOWN).groupby(episodes["row"]).transform("all")
+    games = episodes["game"].where(by_game, episodes["trace"])
+    cut_off = episodes["truncated"] & ~episodes["flags"].str.contains(TIME_LIMIT, regex=False)
+    rows = episodes.assign(game=games.where(games != UNKNOWN), knows_games=by_game, cut_off=cut_off).groupby("row")
+    figures = describe_groups(episodes["return"], episodes["row"], outcomes_of(episodes))
+    table = rows[[*ROW, "eps_unit", "knows_games"]].first().join(figures)
+    sums, counts = (
+        rows[["length", "flips", "truncated", "certified", "complete", "clipped"]].sum(),
+        rows["certified"].count(),
+    )
+    steps_shift = episodes["action_shift"] * episodes["length"]
+    family = table["attack"].str.split(":").str[0].astype("str")
+    proved = (family == ABSOLUTE_WORST_CASE) & (sums["complete"] == table["episodes"]).astype(bool)
+    return table.assign(
+        family=family,
+        kind=family.map(_KINDS).fillna("attack").mask(proved, "bound").astype("str"),
+        distinct=rows["game"].nunique().astype("Int64").replace(0, pd.NA),
+        flip_rate=sums["flips"] / sums["length"],
+        truncated=sums["truncated"],
+        clipped_rate=(sums["clipped"] / sums["length"]).astype("float64"),
+        cut_off=rows["cut_off"].sum(),
+        certified_rate=(sums["certified"] / sums["length"]).where(counts == table["episodes"]).astype("float64"),
+        random_return=rows["random_return"].mean().astype("float64"),
+        blind=rows["blind_return"]
+        .mean()
+        .astype("float64")
+        .round(12)
+        .where(rows["blind_return"].count() == rows.size()),
+        action_shift=(steps_shift.groupby(episodes["row"]).sum(min_count=1) / sums["length"])
+        .where(rows["action_shift"].count() == rows.size())  # an episode whose bounds overflowed has none
+        .astype("float64")
+        .round(12),
+        strongest="",
+        strongest_eps=np.nan,
+        attacks="",
+        cohort="",
+    )
+
+
+def _with_kept_and_auc(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds the share of the clean return that is kept, and the mean height of the curve from eps 0 to this one."""
+    clean_rows = table[table["kind"] == "clean"].drop_duplicates(PLAYER)
+    own = table[PLAYER].merge(clean_rows, how="left")
+    clean, random, mean = own["mean"], own["random_return"], table["mean"].where(table["kind"] != "rate")
+    curves = [table[name] for name in (*PLAYER, "attack")]
+    before = table[["eps", "mean"]].groupby(curves).shift().fillna({"eps": 0, "mean": clean})
+    area = ((table["eps"] - before["eps"]) * (mean + before["mean"]) / 2).groupby(curves).cumsum(skipna=False)
+    return table.assign(
+        kept=((mean - random) / (clean - random)).where(clean > random).round(12),
+        auc=(area / table["eps"].where(table["eps"] > 0)).round(12),
+    )
+
+
+def _ranked(table: pd.DataFrame) -> pd.DataFrame:
+    is_rate, peers = (
+        table["kind"] == "rate",
+        table.groupby(["env", "attack", "eps", "protocol", "threat", "cohort"]).ngroup(),
+    )
+    figure = table["mean"].mask(is_rate, table["certified_rate"].fillna(0)).round(9)
+    # One episode has no interval, so it is tied with everything.
+    low, high = (
+        table[end].mask(is_rate, figure).fillna(unknown).to_numpy()
+        for end, unknown in (("ci_low", -np.inf), ("ci_high", np.inf))
+    )
+    best, worst = rank_range(low, high, peers.to_numpy())
+    rank = figure.groupby(peers).rank(method="min", ascending=False).astype("int64")
+    return table.assign(rank=rank, rank_low=best, rank_high=worst)

@@ -1,0 +1,100 @@
+"""The tables of our attacks, threats and defences. The help texts and the leaderboard's page are made from them."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any, Literal, NamedTuple
+
+from robustbench_rl.errors import unknown
+
+LINF, NO_DEFENCE = "linf", "none"
+
+
+class Entry(NamedTuple):
+    place: str  # module:name in this package, of a class or an instance. It is imported only when it is used.
+    help: str
+    black_box: bool = False  # an attack that uses no gradients
+    on_return: bool = False  # an attack that goes after the return, and not after each step's action
+    worst_case: Literal["attack", "bounds"] | None = None  # where a defence gets it from
+    learner: str | None = None  # a defence that needs no rewards has its own learner, in place of the agent's
+
+    def make(self, settings: object = None) -> Any:
+        """A dataclass gets each of its fields that `settings` has."""
+        found = resolve_name(f"robustbench_rl.{self.place}")
+        names = [name for name in getattr(found, "__dataclass_fields__", ()) if hasattr(settings, name)]
+        return found(**{name: getattr(settings, name) for name in names}) if isinstance(found, type) else found
+
+
+THREATS = {LINF: Entry("threats.linf:Linf", "Each value of every observation may move by up to eps.")}
+
+ATTACKS = {
+    "fgsm": Entry("attacks.pgd:FGSM", "One gradient step that tries to change the action."),
+    "pgd": Entry("attacks.pgd:PGD_30", "Thirty gradient steps that try to change the action."),
+    "ri-fgsm": Entry("attacks.pgd:RI_FGSM", "One gradient step from a random start."),
+    "ri-fgsm-multi": Entry("attacks.pgd:RI_FGSM_MULTI", "Up to 1000 tries of ri-fgsm, until one changes the action."),
+    "ri-fgsm-multi-t": Entry(
+        "attacks.pgd:RI_FGSM_MULTI_T", "Of 1000 tries of ri-fgsm, the one whose action the agent rates lowest."
+    ),
+    "random": Entry("attacks.noise:UniformNoise", "Uniform noise.", black_box=True),
+    "apgd-ce": Entry("attacks.apgd:APGD_CE", "Gradient steps of an adaptive size, against the action's probability."),
+    "apgd-margin": Entry("attacks.apgd:APGD_MARGIN", "Gradient steps of an adaptive size, against the action's lead."),
+    "apgd-t": Entry(
+        "attacks.apgd:APGD_T", "Adaptive gradient steps towards each rival action. The lowest rated counts."
+    ),
+    "minbest": Entry("attacks.apgd:MIN_BEST", "Gradient steps that lower the probability of the agent's own action."),
+    "minq": Entry("attacks.apgd:MIN_Q", "Gradient steps towards the actions that the agent rates lowest."),
+    "square": Entry(
+        "attacks.square:Square", "Random patches, kept if they help. It needs no gradients.", black_box=True
+    ),
+    "effect": Entry(
+        "attacks.steering:Steer", "Gradient steps towards any action that does something else in the game."
+    ),
+    "lookahead": Entry(
+        "attacks.lookahead:Lookahead",
+        "Steers the agent in copies of the game, and keeps the most harmful way.",
+        on_return=True,
+    ),
+    "mad": Entry("attacks.mad:MAD", "Gradient steps that move the action as far as possible."),
+    "critic": Entry(
+        "attacks.critic:CriticAttack", "Gradient steps towards what the agent's own value function rates lowest."
+    ),
+    "director": Entry(
+        "attacks.director.attack:Director", "Learns on other seeds which pushes lower the return.", on_return=True
+    ),
+}
+
+DEFENCES = {
+    "at": Entry("training.defences.adversarial:Adversarial", "Trains on adversarial examples.", worst_case="attack"),
+    "radial": Entry("training.defences.radial:Radial", "Trains on interval bounds.", worst_case="bounds"),
+    "distill": Entry(
+        "training.defences.distill:Distill",
+        "Teaches a student the parent's actions, under bounds.",
+        worst_case="bounds",
+        learner="distill",
+    ),
+}
+
+
+def help_for(table: Mapping[str, Entry]) -> str:
+    return " ".join(f"{name}: {entry.help}" for name, entry in table.items())
+
+
+def known_defence(name: str) -> str:
+    if name.endswith(")"):  # how a defence of the user's own is recorded: Mine(weight=2)
+        return name
+    if name.lower() not in (NO_DEFENCE, *DEFENCES):
+        raise unknown("robust loss", name, DEFENCES, f"Choose {', '.join(DEFENCES)} or file.py:Defence.")
+    return name.lower()
+
+
+def dedicated_learner(name: object) -> str | None:
+    return DEFENCES[name].learner if isinstance(name, str) and name in DEFENCES else None
+
+
+def adds_to_standard_loss(name: object) -> bool:
+    """Whether the agent's own learner trains with it. Only then is there an anchor, pacing or a guard."""
+    return name != NO_DEFENCE and not dedicated_learner(name)
+
+
+def worst_case_from(name: str) -> str | None:
+    """Whether a defence uses an attack or bounds. None for a user's defence, which may use either."""
+    return DEFENCES[name].worst_case if name in DEFENCES else None

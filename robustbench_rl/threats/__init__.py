@@ -1,0 +1,1 @@
+"""What an attacker may do: one file for each family of threats."""

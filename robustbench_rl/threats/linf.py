@@ -1,0 +1,34 @@
+"""The L-infinity norm: each value of an observation may move by up to eps."""
+
+from torch import Tensor
+
+from robustbench_rl.threats.base import Ball, Norm, like
+
+
+class Linf(Norm):
+    has_bounds = True
+
+    def project(self, change: Tensor, radius: Tensor) -> Tensor:
+        return change.clamp(-radius, radius)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        return gradient.sign()
+
+    def ball(self, obs: Tensor, radius: Tensor | float) -> Ball:
+        return _Cube(obs, like(obs, radius), *self.obs_range.limits(obs, radius), self)
+
+
+class _Cube(Ball):
+    """`low` and `high` are its corners, so each operation is a single pass over the batch."""
+
+    def project(self, point: Tensor) -> Tensor:
+        return point.clamp(self.low, self.high)
+
+    def steepest_step(self, point: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
+        return point.addcmul(gradient.sign(), like(point, size)).clamp_(self.low, self.high)
+
+    def sample(self, uniform: Tensor) -> Tensor:
+        return self.centre + self.radius * (2 * uniform - 1)
+
+    def sample_in_place(self, uniform: Tensor) -> Tensor:
+        return uniform.mul_(2 * self.radius).sub_(self.radius).add_(self.centre)

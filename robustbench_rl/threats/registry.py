@@ -1,0 +1,27 @@
+"""From what users type to a threat."""
+
+from typing import NamedTuple
+
+from robustbench_rl.errors import UsageError, unknown
+from robustbench_rl.specs.catalogue import LINF, THREATS
+from robustbench_rl.threats.base import Norm, Threat
+from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint
+from robustbench_rl.user_code.imports import call_factory, described, is_reference
+
+
+class NamedThreat(NamedTuple):
+    label: str  # as result files show it
+    threat: Threat
+    fingerprint: Fingerprint | None = None  # of a user's threat
+
+
+def resolve_threat(request: str | Threat = LINF) -> NamedThreat:
+    if isinstance(request, str) and not is_reference(request):
+        if (name := request.strip().lower()) not in THREATS:
+            raise unknown("threat", request, THREATS, f"Choose {', '.join(THREATS)} or file.py:Class.")
+        return NamedThreat(name, THREATS[name].make())
+    threat = call_factory(request, Threat).value if isinstance(request, str) else request
+    if not isinstance(threat, Threat) or not (isinstance(threat, Norm) or threat.disturbs):
+        raise UsageError("A threat must be a robustbench_rl.Norm, or a Threat that defines observation or action.")
+    # The brackets keep a user's threat from being taken for one of ours.
+    return NamedThreat(described(threat), threat, fingerprint(threat))

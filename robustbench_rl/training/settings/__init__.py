@@ -1,1 +1,0 @@
-"""Every training setting and its defaults. Imports no torch."""

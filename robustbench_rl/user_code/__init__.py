@@ -1,0 +1,1 @@
+"""Importing, blaming and fingerprinting the code that users bring. Imports no torch."""

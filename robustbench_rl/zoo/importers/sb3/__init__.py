@@ -1,0 +1,1 @@
+"""Stable-Baselines3's agents, from files and from live models."""
