@@ -5,11 +5,13 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium
 import pandas as pd
 import psutil
 import torch
 from torch import nn
 
+import robustbench_rl as rb
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.policy import as_policy
 from robustbench_rl.agents.runner import Runner
@@ -93,6 +95,7 @@ def frames_of(model, count, every=1):
 def episodes(*cells):
     """Made-up episode rows, from (model, attack, eps, returns)."""
     alike = {"env": "Catch", "length": 10, "truncated": False, "flags": "", "protocol": "p1", "eps_unit": "255"}
+    alike["threat"] = "linf"
     rows = [
         alike
         | {"model": model, "attack": attack, "eps": eps, "episode": i, "seed": i, "return": value}
@@ -155,3 +158,22 @@ def catch_mlp():
 
 def settings_for(agent, env, parent, chosen):
     return resolve_settings(agent, env, chosen, parent.history if parent else None)
+
+
+PUSH = torch.tensor([1.0, 5.0, 100.0, 20.0])  # a linear policy that balances CartPole
+SHORT = 60
+
+
+def balancer():
+    layer = nn.Linear(4, 2, bias=False)
+    layer.weight.data = torch.stack([-PUSH, PUSH])
+    return layer
+
+
+def pole():
+    return gymnasium.make("CartPole-v1", max_episode_steps=SHORT)
+
+
+def pole_episodes(model, env=pole, **settings):
+    chosen = {"attack": "none", "episodes": 3, "workers": 1, "inputs": "raw"} | settings
+    return rb.evaluate(model, env=env, per_episode=True, **chosen)

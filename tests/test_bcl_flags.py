@@ -150,7 +150,7 @@ def test_the_papers_ppo_recipes(published, game, expected):
 
 def learner_from(name, kind, **chosen):
     parent = rb.load_model(name)
-    settings = settings_for(parent.agent, parent.env, parent, chosen, format=1)
+    settings = settings_for(parent.agent, parent.env, parent, {"anchor": 0, "pace": False, "guard": False} | chosen)
     return kind(parent.policy.module, settings, Setup(parent.env, CPU))
 
 

@@ -59,7 +59,7 @@ def test_killed_it_repeats_no_finished_run_and_ends_as_if_it_had_not_been(cli):
         assert rb.load_model(f"run/{phase}").sha256 == rb.load_model(f"run/{folder}").sha256
     final = rb.load_model("run")
     assert final.sha256 == rb.load_model("run/phase-02").sha256
-    assert [step.settings.get("eps") for step in final.history] == [None, 1, 2]
+    assert [step.settings["eps"] for step in final.history] == [0, 1, 2]
     assert Path("run/curriculum.png").read_bytes().startswith(b"\x89PNG")
     assert "phase_steps was 400, now 500" in cli("curriculum quick.toml --phase-steps 500 --out run", code=2).err
 

@@ -133,7 +133,7 @@ def test_no_phase_passes_without_beating_blind_play_and_a_blind_winner_is_no_par
         variant="ncl", eps=3, increment=1, max_failures=3, thresholds=Thresholds(clean=0, attacked=0, relative=False)
     )
     trainer = Script({"1.1": (5.5, 9), "2.1": (10, 1), "3.1": (10, 9)}, 1)
-    curriculum = Curriculum(stages_of(recipe), trainer, recipe.thresholds, max_failures=3, blind=5, blind_noise=1)
+    curriculum = Curriculum(stages_of(recipe), trainer, recipe.thresholds, max_failures=3, blind=5, blind_error=1 / 3)
     list(curriculum.run())
     assert phases(curriculum) == [
         ("at", 0, 1, "parent", False),

@@ -98,7 +98,7 @@ def test_noise_on_actions_is_played_and_ranked_apart(cli):
     cli(f"{line} --attack random --eps 1 --workers 1 --out run")
     shown = cli(f"{line} --threat slips.py:Slips --eps 0.3 1 --workers 1 --out run").out
     assert "Catch, under the threat Slips()" in shown
-    table = rb.merge_results("run").set_index(["threat", "model", "attack", "eps"])
+    table = rb.merge_results("run").set_index(["threat", "model", "attack", "eps"]).sort_index()
     slips, blind = table.loc["Slips()", "catch-dqn", "standard"], table.loc["linf", "catch-dqn", "none", 0]["blind"]
     assert slips["flip_rate"].tolist() == pytest.approx([0.3 * 2 / 3, 2 / 3], abs=0.04)
     assert slips.loc[1, "mean"] == pytest.approx(blind, abs=0.3)
@@ -229,9 +229,10 @@ def test_an_older_record_has_a_value_for_every_setting(learner):
 def test_a_changed_default_changes_no_card_and_no_later_phase_of_a_stored_curriculum(monkeypatch):
     def run(out):
         settings = {"variant": "ncl", "eps": 2, "increment": 1, "phase_steps": 64, "workers": 1, "final_attack": False}
-        rb.run_curriculum("catch-ppo", out=out, **settings)
+        rb.run_curriculum("catch-ppo", recipe="recipe.toml", out=out, **settings)
         return json.loads(Path(out, "phase-02/run-1/train.json").read_text())["settings"]
 
+    Path("recipe.toml").write_text("k = 1\n[score]\nepisodes = 8\n[train]\nguard_episodes = 8\nguard_checks = 1")
     before = run("run")
     shutil.rmtree("run/phase-02")
     monkeypatch.setitem(PRESETS["phase"]["ppo"]["catch"], "lr", 1e-5)

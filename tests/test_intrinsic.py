@@ -35,7 +35,9 @@ def test_running_statistics_are_those_of_all_observations():
     rnd, obs = RND((3,), RNDSettings()), torch.rand(30, 3)
     for part in obs.split([4, 20, 6]):
         rnd.update(None, None, part)
-    torch.testing.assert_close((rnd.mean, rnd.variance), (obs.mean(0), obs.var(0, correction=0)))
+    torch.testing.assert_close(
+        rnd.observations.mean_and_variance(), (obs.double().mean(0), obs.double().var(0, correction=0))
+    )
 
 
 class FirstValue(rb.IntrinsicReward):

@@ -64,20 +64,23 @@ def test_the_help_states_the_limits(capsys):
 def test_deeply_nested_toml_is_refused(text):
     Path("deep.toml").write_text(text)
     with pytest.raises(rb.UsageError, match="limit of 32 levels"):
-        read_toml(Path("deep.toml"), 1)
+        read_toml(Path("deep.toml"))
 
 
 def test_dots_and_brackets_in_text_are_not_nesting():
     busy = "[{a." * 50
     Path("fine.toml").write_text(f"a = \"{busy}\\\"\"\nb = '''\n{busy}'''\n# {busy}\nc = [{'0.5, ' * 99}]")
-    assert read_toml(Path("fine.toml"), 1)["b"] == busy
+    assert read_toml(Path("fine.toml"))["b"] == busy
 
 
 @pytest.mark.parametrize(("rewards", "learnt"), [("clip", [1, -1, 0]), ("sqrt", [1, -3, 0]), ("raw", [10, -90, 0])])
 def test_dqn_learns_from_rewards_as_scaled(rewards, learnt, monkeypatch):
     run = prepare_run({"agent": "dqn", "env": "Catch", "envs": 3, "n_step": 1, "rewards": rewards, "out": "run"})
     learner, never, samples = run.learner(run.network(), 0, Resources()), np.zeros(3, bool), []
-    learner.remember(learner.greedy_actions(), Transitions(np.float32([10, -90, 0]), never, never, learner.envs.obs))
+    learner.remember(
+        learner.greedy_actions(learner.tensor(learner.envs.obs)),
+        Transitions(np.float32([10, -90, 0]), never, never, learner.envs.obs),
+    )
     loss = learner.loss
     monkeypatch.setattr(learner, "loss", lambda sample, *rest: samples.append(sample) or loss(sample, *rest))
     learner.update()

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import tensor
 
+from robustbench_rl.learning.ppo import advantages, clipped_surrogate
 from robustbench_rl.networks.architecture import Architecture
 from robustbench_rl.networks.network import Network
 from robustbench_rl.play.training_games import RandomActions, Transitions
-from robustbench_rl.spaces.discrete import Categorical
+from robustbench_rl.spaces.discrete import Categorical, Discrete
 from robustbench_rl.specs.training import Settings
 from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training import schedules
@@ -37,7 +38,9 @@ def linear_network():
 def on_linear_network(parent_scores=None, **settings):
     """A robust phase's parts, and its batch of the one step (x = 0.5, action 0)."""
     network, obs = linear_network(), tensor([[0.5]])
-    hardening = Hardening(network, THREAT, Settings(eps=1, inner_attack="pgd", **settings), None, GENERATOR)
+    hardening = Hardening(
+        network, THREAT, Discrete(2), Settings(eps=1, inner_attack="pgd", **settings), None, GENERATOR
+    )
     return hardening, CleanPass(obs, None, network(obs), FIRST, parent_scores)
 
 
@@ -81,11 +84,13 @@ def test_robust_dqn_losses_on_a_linear_network(robust, bounds, expected):
 def test_robust_ppo_surrogates_on_a_linear_network(robust, bounds, leads, advantage):
     """`leads` are the taken action's two leads over the other action, in logits."""
     hardening, clean = on_linear_network(robust=robust, bounds=bounds)
-    choices = ppo.Choices(FIRST, tensor([0.8]).log(), tensor([advantage]))
     ratios = [1 / (1 + math.exp(-lead)) / 0.8 for lead in leads]
     expected = min(ratios) if advantage > 0 else -max(ratios)
     terms = hardening.policy_terms(
-        clean, 0.4, lambda logits: ppo.clipped_surrogate(Categorical().log_prob(logits, choices.action), choices, 0.2)
+        clean,
+        0.4,
+        lambda logits: clipped_surrogate(logits.softmax(1)[:, 0] / 0.8, tensor([advantage]), 0.2),
+        Categorical(),
     )
     assert -terms.loss.item() == pytest.approx(expected, abs=1e-5)
 
@@ -99,7 +104,7 @@ def test_an_anchor_gives_the_action_and_its_gaps(robust):
     assert terms.anchor.item() == pytest.approx(2 * 2 * (4.5 / 2) ** 2)
 
     parent, own = 1 / (1 + math.exp(-3)), 1 / (1 + math.exp(1.5))  # each one's chance of action 1
-    terms = hardening.policy_terms(clean, 0.4, None)
+    terms = hardening.policy_terms(clean, 0.4, None, Categorical())
     assert terms.loss.item() == pytest.approx((2 * parent - 1) * (1.9 + 1))
     divergence = parent * math.log(parent / own) + (1 - parent) * math.log((1 - parent) / (1 - own))
     assert terms.anchor.item() == pytest.approx(2 * divergence)
@@ -111,8 +116,7 @@ def test_the_policy_hinge_asks_for_half_a_small_gap():
 
 
 def test_the_surrogate_and_the_value_loss_are_clipped():
-    choices = ppo.Choices(tensor([0, 0]), tensor([0.25, 0.25]).log(), tensor([1.0, -1.0]))
-    assert ppo.clipped_surrogate(torch.full((2,), 0.5).log(), choices, 0.2).tolist() == pytest.approx([1.2, -2])
+    assert clipped_surrogate(tensor([2.0, 2.0]), tensor([1.0, -1.0]), 0.2).tolist() == pytest.approx([1.2, -2])
     assert ppo.clipped_value_loss(tensor([1.0]), tensor([0.0]), tensor([1.0]), 0.2) == pytest.approx(0.32)
 
 
@@ -122,7 +126,7 @@ def test_advantages_stop_at_the_end_of_an_episode():
         tensor([[1.0], [1.0], [1.0], [8.0]]),
         tensor([[False], [True], [False]]),
     )
-    assert ppo.advantages(reward, value, ended, 0.5, 0.5).flatten().tolist() == [0.5 + 0.25 * 1, 1, 7]
+    assert advantages(reward, value, ended, 0.5, 0.5).flatten().tolist() == [0.5 + 0.25 * 1, 1, 7]
 
 
 def test_distillation_loss():
@@ -136,7 +140,9 @@ def test_distillation_loss():
 def test_the_inner_attack_finds_the_worst_corner(inner_attack, inner_loss):
     network, obs = linear_network(), tensor([[0.5], [0.05]])
     settings = Settings(inner_attack=inner_attack, inner_loss=inner_loss)
-    found = adversarial_examples(network, THREAT, obs, 0.1, network(obs).detach(), tensor([0, 0]), settings, GENERATOR)
+    found = adversarial_examples(
+        network, THREAT, Discrete(2), obs, 0.1, network(obs).detach(), tensor([0, 0]), settings, GENERATOR
+    )
     assert found.flatten().tolist() == pytest.approx([0.4, 0.0], abs=1e-6)
 
 
@@ -144,7 +150,7 @@ def test_the_own_value_attack_ignores_the_clean_scores():
     network, obs, misleading = linear_network(), tensor([[0.5]]), tensor([[0.0, 9.0]])
     found = {
         loss: adversarial_examples(
-            network, THREAT, obs, 0.1, misleading, FIRST, Settings(inner_loss=loss), GENERATOR
+            network, THREAT, Discrete(2), obs, 0.1, misleading, FIRST, Settings(inner_loss=loss), GENERATOR
         ).item()
         for loss in ("value", "own-value")
     }
@@ -154,9 +160,9 @@ def test_the_own_value_attack_ignores_the_clean_scores():
 def test_a_clean_start_draws_nothing():
     generator, obs = torch.Generator(), tensor([[0.5]])
     before, settings = generator.get_state(), Settings(inner_attack="pgd", inner_start="clean", inner_loss="action")
-    assert adversarial_examples(linear_network(), THREAT, obs, 0.1, obs, FIRST, settings, generator) == pytest.approx(
-        0.4
-    )
+    assert adversarial_examples(
+        linear_network(), THREAT, Discrete(2), obs, 0.1, obs, FIRST, settings, generator
+    ) == pytest.approx(0.4)
     assert torch.equal(generator.get_state(), before)
 
 

@@ -83,7 +83,7 @@ def test_help_loads_no_heavy_library():
 
 
 def test_the_wheel_holds_models_suites_and_recipes():
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "results", "runs"))
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "runs"))
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*install, "--target", "site", "./source"], check=True, capture_output=True)
     shutil.rmtree("source")

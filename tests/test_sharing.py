@@ -10,10 +10,13 @@ from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.evaluation.execute import share_out
 from robustbench_rl.evaluation.plan import plan_attacks
 from robustbench_rl.specs.evaluation import EvalSettings
+from robustbench_rl.threats.registry import resolve_threat
 
 
 def cells_of(name, grid, **settings):
-    return plan_attacks([rb.load_model(name)], resolve_attacks(["pgd"]), grid, EvalSettings(**settings), CPU).cells
+    return plan_attacks(
+        [rb.load_model(name)], resolve_attacks(["pgd"]), grid, EvalSettings(**settings), CPU, resolve_threat()
+    ).cells
 
 
 @given(st.sets(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 30), st.integers(1, 20))

@@ -24,8 +24,6 @@ from robustbench_rl.envs.catch import Catch
 from robustbench_rl.envs.random_play import effects_of
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.play.branches import Branching
-from robustbench_rl.spaces.box import Box
-from robustbench_rl.spaces.discrete import Discrete
 from robustbench_rl.specs.attacks import suites
 
 WHITE_BOX = ["apgd-ce", "apgd-margin", "apgd-t", "minbest", "minq", "effect"]
@@ -187,10 +185,8 @@ def test_whole_pixels():
 
 @pytest.mark.parametrize("name", suites())
 def test_suites_name_their_attacks_as_result_files_do(name):
-    for box_actions, space in ((False, Discrete(2)), (True, Box((0,), (1,)))):
-        assert {named.label for named in resolve_attacks([name]) if named.is_for(space)} == set(
-            suites(box_actions)[name]
-        )
+    for space in ("discrete", "box"):
+        assert {named.label for named in resolve_attacks([name]) if space in named.spaces} == set(suites(space)[name])
 
 
 @pytest.mark.parametrize("attack", ["pgd", "lookahead:horizon=3"])

@@ -149,3 +149,15 @@ def test_a_run_with_older_frames_learns_to_use_them_and_its_card_says_so(cli):
 )
 def test_older_frames_are_refused_where_they_mean_nothing(cli, flags, message):
     assert message in cli(f"train {flags} --out run", code=2).err
+
+
+def test_a_new_atari_dqn_sees_two_frames_and_its_children_keep_its_kind_of_value(cli):
+    line = "train --agent dqn --env Breakout --steps 32 --envs 2 --threads 1"
+    cli(f"{line} --out new")
+    cli(f"{line} --frames 1 --out single")
+    assert [rb.load_model(name).env.frames for name in ("new", "single")] == [2, 1]
+    for parent, expected in (("new", ("sqrt", True, 0.3)), ("pong-dqn", ("clip", False, 0))):
+        model = rb.load_model(parent)
+        for chosen in ({}, {"robust": "radial", "eps": 1}):
+            found = settings_for("dqn", model.env, model, chosen)
+            assert (found.rewards, found.terminal_on_life_loss, found.advantage_learning) == expected

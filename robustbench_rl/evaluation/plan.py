@@ -167,7 +167,7 @@ def _plan(
     settings, device, threat = plan.settings, plan.device, plan.threat.label
     if "seed" in settings.model_fields_set and any(family(model.env.id) == "procgen" for model in models):
         log.warning("--seed changes nothing on Procgen, where an episode is a level. Use --start-level.")
-    grids = [[eps for eps in _grid_of(model, grid, threat) if eps > 0] for model in models]  # 0 is the clean row
+    grids = [_grid_of(model, grid, threat) if methods_for(model) or grid else [] for model in models]
     refusals, checked_on = plan.manifest.inapplicable, torch.device("cpu") if settings.cluster else device
     for model, sizes in zip(models, grids, strict=True):
         clean = _add_model(plan, model, rules)
@@ -193,7 +193,7 @@ def _plan(
 
 def _grid_of(model: Model, grid: TypedGrid, threat: str) -> Sequence[float]:
     if grid is not None:
-        return parse_grid(grid, model.env.eps_unit if threat == LINF else "raw")
+        return [eps for eps in parse_grid(grid, model.env.eps_unit if threat == LINF else "raw") if eps]  # 0 is clean
     if threat != LINF:
         raise UsageError(f"There is no default eps for the threat {threat}. Give --eps.")
     if model.eps is None and model.env.eps_unit:

@@ -105,7 +105,7 @@ class ProgressBar(tqdm):  # type: ignore[misc]
         status, self.n = f"{ended}/{episodes} episodes", float(done)
         if gone > _SECONDS_BEFORE_ESTIMATE and not done:
             left = self.seconds_left()
-            status, self.n = f"about {self.format_interval(left)} left, {status}", gone / (gone + left)
+            status, self.n = f"about {self.format_interval(left)} left, {status}", min(gone / (gone + left), 0.99)
         self.set_postfix_str(status)
         self._next_refresh = time.monotonic() + redraw_seconds()
 

@@ -40,7 +40,7 @@ class LoadOptions(Record):
     preprocessing: Preprocessing | None = None
     """Atari frames for your own policy (default: standard) or a new network (default: bcl)."""
     frames: FrameCount | None = None
-    """How many frames are stacked. Atari's default is 1 for bcl and v1, else 4. Elsewhere a stack starts with zeros."""
+    """Frames to stack. On Atari: 1 for bcl and v1, 2 for a new DQN or IQN, else 4. Others start with zeros."""
     obs_low: tuple[float, ...] | None = None
     """Vector observations: the value that maps to 0, or one for each entry."""
     obs_high: tuple[float, ...] | None = None

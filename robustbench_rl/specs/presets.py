@@ -20,6 +20,9 @@ NETWORKS: Mapping[str, Values] = {
     "gated": {"inputs": "gated", "hidden": (96, 128)},
 }
 
+# How many frames a new network sees, if not one. A single frame does not show which way things move.
+ATARI_FRAMES = {"dqn": 2, "iqn": 2}
+
 _QUICK_REPLAY = {"buffer_size": 20_000, "learning_starts": 1_000, "explore_steps": 10_000, "lr": 1e-3}
 
 _NEW: Tables = {
@@ -27,9 +30,10 @@ _NEW: Tables = {
         "catch": {**_QUICK_REPLAY, "network": "tiny", "steps": 25_000, "target_every": 400, "gamma": 0.9},
         "gymnasium discrete": {**_QUICK_REPLAY, "steps": 100_000, "target_every": 500},
         "procgen": {"network": "impala"},
-        "atari": {"steps": 240_000, "envs": 16, "train_every": 8, "lr": 5e-4, "lr_end": 0.05, "learning_starts": 3_000}
+        "atari": {"steps": 200_000, "envs": 16, "train_every": 8, "lr": 5e-4, "lr_end": 0.05, "learning_starts": 3_000}
         | {"n_step": 5, "prioritise": 0.5, "double": False, "target_every": 1_000, "rewards": "sqrt"}
-        | {"terminal_on_life_loss": True, "explore_zeta": 1.5, "explore_steps": 40_000, "explore_end": 0.02},
+        | {"terminal_on_life_loss": True, "explore_zeta": 1.5, "explore_steps": 40_000, "explore_end": 0.02}
+        | {"advantage_learning": 0.3},
     },
     "ppo": {
         "any": {"lr": 5e-4, "adam_eps": 1e-5, "max_grad_norm": 0.5, "batch_size": 256, "kappa": 0.5}
@@ -94,11 +98,19 @@ _NEW: Tables = {
 
 
 # These settings give a parent's values their meaning, so a run that goes on from it keeps them.
-_INHERITED = ["gamma", "gae_lambda", "rewards", "reward_gamma", "shaping", "terminal_on_life_loss", "intrinsic_weight"]
+_INHERITED = [
+    "gamma", "gae_lambda", "rewards", "reward_gamma", "shaping", "terminal_on_life_loss", "advantage_learning",
+    "intrinsic_weight",
+]  # fmt: skip
+_PLAIN_VALUES = {
+    "rewards": "clip",
+    "terminal_on_life_loss": False,
+    "advantage_learning": 0,
+}  # for a parent with no card
 # A trained parent should go on playing well, and not start again from random actions.
 _FROM_PARENT: Tables = {
     "any": {"any": {"inherit": _INHERITED}},
-    "dqn": {"any": {"explore_start": 0.01, "lr": 1.25e-4, "rewards": "clip", "terminal_on_life_loss": False}},
+    "dqn": {"any": {"explore_start": 0.01, "lr": 1.25e-4, **_PLAIN_VALUES}},
     "distill": {"any": {"explore_start": 0.01}},
 }
 

@@ -20,6 +20,7 @@ from robustbench_rl.specs.catalogue import adds_to_standard_loss
 from robustbench_rl.specs.command_lines import command_line
 from robustbench_rl.specs.defaults import resolve_settings
 from robustbench_rl.specs.loading import LoadOptions
+from robustbench_rl.specs.presets import ATARI_FRAMES
 from robustbench_rl.specs.stored import read_json, read_recipe
 from robustbench_rl.specs.training import TrainingMachine, training_recipes
 from robustbench_rl.training.defences.user import resolve_defence
@@ -58,7 +59,7 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     if (added_frames := chosen.pop("add_frames", None)) is not None:
         parent = with_older_frames(parent, added_frames)
     agent = agent_for(parent, asked)
-    env = parent.env if parent else _env_for_new_network(options, out)
+    env = parent.env if parent else _env_for_new_network(options, agent, out)
     if "eps" in chosen:
         parse_grid([chosen["eps"]], env.eps_unit)
     robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
@@ -83,13 +84,16 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     return _with_parent_judged(run, parent, chosen)
 
 
-def _env_for_new_network(options: LoadOptions, out: Path) -> EnvSpec:
+def _env_for_new_network(options: LoadOptions, agent: str, out: Path) -> EnvSpec:
     if given := [key for key in ("inputs", "weights", "normaliser") if getattr(options, key)]:
         raise UsageError(f"--{given[0]} is for a network of your own. Name one with --from, or leave it out.")
     if options.eps_unit in (None, "std") and options.obs_low is None and (raw := _box_game_on_vectors(options)):
         return raw  # a running normaliser goes before the network
     env = new_env(options, "bcl", "The command")
     stored = read_json("train", out / MANIFEST)
+    if env.preprocessing == "bcl" and not (options.preprocessing or options.frames):
+        frames = stored["env"].get("frames") if stored else ATARI_FRAMES.get(agent)
+        return describe(env.model_copy(update={"frames": frames})).spec
     if stored and env.channels and not (options.channels or "channels" in stored["env"]):  # it read images as bytes
         return describe(env.model_copy(update={"channels": None, "low": None, "high": None})).spec
     return env
