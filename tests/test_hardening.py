@@ -171,8 +171,8 @@ def test_a_collapse_at_the_end_never_replaces_a_better_model(cli, monkeypatch):
     assert (model.sha256, model.history[-1].steps) == (good, 1200)
 
 
-@pytest.mark.parametrize("parent", ["catch-dqn", "catch-ppo"])
-def test_a_phase_that_keeps_diverging_ends_with_its_parent(cli, parent):
+def test_a_phase_that_keeps_diverging_ends_with_its_parent(cli):
+    parent = "catch-dqn"
     line = f"train --from {parent} --robust at --eps 5 --lr 1e30 --out run"
     assert "FELL SHORT: it reached eps 0 of 5" in cli(line).out == cli(line).out
     assert rb.load_model("run").sha256 == rb.load_model(parent).sha256

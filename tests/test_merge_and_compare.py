@@ -153,3 +153,15 @@ def test_a_protocol_mismatch_is_named_and_never_passes(runs, cli):
     assert "seed was 0, now 3" in cli("compare --fail-on-regression", runs / "dqn", runs / "later", code=1).out
     assert "weights was" in cli("compare", runs / "dqn", runs / "impostor").out
     cli("compare --fail-on-regression", runs / "dqn", runs / "both")
+
+
+def test_a_threat_in_capitals_is_the_same_threat_and_another_is_compared_apart():
+    rows = episodes(("m", "none", 0, [1, 2]), ("m", "pgd", 1, [0, 1]))
+    rows.to_csv("a.csv", index=False)
+    rows.assign(threat="LInf").to_csv("b.csv", index=False)
+    rows.assign(threat="Mine()").to_csv("c.csv", index=False)
+    assert set(rb.compare("a.csv", "b.csv")["verdict"]) == {"same"}
+    assert set(rb.compare("a.csv", "c.csv")["verdict"]) == {"only in A", "only in B"}
+    merged = rb.merge_results(["a.csv", "c.csv"], out="both", group={"g": "m"})
+    assert merged.groupby("threat")["episodes"].sum().to_dict() == {"Mine()": 6, "linf": 6}
+    assert {row["threat"] for row in merged.attrs["groups"]} == {"Mine()", "linf"}

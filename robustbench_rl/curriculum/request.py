@@ -82,7 +82,7 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     folder = Path(out or "")
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
     name = reference.lower() if reference and reference.lower() in bundled_recipes() else None
-    chosen = set(flags) | (recipe.model_fields_set if reference and not name else set())
+    chosen = {"loss", *flags} | ({"by_loss", *recipe.model_fields_set} if reference and not name else set())
     if stored := (read_json("curriculum", folder / CURRICULUM_MANIFEST) if out else None) or {}:
         recipe = Recipe.parse(
             resumed(stored["recipe"], recipe.plain(), {*chosen, *stored["chosen"]}), CURRICULUM_MANIFEST

@@ -13,7 +13,7 @@ import pandas as pd
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import write_atomically
 from robustbench_rl.results.schema import EPISODE_COLUMNS, EPISODE_DEFAULTS, ROW, UNITS, UNKNOWN
-from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.catalogue import LINF, THREATS
 
 MAX_CSV_BYTES = 1 << 30
 _NAME_COLUMNS = (
@@ -114,7 +114,9 @@ def _read(path: Path, kinds: Mapping[str, str], defaults: Mapping[str, str]) -> 
     cells = cells.drop(blank.index[blank]).assign(
         **{name: text for name, text in defaults.items() if name not in header}
     )
-    return pd.DataFrame({name: _typed(cells[name], kind, path) for name, kind in kinds.items()})
+    rows = pd.DataFrame({name: _typed(cells[name], kind, path) for name, kind in kinds.items()})
+    ours = {name: name.lower() for name in rows["threat"].unique() if name.lower() in THREATS}
+    return rows.assign(threat=rows["threat"].replace(ours))
 
 
 def _find_header(path: Path) -> tuple[int, str, list[str]]:

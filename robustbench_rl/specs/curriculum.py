@@ -92,7 +92,7 @@ class Recipe(Schedule):
     def _gather_tables(cls, values: dict[str, Any]) -> dict[str, Any]:
         tables = {key.replace("_", "-"): values[key] for key in values if key.replace("_", "-") in DEFENCES}
         rest = {key: value for key, value in values.items() if key.replace("_", "-") not in tables}
-        return {"by_loss": {name: table for name, table in tables.items() if table != {}}} | rest
+        return rest | {"by_loss": {name: table for name, table in tables.items() if table != {}}} if tables else rest
 
     @classmethod
     def with_flags(cls, values: Mapping[str, Any], flags: Mapping[str, Any], source: str) -> Self:
