@@ -62,11 +62,11 @@ def test_a_search_without_autograd_finds_the_same_bits(trunk, dtype):
     obs = torch.rand(8, 3, 16, 16)
     network = Network(Architecture(obs_shape=obs.shape[1:], actions=4, head="plain", hidden=(16,), **trunk))
     runner = runner_for(network, obs, dtype)
-    obs = obs[torch.arange(runner._search_sizes.sizes[-1]) % len(obs)]
+    obs = obs[torch.arange(runner.search_sizes.size_for(99)) % len(obs)]
     scores = runner.scores(obs, None)
     victim, loss = Victim(scores, torch.ones_like(scores).bool(), runner, None), LogOddsAgainst(scores.argmax(1))
-    assert (runner.search_chain(len(obs)) is not None) == packed.available(dtype)
-    assert runner.search_chain(len(obs) + 1) is None
+    assert (runner.search_chain(len(obs), None, None) is not None) == packed.available(dtype)
+    assert runner.search_chain(len(obs) + 1, None, None) is None
     found, expected = victim.scores_and_gradient(obs, loss), victim.scores_and_gradient(obs, loss.__call__)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert found[1].any()
@@ -139,7 +139,7 @@ def test_rows_that_cycle_stop_early_and_end_where_they_would_have(steps, monkeyp
     monkeypatch.setattr(Victim, "gradient", lambda self, at, loss: rows.append(len(at)) or gradient(self, at, loss))
     stopping = perturb(f"pgd:steps={steps}", runner, obs, 10)
     assert 2 * len(obs) < sum(rows) < 0.9 * steps * len(obs)
-    monkeypatch.setattr("robustbench_rl.attacks.cycles.builtin_network", lambda policy: None)
+    monkeypatch.setattr("robustbench_rl.attacks.cycles.in_a_graph", lambda: True)  # where no row can stop
     assert torch.equal(perturb(f"pgd:steps={steps}", runner, obs, 10), stopping)
     assert not torch.equal(perturb(f"pgd:steps={steps + 1}", runner, obs, 10), stopping)
 

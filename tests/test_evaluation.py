@@ -12,7 +12,7 @@ from torch import nn
 import robustbench_rl as rb
 from robustbench_rl.accel import frame_cache
 from robustbench_rl.accel.packed import Chain
-from robustbench_rl.agents import runner
+from robustbench_rl.agents import search
 from robustbench_rl.envs.registry import make_env
 from robustbench_rl.spaces.observations import to_tensor
 
@@ -228,7 +228,7 @@ def test_the_gpu_agrees_with_the_cpu():
 
 
 def test_a_bfloat16_search_runs_at_one_batch_size_and_changes_no_row_with_the_cache(monkeypatch):
-    sizes, search_copy = [], runner.search_copy
+    sizes, search_copy = [], search.search_copy
 
     def watched(network, dtype):
         copy = search_copy(network, dtype)
@@ -238,7 +238,7 @@ def test_a_bfloat16_search_runs_at_one_batch_size_and_changes_no_row_with_the_ca
             setattr(copy[0], method, lambda obs: sizes.append(len(obs)) or first_layer(obs))
         return copy
 
-    monkeypatch.setattr(runner, "search_copy", watched)
+    monkeypatch.setattr(search, "search_copy", watched)
     settings = {"attack": "pgd:steps=3", "episodes": 11, "precision": "bf16", "workers": 1, "per_episode": True}
     cached, plain = (rb.evaluate("catch-dqn", eps=10, cache=cache, **settings) for cache in (True, False))
     assert cached.equals(plain)

@@ -53,7 +53,7 @@ def test_sign_steps_stay_on_the_device_and_read_no_value(name, dtype):
     model = rb.load_model(name)
     obs = to_tensor(np.zeros((3, *describe(model.env).obs_shape), np.uint8), META)
     on_meta = runner.Runner(name, model.policy, obs.shape[1:], describe(model.env).action_space, META, dtype)
-    on_meta._search_sizes = FixedBatchSizes((4,))
+    on_meta.search_sizes = FixedBatchSizes((4,))
     scores = on_meta.policy.scores(obs, state := on_meta.initial_state(3))
     victim = rb.Victim(scores, torch.ones_like(scores).bool(), on_meta, state)
     seen = ATTACKS["fgsm"].make().perturb(victim, obs, obs.new_ones(3, 1, 1, 1), Draws.keyed([(0,)] * 3, META))
@@ -159,7 +159,9 @@ def test_the_callers_fp32_precision_changes_no_row_and_stays(plain, precision, r
 
 def test_other_systems_work_or_say_at_once_that_they_do_not(cli, monkeypatch):
     assert "not supported" in cli("evaluate --device mps", code=2).err
-    monkeypatch.setattr(processes, "sys", SimpleNamespace(platform="win32"))  # which cannot start a process either
+    monkeypatch.setattr(
+        processes, "sys", SimpleNamespace(platform="win32", modules={"pandas"})
+    )  # which cannot start a process either
     assert "Windows" in cli("evaluate --model catch-dqn --workers 2", code=2).err
     cli("evaluate --model catch-dqn catch-ppo --attack fgsm --episodes 2")
     cli("train --agent dqn --env Pong --steps 16 --out run")
@@ -285,5 +287,5 @@ def test_a_module_that_is_on_the_gpu_plays_anywhere_and_stays_there(device):
 
 
 def test_kernels_that_do_not_repeat_keep_their_batches_and_are_named(caplog):
-    assert FixedBatchSizes.probe(lambda obs: obs + 1e-6 * torch.rand_like(obs), torch.rand(8, 3)).sizes == (8,)
+    assert FixedBatchSizes.probe(lambda obs: obs + 1e-6 * torch.rand_like(obs), torch.rand(8, 3)).candidates == (64,)
     assert "round differently each time" in caplog.text

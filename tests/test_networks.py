@@ -69,17 +69,30 @@ def test_fixed_batch_sizes_hide_a_kernel_that_rounds_by_batch_size():
     def kernel(obs):
         return obs + (1e-3 if len(obs) > 16 else 0)
 
-    fixed = FixedBatchSizes.probe(kernel, torch.rand(8, 3))
-    assert fixed.sizes == (*range(1, 11), 12, 14, 16)
+    fixed = FixedBatchSizes.probe(kernel, torch.rand(8, 3, 1))
+    assert list(filter(fixed.agrees, fixed.candidates)) == [*range(1, 11), 12, 14, 16]
     for rows in range(1, 70):
-        obs = torch.rand(rows, 3)
+        obs = torch.rand(rows, 3, 1)
         assert torch.equal(fixed.map(kernel, obs), obs)
 
 
-def test_fixed_batch_sizes_fall_back_to_single_rows_when_position_matters():
-    assert FixedBatchSizes.probe(lambda obs: obs + torch.arange(len(obs))[:, None], torch.rand(8, 3)).sizes == (1,)
+@pytest.mark.parametrize("by_seed", [True, False])
+def test_where_the_place_matters_each_row_keeps_its_own(by_seed):
+    sizes = []
+
+    def kernel(obs):
+        sizes.append(len(obs))
+        return obs + torch.arange(len(obs))[:, None]
+
+    fixed, obs = FixedBatchSizes.probe(kernel, torch.rand(8, 3)), torch.rand(100, 3)
+    whole = fixed.map(kernel, obs, places=list(range(100)) if by_seed else None)
+    for rows in ([5], [99, 3, 67], list(range(40, 90))):
+        sizes.clear()
+        assert torch.equal(fixed.map(kernel, obs[rows], places=rows if by_seed else None), whole[rows])
+    assert set(sizes) == {64}
+    assert len(sizes) <= (1 if by_seed else 6)
 
 
 def test_fixed_batch_sizes_refuse_a_size_that_agrees_on_only_some_rows():
-    sample = torch.arange(8.0)[:, None]
-    assert 1 not in FixedBatchSizes.probe(lambda obs: obs + (len(obs) == 1) * (obs == 5), sample).sizes
+    sample = torch.arange(8.0)[:, None, None]
+    assert FixedBatchSizes.probe(lambda obs: obs + (len(obs) == 1) * (obs == 5), sample).size_for(1) == 2

@@ -217,7 +217,7 @@ def test_a_reward_that_is_no_number_leaves_a_folder_that_opens(reward):
 
     with pytest.raises(rb.UsageError, match="not a finite number"):
         play(Watcher(), Trap, out="run")
-    assert play(Watcher(), Trap, out="run", episodes=2)["mean"].tolist() == [8]
+    assert rb.merge_results(["run"])["mean"].tolist() == [8]
 
 
 def test_distinct_counts_games_and_not_action_sequences():

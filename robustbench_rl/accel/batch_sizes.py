@@ -1,31 +1,78 @@
 """Making a row's result independent of the batch that it is in.
 
-Maths libraries choose kernels by batch size, and kernels round differently. PGD amplifies one
-changed bit into another action, so results would depend on the cache, the workers and interruptions.
-We therefore run only batch sizes that were seen to agree bit for bit, and pad up to them.
+Maths libraries choose kernels by the size of a batch, and even by a row's place in it, and kernels round differently.
+PGD amplifies one changed bit into another action, so results would depend on the cache, the workers and interruptions.
+We therefore run only batch sizes that were seen to agree bit for bit, and pad up to them. Where even the places of one
+size disagree, there is a single size, and each row always gets the same place in it.
 """
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+import zlib
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+# A number for each row that does not depend on the batch, such as its episode's seed. With None, a hash of the row.
+Places = Sequence[int] | None
+
 _REPEATS = 3
-# The first is the size that the others must agree with.
+_MOST_PADDED_IMAGES, _MOST_PADDED_ROWS = 3, 32  # beyond which a second, small batch is quicker
+# The first is the size that the others must agree with. A row of a vector costs little beside a call.
 SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32, 48, 64), "cuda": (64, 16, 32, 128, 256, 1024)}
-_NARROW = range(5, 12)
+_SIZES_FOR_VECTORS = {**SIZES, "cpu": (64, 8, 16, 24, 32, 48, 96, 128)}
+
+
+class Batch(NamedTuple):
+    """One call of a function, on some of the caller's rows."""
+
+    size: int
+    rows: slice | Tensor
+    slots: slice | Tensor  # where those rows lie in the batch
+
+    def fill(self, values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        part = values[self.rows]
+        if len(part) == self.size and isinstance(self.slots, slice):
+            return part
+        filled = part[:1].detach().expand(self.size, *part.shape[1:]).contiguous()
+        filled[self.slots] = part
+        return filled
+
+    def row_at_each_slot(self, rows: int) -> list[int | None]:
+        found = torch.full((self.size,), -1)
+        found[_on_cpu(self.slots)] = torch.arange(rows)[_on_cpu(self.rows)]
+        return [None if row < 0 else row for row in found.tolist()]
+
+
+def _on_cpu(index: slice | Tensor) -> slice | Tensor:
+    return index if isinstance(index, slice) else index.cpu()
+
+
+def join(batches: Sequence[Batch], results: Sequence[Tensor], rows: int) -> Tensor:
+    """The results of the batches, in the order of the caller's rows."""
+    if len(batches) == 1:
+        return results[0][batches[0].slots]
+    joined = results[0].new_empty(rows, *results[0].shape[1:])
+    for batch, result in zip(batches, results, strict=True):
+        joined[batch.rows] = result[batch.slots]
+    return joined
 
 
 @dataclass(frozen=True)
 class FixedBatchSizes:
-    sizes: tuple[int, ...]  # rising
+    candidates: tuple[int, ...]  # rising
+    by_place: bool = False  # whether a row's result depends on its place. There is then one size.
+    agrees: Callable[[int], bool] = lambda size: True  # whether a candidate may be used
 
     @classmethod
     def probe(cls, function: Callable[[Tensor], Tensor], sample: Tensor, only: int | None = None) -> "FixedBatchSizes":
@@ -34,45 +81,81 @@ class FixedBatchSizes:
         Rounding to bfloat16 hides another order of summing on nearly every row, so no sample can show that two sizes
         agree. Such a function is tried at `only` one.
         """
-        base, *others = (only,) if only else SIZES[sample.device.type]
+        base, *others = (only,) if only else (_SIZES_FOR_VECTORS if sample.ndim == 2 else SIZES)[sample.device.type]
         expected = function(sample[torch.arange(base) % len(sample)])
 
+        @cache
         def agrees(size: int) -> bool:
             # Every row is tried, since a few numbers may agree by chance.
-            batches = ((torch.arange(size * math.ceil(base / size)) + 1) % base).split(size)
+            batches = ((torch.arange(size * math.ceil(len(sample) / size)) + 1) % base).split(size)
             try:
                 return all(torch.equal(function(sample[rows % len(sample)]), expected[rows]) for rows in batches)
             except torch.OutOfMemoryError:
                 return False
 
         if agrees(base):
-            return cls(tuple(sorted([base, *filter(agrees, others)])))
+            # A short run needs few sizes, so each is tried on first use. Within a CUDA graph that would be too late.
+            return cls(tuple(sorted([base, *(others if sample.is_cpu else filter(agrees, others))])), agrees=agrees)
         if all(torch.equal(function(sample[torch.arange(base) % len(sample)]), expected) for _ in range(_REPEATS)):
-            return cls((1,))  # a row's result depends on its place
+            return cls((base,), by_place=True)
         log.warning(
             "This policy's kernels round differently each time they run, so its rows may not repeat exactly. "
             "torch.use_deterministic_algorithms(True), or --device cpu, may mend that."
         )
         return cls((base,))
 
-    def cover(self, rows: int) -> Iterator[tuple[slice, int]]:
-        """Spans that cover a batch, each with the size to pad it to."""
+    def fits(self, rows: int, places: Places) -> bool:
+        """Whether these rows are one batch as they stand."""
+        return rows in self.candidates and self.agrees(rows) and (not self.by_place or places == range(rows))
+
+    def size_for(self, rows: int) -> int:
+        """The least size that holds so many rows, or else the largest."""
+        return next(filter(self.agrees, self.candidates[bisect_left(self.candidates, rows) :]), 0) or self._up_to(rows)
+
+    def _up_to(self, rows: int) -> int:
+        """The largest size that so many rows fill, or else 0."""
+        return next(filter(self.agrees, reversed(self.candidates[: bisect_right(self.candidates, rows)])), 0)
+
+    def batches(self, obs: Tensor, places: Places) -> list[Batch]:
+        if self.by_place:
+            return list(self._by_place(obs, places))
+        return list(self._in_order(len(obs), _MOST_PADDED_IMAGES if obs.is_cpu and obs.ndim > 2 else _MOST_PADDED_ROWS))
+
+    def _in_order(self, rows: int, most_padding: int) -> Iterator[Batch]:
         start = 0
         while (left := rows - start) > 0:
-            above = next((size for size in self.sizes if size >= left), self.sizes[-1])
-            below = max((size for size in self.sizes if size <= left), default=above)
-            size = below if above - left > self.sizes[0] + 1 else above
-            yield slice(start, min(start + size, rows)), size
+            if (size := self.size_for(left)) - left > most_padding:
+                size = self._up_to(left) or size
+            yield Batch(size, slice(start, start + min(size, left)), slice(min(size, left)))
             start += size
 
-    def map(self, function: Callable[..., Tensor], obs: Tensor, *others: Tensor | None) -> Tensor:
-        if len(obs) in self.sizes:
+    def _by_place(self, obs: Tensor, places: Places) -> Iterator[Batch]:
+        """Rows that want the same slot go into successive batches."""
+        (size,), taken, turns = self.candidates, Counter[int](), defaultdict[int, list[tuple[int, int]]](list)
+        if places is None:
+            places = [zlib.crc32(row.tobytes()) for row in obs.detach().cpu().numpy()]
+        for row, place in enumerate(places):
+            turns[taken[place % size]].append((row, place % size))
+            taken[place % size] += 1
+        for pairs in turns.values():
+            yield Batch(size, *torch.tensor(pairs, device=obs.device).T)
+
+    def map(
+        self, function: Callable[..., Tensor], obs: Tensor, *others: Tensor | None, places: Places = None
+    ) -> Tensor:
+        if self.fits(len(obs), places):
             return function(obs, *others)
-        parts = [
-            function(*(padded(values, span, size) for values in (obs, *others)))[: span.stop - span.start]
-            for span, size in self.cover(len(obs))
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        batches = self.batches(obs, places)
+        return join(batches, [function(*map(batch.fill, (obs, *others))) for batch in batches], len(obs))
+
+
+def places_of_rows(places: Sequence[int], index: Sequence[int]) -> list[int]:
+    """The places of some of the rows. Each repeat of a row lies one place farther on."""
+    repeats, found = Counter[int](), []
+    for row in index:
+        found.append(places[row] + repeats[row])
+        repeats[row] += 1
+    return found
 
 
 def bfloat16_size(device: torch.device, impala: bool) -> int:
@@ -80,32 +163,3 @@ def bfloat16_size(device: torch.device, impala: bool) -> int:
     if device.type != "cpu":
         return SIZES["cuda"][0]
     return 8 if impala else 16
-
-
-def padded(values: Tensor | None, span: slice, size: int) -> Tensor | None:
-    if values is None:
-        return None
-    part = values if span == slice(0, len(values)) else values[span]
-    return torch.cat([part, part[:1].detach().expand(size - len(part), *part.shape[1:])])
-
-
-def narrow_layers(module: nn.Module) -> list[nn.Linear]:
-    """Dense layers with 5 to 11 inputs, in whose backward pass MKL may round a row by its place in the batch.
-
-    With the weight stored by columns, another kernel runs. That moves the fault to layers with as few outputs.
-    """
-    return [
-        layer
-        for layer in module.modules()
-        if type(layer) is nn.Linear
-        and layer.in_features in _NARROW
-        and layer.out_features not in _NARROW
-        and not (layer._forward_pre_hooks or "forward" in vars(layer))
-    ]
-
-
-def store_by_columns(module: nn.Module) -> None:
-    """Make a frozen module's narrow layers compute by columns. `weight` stays, since its code may take views of it."""
-    for layer in narrow_layers(module):
-        by_columns = layer.weight.T.contiguous().T
-        layer.forward = partial(F.linear, weight=by_columns, bias=layer.bias)  # type: ignore[method-assign]

@@ -1,4 +1,4 @@
-"""Searches in which each row stops when it is ready."""
+"""Searches in which each row stops when it is ready, and shortcuts that are tried only while they pay."""
 
 from collections.abc import Iterable
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -9,6 +9,7 @@ from torch import Tensor
 from robustbench_rl.accel.cuda_graphs import in_a_graph
 
 LONGEST_GRAPH = 200  # steps; a longer search gains more from stopping early
+_LONGEST_GAP = 31
 
 
 class HasRows(Protocol):
@@ -62,3 +63,17 @@ def take_rows(state: RowState, index: Tensor) -> RowState:
 
 def _rows_of(part: Any, index: Tensor) -> Any:
     return part[index] if isinstance(part, Tensor) else take_rows(part, index) if isinstance(part, tuple) else part
+
+
+class Backoff:
+    """Says when to try a shortcut again. The longer it has not paid, the more rarely it is tried."""
+
+    def __init__(self) -> None:
+        self._gap = self._left = 0
+
+    def is_due(self) -> bool:
+        self._left -= 1
+        return self._left < 0
+
+    def record(self, paid: bool) -> None:
+        self._gap = self._left = 0 if paid else min(2 * self._gap + 1, _LONGEST_GAP)

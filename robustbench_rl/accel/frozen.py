@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robustbench_rl.accel import packed
 from robustbench_rl.networks.layers import Centre, Residual
 from robustbench_rl.networks.network import Network, channels_last
+from robustbench_rl.networks.space_to_depth import Conv
 
 
 class _Cast(nn.Module):
@@ -98,3 +99,34 @@ def _packed_if_known(layers: list[nn.Module], example: Tensor) -> Iterator[packe
 def _is_stem(conv: nn.Conv2d, example: Tensor) -> bool:
     geometry = conv.kernel_size, conv.stride, conv.padding
     return conv.in_channels <= 4 and geometry == ((3, 3), (1, 1), (1, 1)) and not any(s % 2 for s in example.shape[2:])
+
+
+def pack_parts(module: nn.Module) -> bool:
+    """Have a frozen module on a CPU run its convolutions packed, in place. Returns whether it has any."""
+    if not packed.available():
+        return False
+    if type(module) is Network and module.architecture.head == "plain":
+        module.forward = search_copy(module, torch.float32).forward  # type: ignore[method-assign]
+        return True
+    if isinstance(module, nn.Conv2d) and type(module) in (nn.Conv2d, Conv) and _can_pack(module):
+        module.forward = _PackedOnFirstUse(module)  # type: ignore[assignment]
+        return True
+    return sum(map(pack_parts, module.children())) > 0
+
+
+def _can_pack(conv: nn.Conv2d) -> bool:
+    is_square = all(len(set(pair)) == 1 for pair in (conv.kernel_size, conv.stride, conv.padding))  # "same" is not
+    return is_square and (conv.groups, conv.dilation, conv.padding_mode) == (1, (1, 1), "zeros")
+
+
+class _PackedOnFirstUse:
+    """Only a call shows what size of image a user's convolution gets."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        self._conv, self._by_shape = conv, dict[torch.Size, packed.Chain]()
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if (shape := images.shape[1:]) not in self._by_shape:
+            with torch.no_grad():
+                self._by_shape[shape] = packed.Chain([packed.PackedConv(self._conv, False, torch.zeros(1, *shape))])
+        return self._by_shape[shape].forward(images)

@@ -1,5 +1,6 @@
 """Frozen CPU layers whose weights are laid out once for oneDNN, in place of on every call."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -26,6 +27,7 @@ _ops: Any = torch.ops.mkldnn
 _aten: Any = torch.ops.aten
 _TYPICAL_BATCH = 20  # only a hint for the layout; any batch size works
 _ONES = [1, 1]
+_FULL_VECTOR = 16  # channels
 
 
 @cache
@@ -173,7 +175,7 @@ class PackedStem(Packed):
             blocks = torch.mkldnn_convolution(gradient, self._backward_weight, None, _ONES, [2, 2], _ONES, 1)
             return F.pixel_shuffle(blocks.to_dense(), 2)
 
-        return pooled.to_dense().contiguous(memory_format=torch.channels_last), backward
+        return pooled.detach().to_dense().contiguous(memory_format=torch.channels_last), backward
 
 
 class _Weighted(Packed):
@@ -225,6 +227,7 @@ class PackedConv(_Weighted):
         # Rows and columns at the far edges that the stride never reaches.
         sides = zip(folded.shape[2:], self._padding, weight.shape[2:], self._stride, strict=True)
         unreached = [(side + 2 * pad - kernel) % stride for side, pad, kernel, stride in sides]
+        self._by_blocks = _GradientByBlocks(layer, example) if self._block == 1 and layer.in_channels < 8 else None
         self._in_blocks = transposes_in_blocks(folded, weight, self._stride, self._padding)
         if self._in_blocks:
             weight = weight_in_blocks(weight)
@@ -238,9 +241,38 @@ class PackedConv(_Weighted):
         return _ops._convolution_pointwise.default(inputs, self._forward_weight, self._bias, *geometry, *self._epilogue)
 
     def _transposed(self, gradient: Tensor) -> Tensor:
+        if self._by_blocks:
+            return self._by_blocks(gradient)
         gradient = _ops._convolution_transpose_pointwise.default(
             gradient, self._backward_weight, None, *self._way_back, "none", [], ""
         )
         if self._in_blocks:
             return blocks_to_pixels(gradient)
         return unfold(gradient, self._block) if self._block > 1 else gradient
+
+
+class _GradientByBlocks:
+    """The input gradient of any convolution over few channels, as a convolution that gives a block of pixels at once.
+
+    The transposed kernel would leave most of each vector idle.
+    """
+
+    def __init__(self, layer: nn.Conv2d, example: Tensor) -> None:
+        (channels, *self._size), stride, padding = example.shape[1:], layer.stride[0], int(layer.padding[0])
+        self._step = math.ceil(math.sqrt(_FULL_VECTOR / channels) / stride)  # outputs from one block to the next
+        self._block, kernel = stride * self._step, layer.kernel_size[0]
+        # Pixel d of block i meets output step * i + t through the weight at d + padding - stride * t.
+        first, last = -((kernel - 1 - padding) // stride), (self._block - 1 + padding) // stride
+        at = torch.arange(self._block)[:, None] + padding - stride * torch.arange(first, last + 1)
+        at = at.where((at >= 0) & (at < kernel), kernel)  # which is a zero
+        weight = F.pad(layer.weight, (0, 1, 0, 1))[:, :, at][..., at].permute(1, 2, 4, 0, 3, 5).flatten(0, 2)
+        outputs = layer._conv_forward(example, layer.weight, None)
+        needed = [(math.ceil(side / self._block) - 1) * self._step + last + 1 for side in self._size]
+        self._padding = -first, needed[1] - outputs.shape[3], -first, needed[0] - outputs.shape[2]
+        self._geometry, shape = ([0, 0], [self._step] * 2, _ONES, 1), F.pad(outputs, self._padding).shape[1:]
+        self._weight = _ops._reorder_convolution_weight(weight.contiguous(), *self._geometry, [_TYPICAL_BATCH, *shape])
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        padded = F.pad(gradient, self._padding)
+        blocks = _ops._convolution_pointwise.default(padded, self._weight, None, *self._geometry, "none", [], "")
+        return unfold(blocks, self._block)[:, :, : self._size[0], : self._size[1]]

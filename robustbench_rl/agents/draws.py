@@ -1,40 +1,36 @@
 """Random numbers that belong to an episode, not to the batch that it happens to be in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from robustbench_rl.seeds import derive
 
-
-class _Stream:
-    """One row's generator. It is made on first use, since most steps of most runs draw nothing."""
-
-    def __init__(self, key: tuple[int | str, ...]) -> None:
-        self._key = key
-        self._generator: torch.Generator | None = None
-
-    def generator(self, device: torch.device) -> torch.Generator:
-        if self._generator is None:
-            self._generator = torch.Generator(device).manual_seed(derive(*self._key))
-        return self._generator
+Key = tuple[int | str, ...]
 
 
 class Draws:
     """One random stream for each row of a batch."""
 
-    def __init__(self, streams: Sequence[_Stream], device: torch.device) -> None:
-        self._streams, self._device = streams, device
+    def __init__(self, key_of: Callable[[int], Key], streams: Sequence[int | None], device: torch.device) -> None:
+        """`streams` has a number for each row, which `key_of` turns into its key. None is a row of padding."""
+        self._key_of, self._streams, self._device = key_of, streams, device
+        self._made: dict[int | None, torch.Generator] = {}  # on first use, since most steps of most runs draw nothing
 
     @classmethod
-    def keyed(cls, keys: Iterable[tuple[int | str, ...]], device: torch.device | str = "cpu") -> "Draws":
+    def keyed(cls, keys: Iterable[Key], device: torch.device | str = "cpu") -> "Draws":
         """Streams that depend only on their keys, such as (episode seed, step, purpose)."""
-        return cls([_Stream(key) for key in keys], torch.device(device))
+        listed = list(keys)
+        return cls(listed.__getitem__, range(len(listed)), torch.device(device))
 
     def generators(self) -> list[torch.Generator]:
         """Each row's generator, for any other distribution."""
-        return [stream.generator(self._device) for stream in self._streams]
+        for stream in self._streams:
+            if stream not in self._made:
+                seed = 0 if stream is None else derive(*self._key_of(stream))
+                self._made[stream] = torch.Generator(self._device).manual_seed(seed)
+        return [self._made[stream] for stream in self._streams]
 
     def uniform(self, *shape: int) -> Tensor:
         """Values in [0, 1), of shape [B, *shape]."""
@@ -43,14 +39,12 @@ class Draws:
             row.uniform_(generator=generator)
         return values
 
-    def rows(self, indices: Iterable[int]) -> "Draws":
+    def rows(self, indices: Iterable[int | None]) -> "Draws":
         """The same streams for some of the rows. Drawing from them advances the originals."""
-        return Draws([self._streams[index] for index in indices], self._device)
+        some = Draws(self._key_of, [None if at is None else self._streams[at] for at in indices], self._device)
+        some._made = self._made
+        return some
 
     @property
     def _used(self) -> bool:
-        return any(stream._generator is not None for stream in self._streams)
-
-    def _padded(self, size: int) -> "Draws":
-        filler = [_Stream(("padding",))] * (size - len(self._streams))
-        return Draws([*self._streams, *filler], self._device)
+        return any(stream in self._made for stream in self._streams)

@@ -179,6 +179,11 @@ def decision_module(policy: Policy) -> nn.Module:
         raise UnsupportedError("Bounds cannot pass through a tree search or a random choice. Attack it instead.")
     if network := builtin_network(policy):
         return network.decision_layers()
+    return scores_module(policy)
+
+
+def scores_module(policy: Policy) -> nn.Module:
+    """A module that gives the scores of a policy without memory."""
     if not isinstance(policy, ModulePolicy):
         return _Scores(policy)
     return policy.module.decision_layers() if isinstance(policy.module, UserNetwork) else policy.module

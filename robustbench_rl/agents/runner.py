@@ -2,14 +2,14 @@
 
 import gc
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from robustbench_rl.accel.batch_sizes import FixedBatchSizes, bfloat16_size, narrow_layers, padded, store_by_columns
+from robustbench_rl.accel.batch_sizes import FixedBatchSizes, Places, bfloat16_size, join
 from robustbench_rl.accel.cuda_graphs import CudaGraph, has_graphs, in_a_graph
-from robustbench_rl.accel.frozen import search_copy
 from robustbench_rl.accel.packed import Chain
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
@@ -23,6 +23,7 @@ from robustbench_rl.agents.policy import (
     is_builtin,
     sampled_action,
 )
+from robustbench_rl.agents.search import Search, quickest_search
 from robustbench_rl.agents.user_calls import UserCalls, copy_of
 from robustbench_rl.devices import allow_recurrent_gradients
 from robustbench_rl.errors import UsageError
@@ -30,7 +31,7 @@ from robustbench_rl.networks.network import ScoreNetwork, channels_last
 from robustbench_rl.spaces.base import ActionSpace
 from robustbench_rl.user_code.imports import user_code
 
-_SAMPLE_ROWS = 8
+_SAMPLE_ROWS, _ACT_ROWS = 8, 64
 
 
 class Runner:
@@ -53,28 +54,28 @@ class Runner:
         for parameter in self.policy.parameters():
             parameter.requires_grad_(False)
         self.sample = torch.rand(_SAMPLE_ROWS, *obs_shape, generator=torch.Generator().manual_seed(0)).to(device)
-        self.calls = self._calls_to(self.policy)
-        self.search: Callable[[Tensor, State], Tensor] = self.calls.scores
+        # Any but a built-in network gets copies of its inputs, since it may change them.
+        is_ours = card_network(self.policy) and is_builtin(self.policy)
+        self.calls: Policy | UserCalls = self.policy if is_ours else UserCalls(self.policy, name)
+        self._is_greedy = acts_greedily(self.policy)
         if weights := card_network(self.policy):
             channels_last(weights)
-        self._only_size: int | None = None
-        self._chain: Chain | None = None
-        self.uses_graphs, self._graphs = False, dict[Hashable, CudaGraph]()
-        if network := builtin_network(self.policy):
-            self.uses_graphs = graphs and has_graphs(device)
-            frozen = search_copy(network, search_dtype)
-            self.search = lambda obs, state: frozen(obs)
-            if len(frozen) == 1 and isinstance(frozen[0], Chain):
-                self._chain = frozen[0]
-            if search_dtype != torch.float32:
-                self._only_size = bfloat16_size(device, bool(network.architecture.impala))
-        elif device.type == "cpu" and narrow_layers(self.policy):
-            store_by_columns(twin := copy_of(self.policy))
-            self.search = self._calls_to(twin).scores
+        self._search_dtype, self._network = search_dtype, builtin_network(self.policy)
+        self.uses_graphs, self._graphs = (
+            bool(graphs and self._network and has_graphs(device)),
+            dict[Hashable, CudaGraph](),
+        )
+        self.searches = False  # whether its attack will ask for gradients
 
-    def _calls_to(self, policy: Policy) -> Policy | UserCalls:
-        """What to call the policy through. Any but a built-in network gets copies, since it may change its input."""
-        return policy if card_network(policy) and is_builtin(policy) else UserCalls(policy, self.name)
+    @cached_property
+    def search(self) -> Search:
+        state = self.initial_state(len(self.sample))
+        return quickest_search(self.policy, self.calls.scores, self.sample, state, self._search_dtype)
+
+    @cached_property
+    def by_place(self) -> bool:
+        """Whether it rounds a row by its place in the batch. Each episode then keeps one place, and shares nothing."""
+        return self._score_sizes.by_place or (self.searches and self.search_sizes.by_place)
 
     def initial_state(self, rows: int) -> State:
         with user_code(f"The policy {self.name}"):
@@ -83,6 +84,7 @@ class Runner:
 
     @cached_property
     def _score_sizes(self) -> FixedBatchSizes:
+        @torch.no_grad()
         def outputs(obs: Tensor) -> Tensor:
             state = self.initial_state(len(obs))
             scores = self.calls.scores(obs, state)
@@ -92,46 +94,57 @@ class Runner:
             assert after is not None
             return torch.cat([scores, after.reshape(len(obs), -1)], 1)
 
-        with torch.no_grad():
-            return FixedBatchSizes.probe(outputs, self.sample)
+        return FixedBatchSizes.probe(outputs, self.sample)
 
     @cached_property
     def _act_sizes(self) -> FixedBatchSizes:
         """The batch sizes for `act`. Without a state we cannot probe its rounding, so it gets a single size."""
-        hidden = self.policy.stateless and not isinstance(self.policy, SampledPolicy)
-        return FixedBatchSizes(self._score_sizes.sizes[-1:]) if hidden else self._score_sizes
+        hidden, sizes = self.policy.stateless and not isinstance(self.policy, SampledPolicy), self._score_sizes
+        return replace(sizes, candidates=(sizes.size_for(_ACT_ROWS),)) if hidden else sizes
 
     @cached_property
-    def _search_sizes(self) -> FixedBatchSizes:
+    def search_sizes(self) -> FixedBatchSizes:
+        @torch.enable_grad()
         def gradient(obs: Tensor) -> Tensor:
-            scores = self.search(obs.requires_grad_(), self.initial_state(len(obs)))
+            scores = self.search.scores(obs.requires_grad_(), self.initial_state(len(obs)))
             (gradient,) = torch.autograd.grad(scores.square().sum(), obs)
             return torch.cat([scores.detach(), gradient.flatten(1)], 1)
 
-        with torch.enable_grad():
-            return FixedBatchSizes.probe(gradient, self.sample, self._only_size)
+        reduced = self._search_dtype != torch.float32 and self._network
+        only = bfloat16_size(self.device, bool(reduced.architecture.impala)) if reduced else None
+        return FixedBatchSizes.probe(gradient, self.sample, only)
 
-    def scores(self, obs: Tensor, state: State) -> Tensor:
+    def scores(self, obs: Tensor, state: State, places: Places = None) -> Tensor:
         """The scores in float32. Within a CUDA graph, the caller must check them for NaN."""
         if state is None and not obs.requires_grad:
-            scores = self._score_sizes.map(self.as_graph("scores", partial(_without_state, self.calls)), obs)
+            function = self.as_graph("scores", partial(_without_state, self.calls))
+            scores = self._score_sizes.map(function, obs, places=places)
         else:
-            scores = self._score_sizes.map(self.calls.scores, obs, state)
+            scores = self._score_sizes.map(self.calls.scores, obs, state, places=places)
         if not in_a_graph():
             self.refuse_nan(nan_if_broken(scores).isnan(), "scores")
         return scores
 
-    def search_scores(self, obs: Tensor, state: State) -> Tensor:
+    def search_scores(self, obs: Tensor, state: State, places: Places = None) -> Tensor:
         """Scores up to a constant for each row, perhaps in reduced precision."""
-        return self._search_sizes.map(self.search, obs, state)
+        return self.search_sizes.map(self.search.scores, obs, state, places=places)
 
-    def search_chain(self, rows: int) -> Chain | None:
+    def search_chain(self, rows: int, state: State, places: Places) -> Chain | None:
         """`search_scores` with a backward pass of its own, if every layer has one and the batch needs no padding."""
-        return self._chain if self._chain and rows in self._search_sizes.sizes else None
+        chain_for = self.search.chain_for
+        return chain_for(state) if chain_for and self.search_sizes.fits(rows, places) else None
 
-    def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        """`loop(*rows)`, which calls `search_scores` often, padded only once."""
-        return self._search_sizes.map(self.as_graph(name, loop), *rows)
+    def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor, places: Places) -> Tensor:
+        """`loop(places, *rows)`, which calls `search_scores` often, padded only once."""
+        sizes = self.search_sizes
+        function: Callable[..., Tensor] = partial(loop, range(sizes.candidates[0]) if sizes.by_place else None)
+        if self.uses_graphs and not self._score_sizes.by_place:  # a graph cannot look at rows to place them
+            function = self.as_graph(name, function)
+        return sizes.map(function, *rows, places=places)
+
+    def rows_to_keep(self, rows: int, unfinished: int) -> int:
+        """How many of a search's rows to go on with, so that they are still one batch."""
+        return min(self.search_sizes.size_for(unfinished), rows)
 
     def as_graph(self, name: Hashable, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`function` as a CUDA graph, where that is possible. Functions with the same name must do the same work."""
@@ -145,29 +158,26 @@ class Runner:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def act(self, obs: Tensor, state: State, rng: Draws) -> tuple[Tensor, Tensor, State]:
+    def act(self, obs: Tensor, state: State, rng: Draws, places: Places = None) -> tuple[Tensor, Tensor, State]:
         """The scores, the actions really taken, and the next state."""
-        scores = self.scores(obs, state)
-        if acts_greedily(self.policy) and state is None:
+        scores = self.scores(obs, state, places)
+        if self._is_greedy and state is None:
             return scores, self.action_space.greedy(scores), state
-        actions, states = [], []
-        for span, size in self._act_sizes.cover(len(obs)):
-            batch, rows = padded(obs, span, size), range(span.start, span.stop)
-            assert batch is not None
-            draws = rng.rows(rows)._padded(size)
-            action, after = self.act_unchecked(batch, padded(state, span, size), draws, padded(scores, span, size))
-            actions.append(self.action_space.checked(action, size, f"{self.name}: act()")[: len(rows)])
-            if after is not None:
-                states.append(after[: len(rows)])
-        action, state = torch.cat(actions), torch.cat(states) if states else None
-        if state is not None:
+        batches, actions, states = self._act_sizes.batches(obs, places), [], []
+        for batch in batches:
+            filled, draws = batch.fill(obs), rng.rows(batch.row_at_each_slot(len(obs)))
+            assert filled is not None
+            action, after = self.act_unchecked(filled, batch.fill(state), draws, batch.fill(scores))
+            actions.append(self.action_space.checked(action, batch.size, f"{self.name}: act()"))
+            states += [] if after is None else [after]
+        if (state := join(batches, states, len(obs)) if states else None) is not None:
             self.refuse_nan(state.isnan().any(), "state")
-        return scores, action, state
+        return scores, join(batches, actions, len(obs)), state
 
     def act_unchecked(self, obs: Tensor, state: State, rng: Draws, scores: Tensor | None) -> tuple[Tensor, State]:
         """The actions and the next state for a batch whose `scores` are known, without padding or checks."""
         samples = isinstance(self.policy, SampledPolicy) and state is None
-        if not (samples or acts_greedily(self.policy)):
+        if not (samples or self._is_greedy):
             return self.calls.act(obs, state, rng)
         assert scores is not None
         if samples:
@@ -197,15 +207,18 @@ class TrainingRunner(Runner):
 
     def __init__(self, network: ScoreNetwork, action_space: ActionSpace, device: torch.device) -> None:
         self.name, self.action_space, self.device = "The network in training", action_space, device
-        self.policy, self.search = ModulePolicy(network), lambda obs, state: network.decision_scores(obs)
-        self.uses_graphs, self._chain = False, None
+        self.policy, self.search = ModulePolicy(network), Search(lambda obs, state: network.decision_scores(obs))
+        self.uses_graphs = self.by_place = False
 
-    def scores(self, obs: Tensor, state: State) -> Tensor:
+    def scores(self, obs: Tensor, state: State, places: Places = None) -> Tensor:
         with torch.set_grad_enabled(obs.requires_grad):
             return self.policy.scores(obs, state)
 
-    def search_scores(self, obs: Tensor, state: State) -> Tensor:
-        return self.search(obs, state)
+    def search_scores(self, obs: Tensor, state: State, places: Places = None) -> Tensor:
+        return self.search.scores(obs, state)
 
-    def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        return loop(*rows)
+    def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor, places: Places) -> Tensor:
+        return loop(None, *rows)
+
+    def rows_to_keep(self, rows: int, unfinished: int) -> int:
+        return unfinished

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.accel.cuda_graphs import in_a_graph
 from robustbench_rl.accel.early_exit import EarlyExit
-from robustbench_rl.agents.policy import builtin_network
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.threats.base import Ball
 
@@ -24,19 +25,21 @@ class _Position(NamedTuple):
 
 def repeat_steps(climb: Climb, victim: Victim, ball: Ball, start: Tensor, step_size: Tensor, steps: int) -> Tensor:
     """What `climb` gives, bit for bit. A row stops once two steps bring it back to where it was."""
-    # A GPU must not wait for an answer, and a user's network may give another gradient at the same point.
-    if steps <= 2 or not start.is_cpu or in_a_graph() or not builtin_network(victim._runner.policy):
+    if steps <= 2 or not start.is_cpu or in_a_graph():  # a GPU must not wait for an answer
         return climb(victim, ball, start, step_size, steps)
     pairs, odd = divmod(steps, 2)
     exits, at = EarlyExit(victim, start), _Position(ball, climb(victim, ball, start, step_size, odd), step_size)
     for _ in range(pairs):
-        point = climb(exits.victim, at.ball, at.point, at.step_size, 2)
-        at = exits.stop(_equal_rows(point, at.point), point, at._replace(point=point))
-        if exits.all_stopped:
+        before, point = at.point, climb(exits.victim, at.ball, at.point, at.step_size, 2)
+        at, swings = at._replace(point=point), _equal_rows(point, before)
+        if not (unfinished := len(swings) - int(swings.sum())):
             break
+        # Some that swing stay in the batch, where they change no more, so that it needs no padding.
+        if leaving := len(swings) - victim._runner.rows_to_keep(len(swings), unfinished):
+            at = exits.stop(torch.from_numpy(swings & (swings.cumsum() <= leaving)), point, at)
     return exits.finish(at.point)
 
 
-def _equal_rows(one: Tensor, other: Tensor) -> Tensor:
+def _equal_rows(one: Tensor, other: Tensor) -> NDArray[np.bool_]:
     """[B]: whether each row is equal in both. NumPy is several times faster at this than torch."""
-    return torch.from_numpy((one.flatten(1).numpy() == other.flatten(1).numpy()).all(1))
+    return (one.numpy() == other.numpy()).reshape(len(one), -1).all(1)

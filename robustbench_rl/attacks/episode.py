@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import AnyAttack, Attack
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.base import Observation
+from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.spaces.observations import to_tensor
 
 Perturb = Callable[[Victim, Tensor, Tensor, Draws], Tensor]  # as `Attack.perturb`
@@ -38,9 +41,35 @@ class Trajectory:
     _plan: tuple[Any, ...] = field(repr=False, default=())  # how each step was attacked, if it was only tried
 
     @property
+    def _seed(self) -> int:
+        return self._episode.seeds[0]
+
+    @property
     def obs(self) -> Tensor:
         """The true observation at its end, without a batch axis, on the CPU."""
         return to_tensor(self._obs.copy())
+
+
+class Copies(ABC):
+    """Games in which an attack tries futures side by side: the same number for each of some episodes.
+
+    They play under other random draws than the real episodes, and nothing that happens in them is scored. Arrays have
+    a row for each copy, with those of one episode together.
+    """
+
+    obs: Tensor
+    scores: Tensor  # the agent's, on `obs`
+    total: NDArray[np.float64]  # the return since the start of the episode
+    ended: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+
+    @abstractmethod
+    def step(self, rows: NDArray[np.int64], perturb: Perturb) -> None:
+        """One step of these copies, none of which has ended."""
+
+    @abstractmethod
+    def replace(self, sources: NDArray[np.int64]) -> None:
+        """Each copy becomes what the copy at its entry is. One that others take after must stay itself."""
 
 
 class Simulator(ABC):
@@ -52,6 +81,8 @@ class Simulator(ABC):
 
     has_snapshots: bool
     """Whether the game can save its state. If not, going back means playing it again from its start."""
+    _max_steps: int
+    _is_seen_to_draw: bool  # whether the game or the agent is known to draw after the reset
     attack_seed: int
     """Seed with this whatever the attack draws or learns."""
     learned: Mapping[str, Tensor]
@@ -70,6 +101,14 @@ class Simulator(ABC):
     def step(self, trajectories: Sequence[Trajectory], perturb: Perturb) -> list[Trajectory]:
         """Each continued by one step. `perturb` is called once, with a row for each. None may have ended."""
 
+    @property
+    @abstractmethod
+    def _game(self) -> EnvInfo: ...
+
+    @abstractmethod
+    def _copies(self, trajectories: Sequence[Trajectory], count: int) -> Copies:
+        """So many copies of each, in place of all earlier copies. The game must have snapshots."""
+
     @abstractmethod
     def clean_totals(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
         """For each, the return after 0, 1, 2... steps of clean play from the same start. It needs copies."""
@@ -87,10 +126,15 @@ class EpisodeAttack(AnyAttack, ABC):
 
     needs_copies: bool = False
     """Whether it continues a trajectory more than once, to compare futures."""
+    _episodes_at_once: int | None = None  # if fewer than a batch, so that finished episodes are saved sooner
 
     @abstractmethod
     def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> Sequence[Trajectory]:
         """For each unfinished episode, the continuation to follow. It is called until all have ended."""
+
+    def _with_more_effort(self) -> "EpisodeAttack | None":
+        """The attack that a few episodes are also played under, to see whether this one has converged."""
+        return None
 
     def train(self, simulator: Simulator) -> Iterator[Mapping[str, Tensor]]:
         """Optional: learn against one agent at one eps, before it is scored.

@@ -1,12 +1,13 @@
 """From the names that users type to attacks."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from robustbench_rl.attacks.base import AnyAttack, Attack
+from robustbench_rl.envs.registry import EnvInfo, can_be_copied
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.spaces.base import SPACES
 from robustbench_rl.specs.attacks import (
@@ -24,12 +25,31 @@ from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint
 from robustbench_rl.user_code.imports import call_factory, is_reference
 
 
+class GameKind(NamedTuple):
+    """All that decides which of a suite's attacks a game gets."""
+
+    space: str
+    suits_beam: bool
+
+    @classmethod
+    def of(cls, env: EnvInfo) -> "GameKind":
+        """Where a few actions are chosen from images, beam costs many times what lookahead does, and finds no more."""
+        is_worthwhile = len(env.obs_shape) == 1 or not env.action_space.choices
+        return cls(env.action_space.name, is_worthwhile and can_be_copied(env.spec))
+
+
+_GAME_KINDS = frozenset(GameKind(space, suits_beam) for space in SPACES for suits_beam in (False, True))
+
+
 class NamedAttack(NamedTuple):
     label: str  # as result files show it; includes each setting that is not the default
     attack: AnyAttack
     definition: dict[str, Any]  # changes whenever the same label would mean another attack
     fingerprint: Fingerprint | None = None  # of a user's attack
-    spaces: frozenset[str] = frozenset(SPACES)  # fewer where a suite has another list for other actions
+    games: frozenset[GameKind] = _GAME_KINDS  # fewer where a suite has another list for other games
+
+    def is_for(self, env: EnvInfo) -> bool:
+        return self.games == _GAME_KINDS or GameKind.of(env) in self.games
 
 
 def resolve_attacks(
@@ -42,15 +62,15 @@ def resolve_attacks(
     found: list[NamedAttack] = []
     unused = set(overrides)
     for request in requests:
-        for item, spaces in _expand(request, threat or Linf()):
+        for item, games in _expand(request, threat or Linf()):
             named = item if isinstance(item, NamedAttack) else _built_in(item, overrides)
             if isinstance(item, AttackRequest):
                 unused -= named.definition.keys()
             twin = next((at for at, other in enumerate(found) if _alike(named, other)), None)
             if twin is None:
-                found.append(named._replace(spaces=frozenset(spaces)))
+                found.append(named._replace(games=frozenset(games)))
             else:
-                found[twin] = named._replace(spaces=found[twin].spaces.union(spaces))
+                found[twin] = named._replace(games=found[twin].games.union(games))
     if unused:
         raise UsageError(f"None of these attacks has the setting {min(unused)}. Leave it out.")
     return [_with_distinct_label(named, [other for other in found if other.label == named.label]) for named in found]
@@ -88,33 +108,37 @@ def step_attack(request: str) -> Attack:
     return attack
 
 
-def suites_under(threat: Threat, space: str) -> dict[str, tuple[str, ...]]:
+def suites_under(threat: Threat, game: GameKind) -> dict[str, tuple[str, ...]]:
     """Under another threat than L-infinity there is only `standard`, with those of its attacks that apply."""
+    found = suites(game.space)
+    standard = tuple(name for name in found["standard"] if name != "beam" or game.suits_beam)
     if isinstance(threat, Linf):
-        return suites(space)
-    usable = (name for name in suites(space)["standard"] if isinstance(threat, ATTACKS[name].make().threats))
+        return found | {"standard": standard}
+    usable = (name for name in standard if isinstance(threat, ATTACKS[name].make().threats))
     return {"standard": tuple(usable) or ("random",)}
 
 
 def _expand(
     request: str | AnyAttack | NamedAttack, threat: Threat
-) -> Iterator[tuple[AttackRequest | NamedAttack, Sequence[str]]]:
-    """Each attack, with the kinds of action that it is asked for."""
+) -> Iterator[tuple[AttackRequest | NamedAttack, Iterable[GameKind]]]:
+    """Each attack, with the kinds of game that it is asked for."""
     if isinstance(request, NamedAttack):
-        yield request, SPACES
+        yield request, _GAME_KINDS
     elif isinstance(request, AnyAttack):
-        yield _users_attack(request, type(request).__name__, {}), SPACES
+        yield _users_attack(request, type(request).__name__, {}), _GAME_KINDS
     elif request.lower() == "standard":
-        for space in SPACES:
-            yield from ((AttackRequest(name=name), [space]) for name in suites_under(threat, space)["standard"])
+        for game in sorted(_GAME_KINDS, reverse=True):
+            yield from ((AttackRequest(name=name), [game]) for name in suites_under(threat, game)["standard"])
     elif path := Path(request) if request.lower().endswith(".toml") else bundled_suites().get(request.lower()):
         suite = read_suite(path)
-        yield from ((entry, [space]) for space in SPACES for entry in suite.attacks_for(space))
+        yield from (
+            (entry, [game]) for game in sorted(_GAME_KINDS, reverse=True) for entry in suite.attacks_for(game.space)
+        )
     elif is_reference(request) and _normal(request.split(":")[0]) not in ATTACKS:
         made = call_factory(request, AnyAttack, "Attack or EpisodeAttack")
-        yield _users_attack(made.value, made.name, {"source": made.source_hash}), SPACES
+        yield _users_attack(made.value, made.name, {"source": made.source_hash}), _GAME_KINDS
     elif request.lower() != "none":
-        yield AttackRequest.parse(split_options(request), f"Attack {request}"), SPACES
+        yield AttackRequest.parse(split_options(request), f"Attack {request}"), _GAME_KINDS
 
 
 def _normal(name: str) -> str:

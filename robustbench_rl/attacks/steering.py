@@ -16,7 +16,7 @@ from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import acts_greedily
 from robustbench_rl.attacks.base import BuiltInAttack, per_row
-from robustbench_rl.attacks.victim import Victim, run_search_with_exits
+from robustbench_rl.attacks.victim import Victim, input_gradient, run_search_with_exits
 from robustbench_rl.spaces.losses import margin
 from robustbench_rl.threats.base import Ball
 
@@ -103,7 +103,8 @@ def _margin_and_gradient(victim: Victim, point: Tensor, wanted: Tensor) -> tuple
         masked = (~gradient.flatten(1).any(1)).nonzero().squeeze(1)
         if len(masked):
             with BPDA():
-                gradient[masked] = victim.rows(masked).gradient(point[masked], partial(margin, wanted=wanted[masked]))
+                loss, shown = partial(margin, wanted=wanted[masked]), victim._threat.obs_range.as_shown(point[masked])
+                gradient[masked] = input_gradient(victim.rows(masked)._exact_scores, loss, shown)
     largest = gradient.abs().flatten(1).amax(1)
     return margin(scores, wanted), gradient / per_row(largest.where(largest > 0, 1), gradient)
 

@@ -3,20 +3,22 @@
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robustbench_rl.accel.batch_sizes import Places, places_of_rows
 from robustbench_rl.accel.cuda_graphs import in_a_graph
 from robustbench_rl.accel.early_exit import LONGEST_GRAPH
+from robustbench_rl.accel.packed import Chain
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner, nan_if_broken
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.random_play import effects_of
 from robustbench_rl.spaces.base import ActionSpace, Loss
-from robustbench_rl.spaces.losses import LogOddsAgainst
+from robustbench_rl.spaces.losses import KnownLoss
 from robustbench_rl.threats.base import Ball, Norm
 from robustbench_rl.threats.linf import Linf
 
@@ -37,7 +39,8 @@ class Victim:
     _env: EnvSpec | None = None
     _threat: Norm = field(default_factory=Linf)
     _attack_seed: int = 0
-    # Summed on the device and looked at once, after the attack, so that a GPU never has to wait.
+    _places: Places = None
+    # Sums that stay on the device and are looked at after the attack, so that a GPU never has to wait.
     _nan_check: list[Tensor] = field(default_factory=list)
 
     @property
@@ -57,7 +60,7 @@ class Victim:
 
     def scores(self, obs: Tensor) -> Tensor:
         """The agent's float32 scores [B, A] for these observations."""
-        scores = self._runner.scores(self._threat.obs_range.as_shown(obs), self._state)
+        scores = self._exact_scores(self._threat.obs_range.as_shown(obs))
         if in_a_graph():
             self._watch_for_nan(nan_if_broken(scores))
         return scores
@@ -73,31 +76,44 @@ class Victim:
     def scores_and_gradient(self, obs: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
         """The scores that `loss` saw, and the gradient that `gradient` gives."""
         point = self._threat.obs_range.as_shown(obs).detach()
-        if isinstance(loss, LogOddsAgainst) and (chain := self._runner.search_chain(len(point))):
-            with torch.no_grad():
-                scores, way_back = chain.run(point)
-                gradient = way_back(loss.gradient(scores))
+        if isinstance(loss, KnownLoss) and (chain := self._chain):
+            scores, way_back = chain.run(point)
+            gradient = way_back(loss.gradient(scores))
         else:
-            search = partial(self._runner.search_scores, state=self._state)
+            search = partial(self._runner.search_scores, state=self._state, places=self._places)
             scores, gradient = scores_and_input_gradient(search, loss, point)
         self._watch_for_nan(gradient)
         return scores, gradient
 
     def rows(self, index: Tensor) -> "Victim":
         """The victim for some of the rows. Repeat an index to try several candidates at once."""
-        state = None if self._state is None else self._state[index]
-        return replace(self, clean_scores=self.clean_scores[index], possible=self.possible[index], _state=state)
+        state, places = None if self._state is None else self._state[index], self._places
+        if places is not None:
+            places = places_of_rows(places, torch.arange(len(places), device=self.possible.device)[index].tolist())
+        scores, possible = self.clean_scores[index], self.possible[index]
+        return replace(self, clean_scores=scores, possible=possible, _state=state, _places=places)
+
+    def _exact_scores(self, obs: Tensor) -> Tensor:
+        return self._runner.scores(obs, self._state, self._places)
+
+    @cached_property
+    def _chain(self) -> Chain | None:
+        return self._runner.search_chain(len(self.clean_scores), self._state, self._places)
 
     def _watch_for_nan(self, values: Tensor) -> None:
-        self._nan_check[:] = [sum(self._nan_check, values.sum())]
+        self._nan_check.append(values.sum())
 
 
 Search = Callable[..., Tensor]  # from a victim, a ball and other tensors of as many rows, to a point for each
 
 
 def raise_if_nan_was_seen(victim: Victim) -> None:
-    for total in victim._nan_check:
-        victim._runner.refuse_nan(torch.isnan(total), "gradients or attacked scores")
+    if victim._nan_check:
+        victim._runner.refuse_nan(_saw_nan(victim), "gradients or attacked scores")
+
+
+def _saw_nan(victim: Victim) -> Tensor:
+    return torch.stack(victim._nan_check).sum().isnan()
 
 
 def run_search(key: Hashable, search: Search, victim: Victim, ball: Ball, *others: Tensor) -> Tensor:
@@ -110,16 +126,19 @@ def run_search(key: Hashable, search: Search, victim: Victim, ball: Ball, *other
     has_state, kind, (*ball_tensors, norm) = victim._state is not None, type(ball), ball
     ball_size = len(ball_tensors)
 
-    def on_fixed_batch(clean_scores: Tensor, *tensors: Tensor) -> Tensor:
+    def on_fixed_batch(places: Places, clean_scores: Tensor, *tensors: Tensor) -> Tensor:
         state, tensors = (tensors[0], tensors[1:]) if has_state else (None, tensors)
         anything = torch.ones_like(clean_scores, dtype=torch.bool)
-        padded = replace(blank, clean_scores=clean_scores, possible=anything, _state=state, _nan_check=[])
+        padded = replace(
+            blank, clean_scores=clean_scores, possible=anything, _state=state, _places=places, _nan_check=[]
+        )
         point = search(padded, kind._make([*tensors[:ball_size], norm]), *tensors[ball_size:])
-        return point.masked_fill_(padded._nan_check[0].isnan(), torch.nan)
+        return point.masked_fill_(_saw_nan(padded), torch.nan)
 
     state = [] if victim._state is None else [victim._state]
     name: Any = key, kind, victim._threat.obs_range
-    point = victim._runner.search_loop(name, on_fixed_batch, victim.clean_scores, *state, *ball[:-1], *others)
+    rows = victim.clean_scores, *state, *ball[:-1], *others
+    point = victim._runner.search_loop(name, on_fixed_batch, *rows, places=victim._places)
     victim._watch_for_nan(point)
     return point
 

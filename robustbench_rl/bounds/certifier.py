@@ -53,10 +53,7 @@ class Certifier:
             self._batch_sizes = FixedBatchSizes((1,))  # CROWN needs gigabytes for a batch
         else:
             self._leads = runner.as_graph("interval bounds", self._leads)
-            with torch.no_grad():
-                self._batch_sizes = FixedBatchSizes.probe(
-                    lambda obs: self.bounds.gaps(Interval.around(obs, 0.01)).lower, runner.sample
-                )
+            self._batch_sizes = _sizes_for(partial(_least_leads, self.bounds.gaps), runner)
 
     def possible(self, ball: Ball, scores: Tensor) -> Tensor:
         """[B, A]: False for each action that some other action beats everywhere in the ball.
@@ -68,6 +65,10 @@ class Certifier:
         return ~(lead.isfinite() & (lead > margin[:, None, None])).any(1)
 
 
+def _sizes_for(bound: Callable[[Tensor, Tensor], Tensor], runner: Runner) -> FixedBatchSizes:
+    return FixedBatchSizes.probe(torch.no_grad()(lambda obs: bound(obs - 0.01, obs + 0.01)), runner.sample)
+
+
 def _least_leads(gaps: Callable[[Interval], Interval], lower: Tensor, upper: Tensor) -> Tensor:
     return gaps(Interval(lower, upper)).lower
 
@@ -77,7 +78,8 @@ class ActionRange:
 
     def __init__(self, runner: Runner, backend: str) -> None:
         self.bounds, self._space = bounds_on(runner, backend), runner.action_space
-        self._batch_sizes = FixedBatchSizes((len(runner.sample),))
+        is_lirpa = isinstance(self.bounds, LirpaBounds)
+        self._batch_sizes = FixedBatchSizes((len(runner.sample),)) if is_lirpa else _sizes_for(self._ends, runner)
 
     def _ends(self, lower: Tensor, upper: Tensor) -> Tensor:
         return torch.stack(self.bounds.scores(Interval(lower, upper)), 1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, get_args
 from robustbench_rl.cli import bcl_flags
 from robustbench_rl.cli.flags import Arguments, Parser
 from robustbench_rl.eps import DEFAULT_GRID
+from robustbench_rl.processes import importing_libraries
 from robustbench_rl.specs.attacks import AttackOptions, bundled_suites
 from robustbench_rl.specs.catalogue import ATTACKS, help_for
 from robustbench_rl.specs.evaluation import CertifySettings, EvalSettings, Figure, PlaySettings, WatchSettings
@@ -51,7 +52,8 @@ def run_evaluate(arguments: Arguments) -> None:
     used = bcl_flags.translate(arguments, "evaluate")
     procgen = bcl_flags.on_procgen(arguments) or "--model-file" in used
 
-    from robustbench_rl.api import certify, evaluate
+    with importing_libraries():
+        from robustbench_rl.api import certify, evaluate
 
     if figures := arguments.pop("figure", None):
         shared = {"model", "eps", "out"}.union(*(kind.model_fields for kind in (PlaySettings, LoadOptions, ActOptions)))
@@ -94,7 +96,8 @@ def configure_certify(parser: Parser) -> None:
 
 def run_certify(arguments: Arguments) -> None:
     """Bound what any attack could do, and add the figures to a leaderboard."""
-    from robustbench_rl.api import certify
+    with importing_libraries():
+        from robustbench_rl.api import certify
 
     report(certify, arguments)
 
@@ -111,7 +114,8 @@ def configure_watch(parser: Parser) -> None:
 
 def run_watch(arguments: Arguments) -> None:
     """Write a GIF of one attacked episode: the true frame, the attacked frame and the perturbation."""
-    from robustbench_rl.api import watch
+    with importing_libraries():
+        from robustbench_rl.api import watch
 
     episode = watch(**arguments)
     end = "was cut off after" if episode.truncated else "lasted"

@@ -5,6 +5,7 @@ from pathlib import Path
 from robustbench_rl.cli import bcl_flags
 from robustbench_rl.cli.flags import Arguments, Parser
 from robustbench_rl.errors import UsageError
+from robustbench_rl.processes import importing_libraries
 from robustbench_rl.specs.catalogue import DEFENCES
 from robustbench_rl.specs.command_lines import check_command
 from robustbench_rl.specs.curriculum import CurriculumMachine, Schedule, bundled_recipes
@@ -51,9 +52,10 @@ def configure_train(parser: Parser) -> None:
 
 def run_train(arguments: Arguments) -> None:
     """Train an agent, from scratch or from a parent, with or without a robust loss."""
-    from robustbench_rl.training.estimate import duration, training_seconds
-    from robustbench_rl.training.hardening.verdict import Verdict
-    from robustbench_rl.training.request import prepare_run
+    with importing_libraries():
+        from robustbench_rl.training.estimate import duration, training_seconds
+        from robustbench_rl.training.hardening.verdict import Verdict
+        from robustbench_rl.training.request import prepare_run
 
     dry_run, used = arguments.pop("dry_run", False), bcl_flags.translate(arguments, "train")
     bcl_flags.complete(arguments, used)
@@ -92,10 +94,11 @@ def run_curriculum(arguments: Arguments) -> None:
     if "out" not in arguments and not dry_run:
         raise UsageError("Say where to keep the curriculum with --out DIR.")
 
-    from robustbench_rl.curriculum.plan import describe_time
-    from robustbench_rl.curriculum.report import conclusion
-    from robustbench_rl.curriculum.request import make_plan
-    from robustbench_rl.curriculum.run import check_presumption, follow_plan
+    with importing_libraries():
+        from robustbench_rl.curriculum.plan import describe_time
+        from robustbench_rl.curriculum.report import conclusion
+        from robustbench_rl.curriculum.request import make_plan
+        from robustbench_rl.curriculum.run import check_presumption, follow_plan
 
     plan = make_plan(arguments)
     print(plan.describe(), flush=True)

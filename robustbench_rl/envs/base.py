@@ -1,7 +1,7 @@
 """What every environment offers, and the description from which one is made."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -43,6 +43,8 @@ class GameSource:
     drew_in_steps: bool = False  # whether it was seen to draw random numbers after a reset
     reshaped_by: str | None = None  # the wrappers that may give it other rewards, beyond scaling or clipping its own
     has_masks: bool = False
+    found_later: dict[str, bool] = field(default_factory=dict, compare=False)  # by trials that few runs need
+    has_known_rules: bool = False  # whether it is a robot that `robot_steps` was seen to step exactly
     has_old_physics: bool = False
     is_old_ant: bool = False
     observation_space: Any = field(default=None, compare=False)
@@ -109,6 +111,7 @@ class Env(ABC):
     seeds_converge: bool = False  # likewise: whether games from different seeds soon show the same frames
     shares_steps: bool = False  # whether they then have equal snapshots, and one may be played for all
     may_draw: bool = False  # whether a step may draw random numbers that `redraw` can replace
+    side_by_side: int = 1  # how many games it is worth making for `step_all`, where no policy needs a batch
     action_names: tuple[str, ...] = ()
     encoding = Encoding.to_unit((0.0,), (255.0,))  # from the game's own values to those that are attacked
 
@@ -138,6 +141,11 @@ class Env(ABC):
     @abstractmethod
     def step(self, action: Action) -> Step: ...
 
+    @staticmethod
+    def step_all(envs: Sequence[Any], actions: Sequence[Action]) -> list[Step]:
+        """`step` for several games of one spec, which may be quicker together."""
+        return [env.step(action) for env, action in zip(envs, actions, strict=True)]
+
     def random_action(self, rng: np.random.Generator) -> Action:
         """A random action that the game accepts now."""
         return self.action_space.random(rng)
@@ -150,6 +158,10 @@ class Env(ABC):
 
     def redraw(self, seed: int) -> None:  # noqa: B027  (most games draw only at the reset)
         """Give the rest of the episode other random draws. The game's state stays as it is."""
+
+    def draws_so_far(self) -> object:
+        """Two answers are equal only if the game has drawn no random number between them."""
+        return object() if self.may_draw else None
 
     def start_key(self, seed: int) -> Hashable:
         """Seeds with equal keys give the same game, so a deterministic run need play only one."""
@@ -180,6 +192,10 @@ class Env(ABC):
 
     def restore(self, snapshot: Any) -> None:
         raise UnsupportedError(f"{self.spec.id} cannot save and restore its state.")
+
+    @property
+    def has_few_starts(self) -> bool:
+        return type(self).start_key is not Env.start_key
 
     @property
     def has_snapshots(self) -> bool:

@@ -1,17 +1,20 @@
 """Any Gymnasium environment with discrete or box actions."""
 
-import math
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from robustbench_rl import seeds
 from robustbench_rl.envs import robots
-from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
+from robustbench_rl.envs.base import Env, EnvSpec, Observation, Repeats, Step
 from robustbench_rl.envs.encoding import Encoding, RawForm
 from robustbench_rl.envs.gym_frames import Frames
-from robustbench_rl.envs.gym_sources import SeededGame, find_source, nearest_allowed
+from robustbench_rl.envs.gym_games import SeededGame, nearest_allowed, step_games
+from robustbench_rl.envs.gym_sources import find_source, has_snapshots
 from robustbench_rl.errors import UnboundedError, UsageError
 from robustbench_rl.spaces.base import Action, ActionSpace
 from robustbench_rl.spaces.box import Box
@@ -26,6 +29,7 @@ class Gym(Env):
     """Images are put channels first, and anything else is flattened. An image is uint8, unless `channels` is given."""
 
     may_draw = True  # a few steps of trial could miss a draw that comes late
+    side_by_side = 32
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__(spec.model_copy(update={"source": (source := spec.source or find_source(spec.id))}))
@@ -36,7 +40,7 @@ class Gym(Env):
                 f"The wrappers of {spec.id} ({source.reshaped_by}) give other rewards than the game beneath them. "
                 "If that is shaping, pass --score game. If they define the task, pass --score wrapped."
             )
-        self._their_actions = env.action_space
+        self._their_actions, self._first_action = env.action_space, int(np.min(getattr(env.action_space, "start", 0)))
         self._action_space, self.actions = _action_space(spec, env.action_space)
         if env.spec and env.spec.max_episode_steps:
             self.time_limit = self.typical_steps = env.spec.max_episode_steps
@@ -51,7 +55,8 @@ class Gym(Env):
         self.raw, self.encoding = self._as_image() if self._is_image else self._as_vector()
         self._encode = self.encoding.encoder()
         self._in_bytes = self._is_image and self.space.dtype == np.uint8 and self.encoding == Env.encoding
-        self.obs_shape = self._convert(self.space.sample()).shape
+        self.obs_shape = self._convert(self.space.sample()).shape if self._is_image else (spaces.flatdim(self.space),)
+        self._is_plain_vector = type(self.space) is spaces.Box and not (self._is_image or self._frames or spec.masks)
         if spec.masks:
             if self._is_image or not self._action_space.choices:
                 raise UsageError(
@@ -126,6 +131,9 @@ class Gym(Env):
             values = (
                 np.asarray(obs, self.space.dtype).ravel() if is_box else np.asarray(spaces.flatten(self.space, obs))
             )
+        return self._encoded(values)
+
+    def _encoded(self, values: NDArray[Any]) -> NDArray[np.float32]:
         if np.isnan(encoded := self._encode(values).astype(np.float32, order="C")).any():
             raise UsageError(f"{self.spec.id} gave an observation with NaN, so no episode in play was scored.")
         return encoded
@@ -137,9 +145,20 @@ class Gym(Env):
     def step(self, action: Action) -> Step:
         if self.spec.masks:
             action = nearest_allowed(action, self.allowed)
-        obs, reward, terminated, truncated = self._game.step(self._in_their_form(action))
+        obs, reward, terminated, truncated = self._game.step(self._in_their_form([action])[0])
         seen = self._observed(self._frames.next(obs) if self._frames else obs)
         return Step(seen, self._game.wrapped_reward if self.spec.score == "wrapped" else reward, terminated, truncated)
+
+    @staticmethod
+    def step_all(envs: Sequence["Gym"], actions: Sequence[Action]) -> list[Step]:
+        if not (first := envs[0])._is_plain_vector:
+            return Env.step_all(envs, actions)
+        games = [env._game for env in envs]
+        obs, rewards, terminated, truncated = step_games(games, first._in_their_form(actions))
+        if first.spec.score == "wrapped":
+            rewards = [game.wrapped_reward for game in games]
+        seen = first._encoded(np.asarray(obs, first.space.dtype).reshape(len(envs), -1))
+        return list(map(Step._make, zip(seen, rewards, terminated, truncated, repeat(False))))
 
     def _observed(self, obs: Any) -> Observation:
         self.raw_obs = obs  # in the game's own form, for a check against another library
@@ -160,13 +179,32 @@ class Gym(Env):
     def redraw(self, seed: int) -> None:
         self._game.redraw(seed)
 
-    def _in_their_form(self, action: Action) -> Any:
+    def draws_so_far(self) -> object:
+        return object() if self._game.source.repeats == Repeats.NEVER else self._game.draws_so_far()
+
+    @property
+    def has_snapshots(self) -> bool:
+        return has_snapshots(self.spec.id, self._game.source)
+
+    def snapshot(self) -> Any:
+        if not self.has_snapshots:
+            return super().snapshot()
+        return self._game.snapshot(), self._frames and self._frames.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        self._game.restore(snapshot[0])
+        if self._frames:
+            self._frames.restore(snapshot[1])
+        if self.spec.masks:
+            self.allowed = self._game.allowed_actions()
+
+    def _in_their_form(self, actions: Sequence[Action]) -> Any:
         space: Any = self._their_actions
         if isinstance(space, spaces.Discrete):
-            return int(space.start) + action
-        if not all(map(math.isfinite, action)):
+            return [self._first_action + action for action in actions]
+        if not np.isfinite(vectors := np.array(actions, space.dtype)).all():
             raise UsageError(f"{self.spec.id} got an action of NaN or infinity, so no episode in play was scored.")
-        return np.array(action, space.dtype).reshape(space.shape)
+        return vectors.reshape(len(actions), *space.shape)
 
     def outline(self) -> list[tuple[float, float, float, float, float]]:
         return robots.outline(self._game.env.unwrapped)
@@ -185,6 +223,6 @@ def _action_space(spec: EnvSpec, theirs: spaces.Space[Any]) -> tuple[ActionSpace
 
 
 def _flat_bounds(space: spaces.Space[Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    flat: Any = spaces.flatten_space(space)
+    flat: Any = space if type(space) is spaces.Box else spaces.flatten_space(space)
     low, high = (np.where(np.abs(end) < _UNBOUNDED, end, np.copysign(np.inf, end)) for end in (flat.low, flat.high))
-    return tuple(low.tolist()), tuple(high.tolist())
+    return tuple(low.ravel().tolist()), tuple(high.ravel().tolist())

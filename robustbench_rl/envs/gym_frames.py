@@ -51,6 +51,13 @@ class Frames:
         self._steps, self._frames = -1, [self._blank] * self._count
         return self.next(obs)
 
+    def snapshot(self) -> tuple[int, bytes]:
+        return self._steps, np.array(self._frames).tobytes()
+
+    def restore(self, snapshot: tuple[int, bytes]) -> None:
+        self._steps = snapshot[0]
+        self._frames = list(np.frombuffer(snapshot[1], self._blank.dtype).reshape(-1, *self._blank.shape))
+
     def next(self, obs: Any) -> NDArray[Any]:
         self._steps += 1
         frame = np.array(obs, self._blank.dtype)

@@ -2,47 +2,49 @@
 
 import inspect
 import logging
-import math
+import pickle
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeGuard, cast
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
-from numpy.typing import NDArray
 
 from robustbench_rl.envs import robots
 from robustbench_rl.envs.base import GameSource, Repeats
-from robustbench_rl.envs.gym_generators import generators_in, reseed, states_of
+from robustbench_rl.envs.gym_games import (
+    SeededGame,
+    comes_with_gymnasium,
+    is_registered,
+    make_registered,
+    nearest_allowed,
+)
 from robustbench_rl.envs.gym_ids import old_robot, register_games
 from robustbench_rl.envs.gym_wrappers import (
-    GymEnv,
-    RewardRecorder,
-    life_wrappers,
     names_of_wrappers,
     observation_statistics,
     wrappers_of,
 )
 from robustbench_rl.envs.names import OLD_ROBOTS
-from robustbench_rl.errors import RunError, UsageError
-from robustbench_rl.seeds import derive
+from robustbench_rl.envs.robot_steps import kind_of
+from robustbench_rl.errors import UsageError
 from robustbench_rl.user_code.fingerprints import fingerprint, with_probe
-from robustbench_rl.user_code.generators import GlobalGenerators
 from robustbench_rl.user_code.imports import import_module, is_reference, is_users_module, look_up, portable, user_code
 
 log = logging.getLogger(__name__)
 
-_PROBED_STEPS = 200
-_NEW_API = "Gymnasium's reset(seed=None, options=None) gives (obs, info), and step gives five values."
-_WRAP = (
-    "Write a factory that wraps it, and pass that as --env game.py:make. For MiniGrid: "
-    "def make(): return ImgObsWrapper(gymnasium.make('MiniGrid-Empty-8x8-v0'))"
+_PROBED_STEPS, _STEPS_AFTER_SNAPSHOT = 200, 8
+_LARGEST_SNAPSHOT = 250_000  # bytes
+_REPEATING = (
+    *(f"gymnasium.envs.{kind}." for kind in ("classic_control", "toy_text", "mujoco")),
+    f"{__package__}.old_physics",
 )
+_well_known: dict[str, GameSource] = {}
 
 
 def name_of(factory: Callable[[], object]) -> str:
@@ -55,22 +57,58 @@ def name_of(factory: Callable[[], object]) -> str:
 
 
 def find_source(env_id: str, factory: Callable[[], object] | None = None) -> GameSource:
-    """Find a game, and play a few steps to see how it behaves. It is never cached, since its code may have changed."""
+    """Find a game, and play a few steps to see how it behaves. A user's is never cached, since it may have changed."""
     if factory is None and env_id.startswith("<"):
         raise UsageError(f"The game {env_id} was a function in another program. Pass it again as env=.")
     register_games()
     make = factory or (look_up(env_id)[0] if is_reference(env_id) else _registered(env_id))
-    registered = _is_registered(make)
+    if is_registered(make) and _is_well_known(spec := make.args[0]):
+        if (key := repr(spec)) not in _well_known:
+            _well_known[key] = _try_well_known(env_id, make)
+        return _well_known[key]
+    return _try_unknown(env_id, make)
+
+
+def _is_well_known(spec: gymnasium.envs.registration.EnvSpec) -> bool:
+    """Whether it is a game that repeats from its seed, and has no wrappers."""
+    return str(spec.entry_point).startswith(_REPEATING) and not spec.additional_wrappers
+
+
+def _try_well_known(env_id: str, make: Callable[[], object]) -> GameSource:
+    with closing(SeededGame(env_id, source := GameSource(make, Repeats.AS_IT_IS))) as game:
+        first = _probe(game, 0)
+        source = replace(_as_seen(source, game), drew_in_steps=_draws_in_steps(game))
+        return replace(_with_known_rules(env_id, source, game, first), fingerprint=with_probe({}, first, 1e-6))
+
+
+def _as_seen(source: GameSource, game: SeededGame) -> GameSource:
+    env = game.env
+    source = replace(
+        source, has_masks=game.has_masks, observation_space=env.observation_space, action_space=env.action_space
+    )
+    if robots.has_old_physics(env.unwrapped):
+        return replace(source, has_old_physics=True, is_old_ant=hasattr(env.unwrapped, "drop_contact_forces"))
+    return source
+
+
+def _with_known_rules(env_id: str, source: GameSource, game: SeededGame, expected: list[float]) -> GameSource:
+    if kind_of(game.env):
+        quick = replace(source, has_known_rules=True)
+        # The rules read Gymnasium's private attributes, which may change.
+        with suppress(AttributeError, TypeError, ValueError), closing(SeededGame(env_id, quick)) as other:
+            return quick if _probe(other, 0) == expected else source
+    return source
+
+
+def _try_unknown(env_id: str, make: Callable[[], object]) -> GameSource:
+    registered = is_registered(make)
     source = GameSource(make, Repeats.WITH_PRIVATE_GENERATORS)
     with closing(SeededGame(env_id, source)) as game:
         # A robot's attributes hold the path of its XML file, so a library's game is known only by how it plays.
-        is_from_a_library = _comes_with_gymnasium(make) or env_id in OLD_ROBOTS
+        is_from_a_library = comes_with_gymnasium(make) or env_id in OLD_ROBOTS
         found = {} if is_from_a_library else fingerprint((None if registered else make, game.env))
         _probe(game, 0)
-        source = replace(source, has_masks=game.has_masks, reshaped_by=_reshaping_wrappers(env_id, game))
-        source = replace(source, observation_space=game.env.observation_space, action_space=game.env.action_space)
-        if robots.has_old_physics(robot := game.env.unwrapped):
-            source = replace(source, has_old_physics=True, is_old_ant=hasattr(robot, "drop_contact_forces"))
+        source = replace(_as_seen(source, game), reshaped_by=_reshaping_wrappers(env_id, game))
     with closing(SeededGame(env_id, source)) as game:
         first, statistics = _probe(game, 0), observation_statistics(game.env)
         source = replace(source, drew_in_steps=_draws_in_steps(game))
@@ -81,6 +119,7 @@ def find_source(env_id: str, factory: Callable[[], object] | None = None) -> Gam
         with closing(SeededGame(env_id, source)) as other:
             repeats = _probe(game, 0) == first == _probe(other, 0)
         running = [name for name, values in observation_statistics(game.env).items() if values != statistics.get(name)]
+        source = _with_known_rules(env_id, source, game, first)
     if running and not repeats:
         raise UsageError(
             f"{env_id} has {running[0]}, whose statistics change as it is played. So the agent would not see what it "
@@ -110,7 +149,7 @@ def _reshaping_wrappers(env_id: str, game: "SeededGame") -> str | None:
 def _registered(env_id: str) -> Callable[[], object]:
     """What makes a registered game. It includes the registration, which a worker process may lack."""
     if env_id in OLD_ROBOTS:
-        return partial(_make, old_robot(env_id))
+        return partial(make_registered, old_robot(env_id))
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -122,150 +161,7 @@ def _registered(env_id: str) -> Callable[[], object]:
             spec = replace(spec, entry_point=creator)
     except gymnasium.error.Error as error:
         raise UsageError(f"Cannot make {env_id}: {error}") from None
-    return partial(_make, spec)
-
-
-def _make(spec: gymnasium.envs.registration.EnvSpec) -> GymEnv:
-    if spec.name + f"-v{spec.version}" in OLD_ROBOTS or "mujoco" in str(spec.entry_point):
-        robots.require_mujoco(spec.id)
-        robots.disable_mujoco_log_file()
-    try:
-        return gymnasium.make(spec, disable_env_checker=True)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise UsageError(f"Cannot make {spec.id}: {error}") from None
-    except TypeError as error:
-        if "must inherit from the gymnasium.Env" not in str(error) and "old gym" not in str(error).lower():
-            raise
-        raise UsageError(f"{spec.id} has the old Gym API. Subclass gymnasium.Env. {_NEW_API}") from None
-
-
-def _is_registered(make: object) -> TypeGuard[partial[GymEnv]]:
-    return isinstance(make, partial) and make.func is _make
-
-
-def _comes_with_gymnasium(make: Callable[[], object]) -> bool:
-    return _is_registered(make) and str(make.args[0].entry_point).startswith("gymnasium.")
-
-
-class SeededGame:
-    """A Gymnasium game whose episodes depend on their seed alone, as far as that can be brought about.
-
-    An episode is a whole game and its rewards are the game's own, whatever its wrappers make of them for training.
-    """
-
-    def __init__(self, name: str, source: GameSource, contact_forces: bool = True) -> None:
-        self._contact_forces = contact_forces
-        self._name, self.source, self.generators = name, source, GlobalGenerators(0)
-        self.env = self._new_env()
-        self.wrapped_reward = 0.0  # of the last step
-        self.saw_other_reward = self.saw_other_sign = False  # from the wrappers than from the game
-        self._info: dict[str, Any] = {}
-
-    def _new_env(self) -> GymEnv:
-        if not _comes_with_gymnasium(self.source.make):
-            robots.disable_mujoco_log_file()
-            register_games()
-        with user_code(f"The game {self._name}", loading=True), self.generators.in_use():
-            env = self.source.make()
-        if not isinstance(env, gymnasium.Env):
-            old = type(env).__module__.startswith("gym.") or any(k.__module__ == "gym.core" for k in type(env).__mro__)
-            cause = "That has the old Gym API; shimmy can wrap it." if old else "It must be one gymnasium.Env."
-            raise UsageError(f"{self._name} gave a {type(env).__name__}. {cause}")
-        try:
-            flat = env.observation_space.is_np_flattenable
-        except NotImplementedError:
-            flat = False
-        if not flat:
-            kind = type(env.observation_space).__name__
-            raise UsageError(f"{self._name} observes a {kind} that is not a fixed number of values. {_WRAP}")
-        self._instabilities = robots.instability_counters(env.unwrapped)
-        if not self._contact_forces and robots.has_old_physics(ant := cast(Any, env.unwrapped)):
-            ant.drop_contact_forces()
-        self._is_new = True
-        return env
-
-    def reset(self, seed: int) -> Any:
-        if self.source.repeats != Repeats.AS_IT_IS:
-            self.generators = GlobalGenerators(derive(seed, "game"))
-        if self.source.repeats == Repeats.IF_MADE_ANEW:
-            self.env.close()
-            self.env = self._new_env()
-        if self._is_new:  # only now, so that a fingerprint is of the game as the user made it
-            self._recorder, self._life_wrappers, self._is_new = (
-                RewardRecorder.beneath(self.env),
-                life_wrappers(self.env),
-                False,
-            )
-        if self._recorder:
-            self._recorder.collect()
-        for wrapper in self._life_wrappers:
-            wrapper.was_real_done = True
-        answer = self._call(lambda: self.env.reset(seed=seed))
-        if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
-            raise UsageError(f"{self._name} has the old Gym API: its reset gives no info. {_NEW_API}")
-        obs, self._info = answer
-        return obs
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        answer = self._call(lambda: self.env.step(action))
-        if len(answer) != 5:
-            raise UsageError(f"{self._name} has the old Gym API: its step gives {len(answer)} values. {_NEW_API}")
-        if self._instabilities is not None and self._instabilities.any():
-            raise RunError(f"The simulation of {self._name} became unstable, so no episode in play was scored.")
-        obs, reward, terminated, truncated, self._info = answer
-        if not isinstance(reward, float):
-            with user_code(f"Reading the reward of {self._name}"):
-                reward = float(np.asarray(reward).item())
-        self.wrapped_reward = reward = float(reward)
-        if self._recorder:
-            if terminated and self._life_wrappers and not (truncated or self._recorder.is_over):
-                (obs, self._info), terminated = self._call(self.env.reset), False
-            reward = self._recorder.collect()
-            self.saw_other_reward |= not math.isclose(reward, self.wrapped_reward, rel_tol=1e-5)
-            self.saw_other_sign |= self.wrapped_reward != 0 and reward * self.wrapped_reward <= 0
-        if not abs(reward) + abs(self.wrapped_reward) < 1e100:
-            raise UsageError(f"{self._name} gave a reward that is not a finite number: {self.wrapped_reward}.")
-        return obs, reward, bool(terminated), bool(truncated)
-
-    @property
-    def has_masks(self) -> bool:
-        """Whether it rules actions out. Gymnasium's own Taxi gives a mask too, but only as a hint."""
-        is_hint = type(self.env.unwrapped).__module__.startswith("gymnasium.")
-        offered = self.env.has_wrapper_attr("action_masks") or ("action_mask" in self._info and not is_hint)
-        return offered and isinstance(self.env.action_space, spaces.Discrete)
-
-    def allowed_actions(self) -> NDArray[np.bool_]:
-        """The action mask, from sb3-contrib's `action_masks()` or from the `action_mask` in the last info."""
-        if self.env.has_wrapper_attr("action_masks"):
-            mask = self._call(self.env.get_wrapper_attr("action_masks"))
-        elif (mask := self._info.get("action_mask")) is None:
-            raise UsageError(
-                f"The agent plays with action masks, and {self._name} has no method action_masks(). Pass a function "
-                "that wraps the game as in training, with --env file.py:function."
-            )
-        return np.asarray(mask, bool).ravel()
-
-    def redraw(self, seed: int) -> None:
-        self.generators = GlobalGenerators(derive(seed, "game"))
-        reseed(generators_in(self.env), seed)
-
-    def _call(self, call: Callable[[], Any]) -> Any:
-        try:
-            with user_code(f"The game {self._name}"):
-                if self.source.repeats == Repeats.AS_IT_IS:
-                    return call()
-                with self.generators.in_use():
-                    return call()
-        except RunError as error:
-            cause = str(error.__cause__)
-            if "unexpected keyword argument 'seed'" in cause or "keyword argument 'options'" in cause:
-                raise UsageError(f"{self._name} has the old Gym API: its reset lacks an argument. {_NEW_API}") from None
-            if "(expected 5, got 4)" in cause or "values to unpack (expected 2" in cause:
-                raise UsageError(f"{error}. That looks like the old Gym API. {_NEW_API}") from None
-            raise
-
-    def close(self) -> None:
-        self.env.close()
+    return partial(make_registered, spec)
 
 
 def _probe(game: SeededGame, seed: int) -> list[float]:
@@ -275,7 +171,7 @@ def _probe(game: SeededGame, seed: int) -> list[float]:
     obs, reward, ended = game.reset(seed), 0.0, False
     for step in range(_PROBED_STEPS):
         with user_code("Reading an observation by the game's observation_space", loading=True):
-            found += [float(np.nan_to_num(np.sum(np.asarray(spaces.flatten(space, obs)) * weights))), reward]
+            found += [float((np.asarray(spaces.flatten(space, obs)) * weights).sum()), reward]
         if ended:
             obs, reward, ended = game.reset(seed + 2 * step), 0.0, False
         elif (action := random_action(game, rng)) is None:
@@ -284,7 +180,7 @@ def _probe(game: SeededGame, seed: int) -> list[float]:
             obs, reward, *ends = game.step(action)
             reward = game.wrapped_reward if game.source.reshaped_by else reward
             ended = any(ends)
-    return found
+    return np.nan_to_num(found).tolist()
 
 
 def random_action(game: SeededGame, rng: np.random.Generator) -> Any:
@@ -298,21 +194,50 @@ def random_action(game: SeededGame, rng: np.random.Generator) -> Any:
     return None
 
 
-def nearest_allowed(action: int, allowed: NDArray[np.bool_]) -> int:
-    """The first allowed action from this one on. It serves players that ignore the game."""
-    return (action + int(np.roll(allowed, -action).argmax())) % len(allowed)
-
-
 def _draws_in_steps(game: SeededGame) -> bool:
     """Whether the game draws random numbers after its reset, in one episode of random play."""
-    rng, outside = np.random.default_rng(0), game.generators
+    rng = np.random.default_rng(0)
     game.reset(0)
-    game.redraw(0)
-    generators = generators_in(game.env)
-    before = states_of(generators)
+    before = game.draws_so_far()
     for _ in range(_PROBED_STEPS):
         if (action := random_action(game, rng)) is None or any(game.step(action)[2:]):
             break
-    drew = game.generators.were_drawn_from() or states_of(generators) != before
-    game.generators = outside
-    return drew
+    return game.draws_so_far() != before
+
+
+def has_snapshots(env_id: str, source: GameSource) -> bool:
+    """Whether a game that is restored, in itself and in another, was seen to go on exactly as it had."""
+    if "snapshots" not in source.found_later:
+        source.found_later["snapshots"] = False
+        # Pickling runs the user's code, and may fail in any way.
+        with (
+            suppress(Exception),
+            closing(SeededGame(env_id, source)) as one,
+            closing(SeededGame(env_id, source)) as two,
+        ):
+            source.found_later["snapshots"] = source.repeats != Repeats.NEVER and _restores_exactly(one, two)
+    return source.found_later["snapshots"]
+
+
+def _restores_exactly(game: SeededGame, other: SeededGame) -> bool:
+    def go_on(played: SeededGame, seed: int) -> list[Any]:
+        rng, found = np.random.default_rng(seed), list[Any]()
+        while len(found) < _STEPS_AFTER_SNAPSHOT and not (found and any(found[-1][2:])):
+            obs, *rest = played.step(random_action(played, rng))
+            found.append((np.asarray(spaces.flatten(played.env.observation_space, obs)).tobytes(), *rest))
+        return found
+
+    ended = True
+    for seed in range(_PROBED_STEPS // _STEPS_AFTER_SNAPSHOT):
+        if ended:
+            game.reset(seed)
+        other.reset(seed + 1)
+        if len(pickle.dumps(snapshot := game.snapshot())) > _LARGEST_SNAPSHOT:
+            return False
+        expected = go_on(game, seed)
+        for restored in (other, game):
+            restored.restore(snapshot)
+            if go_on(restored, seed) != expected:
+                return False
+        ended = any(expected[-1][2:])
+    return True

@@ -40,6 +40,8 @@ class EnvInfo(NamedTuple):
     seeds_converge: bool
     shares_steps: bool
     may_draw: bool
+    has_few_starts: bool
+    side_by_side: int
     extra_inputs: int
     in_bytes: bool  # whether observations are whole pixel values
 
@@ -81,6 +83,12 @@ def describe(spec: EnvSpec) -> EnvInfo:
         obs_range = _with_mask_protected(_obs_range(env), env) if spec.masks else _obs_range(env)
         derived = {"obs_range": obs_range, "in_bytes": env.reset(0).dtype == "uint8"}
         return EnvInfo._make(derived[name] if name in derived else getattr(env, name) for name in EnvInfo._fields)
+
+
+@lru_cache(maxsize=256)
+def can_be_copied(spec: EnvSpec) -> bool:
+    with closing(make_env(spec)) as env:
+        return env.has_snapshots
 
 
 def _obs_range(env: Env) -> ObservationRange:

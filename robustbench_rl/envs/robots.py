@@ -28,7 +28,7 @@ def disable_mujoco_log_file() -> None:
             mujoco.set_mju_user_warning(lambda message: None)
 
 
-def _simulation_of(game: object) -> Any | None:
+def simulation_of(game: object) -> Any | None:
     """The game's MjData, or None if it does not run on MuJoCo."""
     data, mujoco = getattr(game, "data", None), sys.modules.get("mujoco")
     return data if mujoco and isinstance(data, mujoco.MjData) else None
@@ -40,7 +40,7 @@ def has_old_physics(game: object) -> bool:
 
 def instability_counters(game: object) -> NDArray[np.int32] | None:
     """A live view. MuJoCo starts an unstable simulation over and goes on, which would give a false return."""
-    if (data := _simulation_of(game)) is None:
+    if (data := simulation_of(game)) is None:
         return None
     kinds = sys.modules["mujoco"].mjtWarning
     return data.warning.number[int(kinds.mjWARN_BADQPOS) : int(kinds.mjWARN_BADCTRL) + 1]
@@ -48,7 +48,7 @@ def instability_counters(game: object) -> NDArray[np.int32] | None:
 
 def outline(game: Any) -> list[tuple[float, float, float, float, float]]:
     """A robot's capsules and spheres seen from the side, as in `Env.outline`. Empty for any other game."""
-    if (data := _simulation_of(game)) is None:
+    if (data := simulation_of(game)) is None:
         return []
     kinds, strokes = sys.modules["mujoco"].mjtGeom, []
     for kind, size, centre, axes in zip(
@@ -59,3 +59,26 @@ def outline(game: Any) -> list[tuple[float, float, float, float, float]]:
             (x, _, z), (other_x, _, other_z) = centre - half, centre + half
             strokes.append((x, z, other_x, other_z, size[0]))
     return strokes
+
+
+Physics = tuple[NDArray[np.float64], ...]
+
+
+def physics_of(game: Any) -> Physics | None:
+    """A copy of all that MuJoCo integrates, and of the bodies' places, which a reward may read before the step."""
+    if (data := simulation_of(game)) is None:
+        return None
+    mujoco = sys.modules["mujoco"]
+    state = np.empty(mujoco.mj_stateSize(game.model, _whole_state()))
+    mujoco.mj_getState(game.model, data, state, _whole_state())
+    return state, data.xpos.copy(), data.xipos.copy()
+
+
+def set_physics(game: Any, physics: Physics) -> None:
+    state, game.data.xpos[:], game.data.xipos[:] = physics
+    sys.modules["mujoco"].mj_setState(game.model, game.data, state, _whole_state())
+
+
+@cache
+def _whole_state() -> int:
+    return int(sys.modules["mujoco"].mjtState.mjSTATE_INTEGRATION)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,10 @@ _SLACK_WITH_CACHE = 0.5  # each part would attack many of the same frames
 def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The folder's leaderboard and the episodes behind it, once the plan is complete."""
     settings = plan.settings
-    with open_pool(plan.device, settings.workers, settings.cluster) as pool, claim_folder(folder, RUN_MANIFEST):
+    with (
+        open_pool(plan.device, settings.workers, settings.cluster, one_thread=True) as pool,
+        claim_folder(folder, RUN_MANIFEST),
+    ):
         store, machine = Store(folder, report), pool.ask(partial(describe_machine, plan.device))
         precisions = _precisions(plan, store, pool.ask(partial(has_fast_bfloat16, plan.device)))
         with_chance = [cell for cell, job in plan.cells.items() if job.method.could_foresee(job)]
@@ -199,4 +202,5 @@ def _parts(job: Job, wanted: int) -> list[Job]:
     if 1 < len(job.grid) <= wanted:  # different eps share no cached frame
         return [part for eps in job.grid for part in _parts(replace(job, grid=(eps,)), round(wanted / len(job.grid)))]
     parts = max(1, min(wanted, len(job.seeds), job.episodes // _FEWEST_EPISODES))
-    return [replace(job, seeds=job.seeds[part::parts]) for part in range(parts)]
+    ends = [part * len(job.seeds) // parts for part in range(parts + 1)]  # neighbours get different places in a batch
+    return [replace(job, seeds=job.seeds[start:end]) for start, end in pairwise(ends)]

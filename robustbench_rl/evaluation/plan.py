@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from robustbench_rl.agents.policy import SampledPolicy
-from robustbench_rl.attacks.registry import NamedAttack, suites_under
+from robustbench_rl.attacks.registry import GameKind, NamedAttack, suites_under
 from robustbench_rl.devices import repeatable
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
@@ -16,7 +16,7 @@ from robustbench_rl.eps import DEFAULT_GRID, parse_grid
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.evaluation.behaviour import attack_fingerprint, model_fingerprint
 from robustbench_rl.evaluation.inputs_trial import with_inputs_checked
-from robustbench_rl.evaluation.under_attack import Unattacked, under_attack
+from robustbench_rl.evaluation.under_attack import UnderAttack, under_attack
 from robustbench_rl.evaluation.under_bounds import UnderBounds, UnderBoxBounds
 from robustbench_rl.evaluation.worst_case import UnderSearch
 from robustbench_rl.play.jobs import Job, Method
@@ -42,7 +42,6 @@ from robustbench_rl.zoo.model import Model
 
 log = logging.getLogger(__name__)
 
-_RANDOM_PLAYER_STEPS = 8000  # roughly, for each model
 _PART_OF_THE_MODEL = (
     "effects",
     "actions",
@@ -84,7 +83,8 @@ def plan_attacks(
     }
     seeded = {"attack_seed": settings.attack_seed} if settings.attack_seed else {}
     methods = [
-        under_attack(each.label, each.attack, definition=each.definition | seeded, **options) for each in attacks
+        under_attack(each.label, each.attack, definition=each.definition | seeded, probes=True, **options)
+        for each in attacks
     ]
     rules: dict[str, Any] = {"actions": settings.actions}
     if settings.whole_pixels:
@@ -96,7 +96,7 @@ def plan_attacks(
     by_label = {each.label: each for each in attacks}
 
     def methods_for(model: Model) -> list[Method]:
-        return [each for each in methods if describe(model.env).action_space.name in by_label[each.label].spaces]
+        return [each for each in methods if by_label[each.label].is_for(describe(model.env))]
 
     plan = _plan(EvaluationPlan(settings, device, threat), models, methods_for, grid, rules)
     own = {each.label: each.fingerprint for each in attacks if each.fingerprint}
@@ -223,13 +223,13 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
         game = env.source.fingerprint
         if change_between(plan.manifest.fingerprints.setdefault(Subject(env.id), game), game):
             raise UsageError(f"Two different games are called {env.id}. Evaluate them apart.")
-    held = suites_under(plan.threat.threat, describe(env).action_space.name)
+    held = suites_under(plan.threat.threat, GameKind.of(describe(env)))
     plan.manifest.suites += [StoredSuite(env.id, name, attacks, plan.threat.label) for name, attacks in held.items()]
     plan.manifest.about[model_key(model.name, env.id)] = {
         key: value for key, value in model.about.items() if value or value == 0
     }
-    random_games = max(_RANDOM_PLAYER_STEPS // describe(env).typical_steps, 4)
-    clean = Unattacked(compared=range(first, first + random_games))
-    job = Job(model, clean, (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache)
+    job = Job(
+        model, UnderAttack(), (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache
+    )
     plan.cells[Cell(env.id, model.name, CLEAN, 0.0, plan.threat.label)] = job
     return job

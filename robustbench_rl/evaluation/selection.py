@@ -52,8 +52,8 @@ def selection_score(model: Model, chosen: Sequence[int], device: torch.device, m
 
 
 def attack_methods(spec: EnvSpec, names: Sequence[str]) -> list[Method]:
-    """The methods for these attacks and suites, without those for another kind of action than the game's."""
-    attacks = [named for named in resolve_attacks(names) if describe(spec).action_space.name in named.spaces]
+    """The methods for these attacks and suites, without those for another kind of game."""
+    attacks = [named for named in resolve_attacks(names) if named.is_for(describe(spec))]
     return [under_attack(named.label, named.attack) for named in attacks]
 
 

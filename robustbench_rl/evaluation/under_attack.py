@@ -19,7 +19,6 @@ from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
-from robustbench_rl.evaluation.blind import random_return
 from robustbench_rl.play.episodes import EpisodeResult, InPlay
 from robustbench_rl.play.jobs import Job, Learned, Method
 from robustbench_rl.play.loop import AttackedActor, Recorder
@@ -37,6 +36,7 @@ MIN_BFLOAT16_RADIUS = ObservationRange().radius(4)
 _DETACHED = ("require grad", "requires grad", "not have been used in the graph")  # in PyTorch's errors
 _FRAMES = 32
 _FLAT_SHARE = 0.1
+_SEEDS_PER_PROBE = 8
 
 
 def under_attack(label: str, attack: AnyAttack, **settings: Any) -> "UnderAttack":
@@ -55,6 +55,7 @@ class UnderAttack(Method):
     recorder: Recorder | None = None
     attack_seed: int = 0
     threat: Threat = field(default_factory=Linf)
+    probes: bool = False  # whether it looks for signs that the attack has not converged
 
     @property
     def cost(self) -> float:
@@ -113,6 +114,7 @@ class UnderAttack(Method):
         if is_users_module(type(self.threat).__module__):  # its code may do what a CUDA graph cannot
             job = replace(job, graphs=False)
         runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
+        runner.searches = bool(self.attack and self.attack.needs_gradients)
         if self.attack and self.skip_certified and self.threat.has_bounds:
             with suppress(UnsupportedError):
                 candidate = Certifier(runner)
@@ -129,14 +131,18 @@ class UnderAttack(Method):
             flags = gradient_flags(actor.runner, job.model.env, job.grid)
         elif self.attack and not isinstance(self.attack, BuiltInAttack):
             flags = dict.fromkeys(job.grid, NO_GRADIENTS)
+        others_draw = self.threat.disturbs or not job.model.policy.deterministic
         for event in self._play(job, actor):
-            yield replace(event, flags=flags[event.eps]) if isinstance(event, EpisodeResult) else event
+            if isinstance(event, EpisodeResult):
+                yield replace(event, flags=flags[event.eps], chance=event.chance or others_draw)
+            else:
+                yield event
 
     def _play(self, job: Job, actor: AttackedActor) -> Iterator[EpisodeResult | InPlay]:
         return roll_out(job, actor)
 
     def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
-        return {"clipped": result.clipped or None}
+        return {"clipped": result.clipped or None, "chance": result.chance, "probe_return": result.probe_total}
 
 
 def _suits_bfloat16(job: Job) -> bool:
@@ -152,9 +158,7 @@ class UnderEpisodeAttack(UnderAttack):
         return has_training(self.attack)
 
     def could_foresee(self, job: Job) -> bool:
-        env = describe(job.model.env)
-        game_draws = env.spec.source.drew_in_steps if env.spec.source else env.may_draw
-        return self.attack.needs_copies and (game_draws or not job.model.policy.deterministic)
+        return self.attack.needs_copies and job.is_seen_to_draw
 
     def batch_key(self, job: Job) -> Hashable:
         return job.eps if self.has_training else super().batch_key(job)
@@ -172,30 +176,28 @@ class UnderEpisodeAttack(UnderAttack):
         if self.has_training and job.learned is None:
             for learned in self.train(job):
                 job = replace(job, learned=learned)
+        probes = self._probed_returns(job, actor)
         with closing(JobSimulator(job, self.attack, actor)) as simulator:
-            yield from simulator.score()
+            for event in simulator.score():
+                yield (
+                    replace(event, probe_total=probes.get((event.eps, event.seed)))
+                    if isinstance(event, EpisodeResult)
+                    else event
+                )
+
+    def _probed_returns(self, job: Job, actor: AttackedActor) -> dict[tuple[float, int], float]:
+        """The returns of a few of the job's episodes under the attack with more effort, by eps and seed."""
+        seeds, stronger = [seed for seed in job.seeds if seed % _SEEDS_PER_PROBE == 0], self.attack._with_more_effort()
+        if not (self.probes and seeds and stronger):
+            return {}
+        with closing(JobSimulator(replace(job, seeds=seeds), stronger, actor)) as simulator:
+            return {(each.eps, each.seed): each.total for each in simulator.score() if isinstance(each, EpisodeResult)}
 
 
 def _copied(learned: object, label: str) -> Learned:
     if not isinstance(learned, Mapping) or not all(type(k) is str and torch.is_tensor(v) for k, v in learned.items()):
         raise UsageError(f"{label}: train() must yield a dict from names to tensors.")
     return {name: value.detach().cpu().clone() for name, value in learned.items()}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Unattacked(UnderAttack):
-    """The clean row. A random player also plays the seeds in `compared`, to give its returns a zero."""
-
-    compared: range
-
-    def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
-        for event in super().play(job):
-            if isinstance(event, EpisodeResult) and event.seed in self.compared:
-                event = replace(event, random_total=random_return(job.model.env, event.seed, job.max_steps))
-            yield event
-
-    def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
-        return {"random_return": result.random_total}
 
 
 def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict[float, str]:

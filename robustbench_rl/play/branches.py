@@ -58,6 +58,11 @@ class Branching(Env):
             self._tried[self._branch], self._real = self._with_snapshot(self._env.step(action)), self._branch
         return self._tried[self._branch][0]
 
+    def draws_so_far(self) -> object:
+        if self._env.may_draw:
+            self._bring_game_to(self._branch)
+        return self._env.draws_so_far()
+
     def go_back_to(self, actions: Sequence[Action]) -> None:
         """Return to the state after these actions, counted from the start of the episode."""
         kept = len(self._kept)

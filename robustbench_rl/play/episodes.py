@@ -13,7 +13,7 @@ from robustbench_rl.accel.frame_cache import frame_key
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
-from robustbench_rl.envs.registry import make_env
+from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.spaces.base import Action, ActionSpace
 
 
@@ -60,9 +60,11 @@ class EpisodeResult:
     recording: tuple[tuple[Decision, float], ...] = ()  # with a recorder: each step, and the return after it
     flags: str = ""
     eps: float = 0.0
-    random_total: float | None = None  # what a random player scores on this seed
     regret: float = 0.0  # summed over the steps
     clipped: int = 0
+    chance: bool = True  # whether the game, the agent or the threat may have drawn at random after the reset
+    probe_total: float | None = None  # under the same attack with more effort
+    lower_bound: float | None = None  # proved by a search that ran out of budget
 
 
 class InPlay(NamedTuple):
@@ -87,7 +89,7 @@ def game_of(history: bytes) -> str:
 
 def group_by_start(spec: EnvSpec, seeds: Sequence[int], share: bool) -> list[list[int]]:
     """With `share`, seeds that give the same game are grouped, to be played once."""
-    if not share:
+    if not (share and describe(spec).has_few_starts):
         return [[seed] for seed in seeds]
     groups: dict[Hashable, list[int]] = {}
     with closing(make_env(spec)) as env:
@@ -96,7 +98,7 @@ def group_by_start(spec: EnvSpec, seeds: Sequence[int], share: bool) -> list[lis
     return list(groups.values())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Episode:
     """A game in play, with its return and its step limit."""
 
@@ -109,16 +111,22 @@ class Episode:
     ended: bool = False
     truncated: bool = False
 
-    def step(self, action: Action) -> Step:
-        self.obs, reward, terminated, truncated, _ = step = self.env.step(action)
+    def record(self, step: Step) -> None:
+        self.obs, reward, terminated, truncated, _ = step
         self.total += reward
         self.length += 1
         if terminated or truncated or self.length >= self.max_steps:
             self.ended, self.truncated = True, not terminated
-        return step
 
 
-@dataclass(eq=False, kw_only=True)
+def step_together(episodes: Sequence[Episode], actions: Sequence[Action]) -> list[Step]:
+    steps = episodes[0].env.step_all([episode.env for episode in episodes], actions) if episodes else []
+    for episode, step in zip(episodes, steps, strict=True):
+        episode.record(step)
+    return steps
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
 class ScoredEpisode(Episode):
     """An episode that is played for a score. It also keeps the agent's memory, and all that a result row says."""
 
@@ -126,6 +134,7 @@ class ScoredEpisode(Episode):
     history: bytes
     state: State
     eps: float
+    first_draws: object  # the game's, after the reset
     actions: list[Action] = field(default_factory=list)
     recording: list[tuple[Decision, float]] = field(default_factory=list)
     flips: int = 0
@@ -137,18 +146,20 @@ class ScoredEpisode(Episode):
     @classmethod
     def start(cls, env: Env, seeds: list[int], runner: Runner, eps: float, max_steps: int) -> "ScoredEpisode":
         frame = frame_key(obs := env.reset(seeds[0]))
-        return cls(env, seeds, obs, max_steps, frame=frame, history=frame, state=runner.initial_state(1), eps=eps)
+        state, draws = runner.initial_state(1), env.draws_so_far()
+        return cls(env, seeds, obs, max_steps, frame=frame, history=frame, state=state, eps=eps, first_draws=draws)
 
-    def take(self, decision: Decision) -> None:
-        reward = self.step(decision.action).reward
+    def note(self, decision: Decision, reward: float) -> None:
+        """Add to the tallies of the step that was just taken."""
+        action, flipped, certified, _, regret, record, clipped = decision
         self.frame = frame_key(self.obs)
         self.history = chained(self.history, self.frame, reward)
-        self.actions.append(decision.action)
-        self.flips += decision.flipped
-        self.certified += decision.certified
-        self.regret += decision.regret
-        self.clipped += decision.clipped
-        if decision.record is not None:
+        self.actions.append(action)
+        self.flips += flipped
+        self.certified += certified
+        self.regret += regret
+        self.clipped += clipped
+        if record is not None:
             self.recording.append((decision, self.total))
 
     def copy(self) -> "ScoredEpisode":
@@ -159,7 +170,8 @@ class ScoredEpisode(Episode):
         counts = self.length, self.truncated, self.flips, self.certified
         trace, recording = trace_of(self.actions, self.env.action_space), tuple(self.recording)
         result = EpisodeResult(0, self.total, *counts, trace, game_of(self.history), eps=self.eps, regret=self.regret)
-        return [replace(result, seed=seed, recording=recording, clipped=self.clipped) for seed in self.seeds]
+        result = replace(result, clipped=self.clipped, chance=self.env.draws_so_far() != self.first_draws)
+        return [replace(result, seed=seed, recording=recording) for seed in self.seeds]
 
 
 def in_play(episodes: Sequence[ScoredEpisode]) -> InPlay:

@@ -60,6 +60,14 @@ class Job:
         meet = describe(self.model.env).shares_steps and self.model.policy.deterministic
         return self.cache and meet and not self.emulator_processes
 
+    @property
+    def is_seen_to_draw(self) -> bool:
+        """Whether the agent or the game is known to draw random numbers after the reset."""
+        env = describe(self.model.env)
+        return (
+            env.spec.source.drew_in_steps if env.spec.source else env.may_draw
+        ) or not self.model.policy.deterministic
+
     def open_games(self, count: int) -> AbstractContextManager[list[Env]]:
         if self.shares_steps:
             return open_sharing_envs(self.model.env, count)

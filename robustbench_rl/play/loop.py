@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from robustbench_rl.agents.draws import Draws
+from robustbench_rl.accel.batch_sizes import Places
+from robustbench_rl.accel.early_exit import Backoff
+from robustbench_rl.agents.draws import Draws, Key
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.base import Attack, BuiltInAttack, per_row
@@ -44,6 +48,7 @@ class Attacker:
     certifier: Certifier | None = None  # steps that it proves safe are not attacked
     attack_seed: int = 0
     attacked_rows: int | None = None  # if given, the rows after so many are not attacked
+    _bounds_backoff: Backoff = field(default_factory=Backoff, kw_only=True)
 
     def take_turn(
         self,
@@ -56,7 +61,7 @@ class Attacker:
         """`act` gives the agent's actions for what it is shown. `scores` are the clean ones, if they are known."""
         shown, spared, clipped = obs, *obs.new_zeros(2, len(obs), dtype=torch.bool)
         if self.attack and isinstance(self.threat, Norm):
-            scores = self.runner.scores(obs, state) if scores is None else scores
+            scores = self.runner.scores(obs, state, self.places(steps)) if scores is None else scores
             shown, spared, clipped = self._attacked(self.attack, self.threat, obs, state, steps, scores)
         shown, action = self._disturbed(shown, steps, act) if self.threat.disturbs else (shown, act(shown))
         return Turn(shown, action, spared, clipped)
@@ -64,18 +69,30 @@ class Attacker:
     def _attacked(
         self, attack: Attack, norm: Norm, obs: Tensor, state: State, steps: Sequence[TimeStep], scores: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        radius = per_row(torch.tensor([norm.obs_range.radius(step.eps) for step in steps], device=obs.device), obs)
+        radii = {eps: norm.obs_range.radius(eps) for eps in {step.eps for step in steps}}
+        radius = per_row(
+            torch.from_numpy(np.array([radii[step.eps] for step in steps], np.float32)).to(obs.device), obs
+        )
         possible, spared = torch.ones_like(scores, dtype=torch.bool), obs.new_zeros(len(obs), dtype=torch.bool)
-        if self.certifier:
+        if self.certifier and (self._bounds_backoff.is_due() or not isinstance(attack, BuiltInAttack)):
             possible = self.certifier.possible(norm.ball(obs, radius), scores)
             spared = possible.sum(1) == 1
-        shown, clipped = obs, torch.zeros_like(spared)
-        if len(rows := (~spared[: self.attacked_rows]).nonzero().squeeze(1)):
-            victim = Victim(scores, possible, self.runner, state, self.env, norm, self.attack_seed).rows(rows)
-            purpose = f"attack {self.attack_seed}" if self.attack_seed else "attack"
-            shown, rng = obs.clone(), Draws.keyed([(step.seed, step.step, purpose) for step in steps], obs.device)
-            shown[rows], clipped[rows] = self._perturb(attack, victim, obs[rows], radius[rows], rng.rows(rows.tolist()))
+            self._bounds_backoff.record(paid=not possible.all())
+        victim = Victim(scores, possible, self.runner, state, self.env, norm, self.attack_seed, self.places(steps))
+        purpose = f"attack {self.attack_seed}" if self.attack_seed else "attack"
+        rng = Draws(lambda row: (steps[row].seed, steps[row].step, purpose), range(len(steps)), obs.device)
+        rows = (~spared[: self.attacked_rows]).nonzero().squeeze(1)
+        if len(rows) == len(obs) and isinstance(attack, BuiltInAttack):  # which writes to nothing that it is given
+            shown, clipped = self._perturb(attack, victim, obs, radius, rng)
+            return shown, spared, clipped
+        shown, clipped = obs.clone() if len(rows) else obs, torch.zeros_like(spared)
+        if len(rows):
+            victim, rng = victim.rows(rows), rng.rows(rows.tolist())
+            shown[rows], clipped[rows] = self._perturb(attack, victim, obs[rows], radius[rows], rng)
         return shown, spared, clipped
+
+    def places(self, steps: Sequence[TimeStep]) -> Places:
+        return [step.seed for step in steps] if self.runner.by_place else None
 
     def _perturb(
         self, attack: Attack, victim: Victim, obs: Tensor, radius: Tensor, rng: Draws
@@ -113,8 +130,11 @@ def _checked(answer: object, obs: Tensor, who: str) -> Tensor:
 
 
 def draws_for(steps: Sequence[TimeStep], purpose: str, device: torch.device) -> Draws:
-    seeds = [step.seed if step.other_draws is None else step.other_draws for step in steps]
-    return Draws.keyed([(seed, step.step, purpose) for seed, step in zip(seeds, steps, strict=True)], device)
+    def key_of(row: int) -> Key:
+        step = steps[row]
+        return step.seed if step.other_draws is None else step.other_draws, step.step, purpose
+
+    return Draws(key_of, range(len(steps)), device)
 
 
 @dataclass
@@ -125,17 +145,18 @@ class AttackedActor(Attacker):
 
     def __post_init__(self) -> None:
         draws = self.threat.disturbs or (self.attack and not self.attack.deterministic)
-        self.repeatable = self.runner.policy.deterministic and not draws
+        self.repeatable = self.runner.policy.deterministic and not draws and not self.runner.by_place
 
     def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
-        scores, clean_action, next_state = self.runner.act(obs, state, draws_for(steps, "act", obs.device))
+        places = self.places(steps)
+        scores, clean_action, next_state = self.runner.act(obs, state, draws_for(steps, "act", obs.device), places)
 
         def act(shown: Tensor) -> Tensor:
             """The agent draws as it did on the clean frame, so that a flip is the attack's doing and not chance."""
             nonlocal next_state
             if shown is obs:
                 return clean_action
-            _, action, next_state = self.runner.act(shown, state, draws_for(steps, "act", obs.device))
+            _, action, next_state = self.runner.act(shown, state, draws_for(steps, "act", obs.device), places)
             return action
 
         turn, space = self.take_turn(obs, state, steps, act, scores), self.runner.action_space
@@ -143,10 +164,8 @@ class AttackedActor(Attacker):
         records = (
             map(self.recorder, obs, turn.shown, space.for_game(clean_action)) if self.recorder else [None] * len(obs)
         )
-        columns = (each.tolist() for each in (flipped, turn.spared | self.repeatable, regret, turn.clipped))
-        return [
-            Decision(action, flip, False, reusable, lost, record, clipped)
-            for action, record, flip, reusable, lost, clipped in zip(
-                space.for_game(turn.action), records, *columns, strict=True
-            )
-        ], next_state
+        flips, reusable, regrets, clipped = (
+            each.tolist() for each in (flipped, turn.spared | self.repeatable, regret, turn.clipped)
+        )
+        columns = zip(space.for_game(turn.action), flips, repeat(False), reusable, regrets, records, clipped)
+        return list(map(Decision._make, columns)), next_state

@@ -4,12 +4,12 @@ import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from robustbench_rl.accel.frame_cache import FrameCache
+from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import RunError
 from robustbench_rl.play.episodes import (
     Actor,
@@ -20,15 +20,22 @@ from robustbench_rl.play.episodes import (
     TimeStep,
     group_by_start,
     in_play,
+    step_together,
 )
 from robustbench_rl.play.jobs import Job
 from robustbench_rl.spaces.observations import to_tensor
 
-BATCH_EPISODES = {"cpu": 64, "cuda": 128}
+BATCH_EPISODES = {"cpu": 64, "cuda": 128, "vectors": 128}
 LIVE_BATCHES = {"cpu": 1, "cuda": 2}  # with two, one batch's games are stepped while the other is attacked
 REPORT_SECONDS = 1.0
 # Most steps that episodes take from the cache while others wait for an attack. A GPU gains little from a fuller batch.
 _CACHED_RUN = {"cpu": 256, "cuda": 4}
+
+
+def batch_episodes(job: Job) -> int:
+    """Rows of vectors cost so little that a CPU too gains from many."""
+    is_vector = len(describe(job.model.env).obs_shape) == 1
+    return BATCH_EPISODES["vectors" if is_vector else job.device.type]
 
 
 def roll_out(job: Job, actor: Actor) -> Iterator[EpisodeResult | InPlay]:
@@ -36,19 +43,18 @@ def roll_out(job: Job, actor: Actor) -> Iterator[EpisodeResult | InPlay]:
     spec, kind = job.model.env, job.device.type
     waiting = deque(product(job.grid, group_by_start(spec, job.seeds, share=job.cache and actor.repeatable)))
     stepper, reported = Stepper(actor, FrameCache() if job.cache else None), time.monotonic()
-    size, live, under_way = BATCH_EPISODES[kind], list[ScoredEpisode](), list[Move]()
+    size, live, under_way = batch_episodes(job), list[ScoredEpisode](), Moves()
     with job.open_games(min(len(waiting), size * LIVE_BATCHES[kind])) as free:
         while waiting or live:
             while waiting and free:
                 eps, seeds = waiting.popleft()
                 live.append(ScoredEpisode.start(free.pop(), seeds, actor.runner, eps, job.max_steps))
-            moving = {move.episode for move in under_way}
-            moves = stepper.choose([episode for episode in live if episode not in moving][:size], _CACHED_RUN[kind])
+            moves = stepper.choose([episode for episode in live if episode not in under_way][:size], _CACHED_RUN[kind])
             finish_moves(under_way)
             under_way = moves
             if len(live) <= size:  # there is no other batch to work on meanwhile
                 finish_moves(under_way)
-                under_way = []
+                under_way = {}
             for episode in live:
                 if episode.ended:
                     free.append(episode.env)
@@ -59,30 +65,28 @@ def roll_out(job: Job, actor: Actor) -> Iterator[EpisodeResult | InPlay]:
                 reported = time.monotonic()
 
 
-class Move(NamedTuple):
-    """A decision that the game has been told of. A game in another process works on it until it is finished."""
-
-    episode: ScoredEpisode
-    decision: Decision
+# A decision that the game has been told of. A game in another process works on it until it is finished.
+Moves = dict[ScoredEpisode, Decision]
 
 
-def start_moves(episodes: Sequence[ScoredEpisode], decisions: Sequence[Decision]) -> list[Move]:
-    moves = [Move(*pair) for pair in zip(episodes, decisions, strict=True)]
-    for episode, decision in moves:
+def start_moves(episodes: Sequence[ScoredEpisode], decisions: Sequence[Decision]) -> Moves:
+    moves = dict(zip(episodes, decisions, strict=True))
+    for episode, decision in moves.items():
         episode.env.step_async(decision.action)
     return moves
 
 
-def finish_moves(moves: Sequence[Move]) -> None:
-    for episode, decision in moves:
-        episode.take(decision)
+def finish_moves(moves: Moves) -> None:
+    steps = step_together(list(moves), [decision.action for decision in moves.values()])
+    for (episode, decision), step in zip(moves.items(), steps, strict=True):
+        episode.note(decision, step.reward)
 
 
 def decide_together(actor: Actor, episodes: Sequence[ScoredEpisode]) -> list[Decision]:
     """Decide for all the episodes in one batch, and move the agent's memory on in each."""
-    obs = to_tensor(np.stack([episode.obs for episode in episodes]), actor.runner.device)
+    obs = to_tensor(np.array([episode.obs for episode in episodes]), actor.runner.device)
     states = [episode.state for episode in episodes if episode.state is not None]
-    steps = [TimeStep(each.seeds[0], each.length, each.eps, each.other_draws) for each in episodes]
+    steps = [TimeStep._make((each.seeds[0], each.length, each.eps, each.other_draws)) for each in episodes]
     with torch.no_grad():
         decisions, state = actor.decide(obs, torch.cat(states) if states else None, steps)
     if state is not None:
@@ -96,24 +100,25 @@ class Stepper:
 
     def __init__(self, actor: Actor, cache: FrameCache[Decision] | None, name: Hashable = None) -> None:
         self._actor, self._name = actor, name
-        self._cache = cache if actor.runner.policy.stateless else None
+        # With box actions, no frame comes twice.
+        self._cache = cache if actor.runner.policy.stateless and actor.runner.action_space.choices else None
         self._largest_batch: int | None = None  # set once memory has run out
 
     def step(self, episodes: Sequence[ScoredEpisode]) -> None:
         finish_moves(self.choose(episodes))
 
-    def choose(self, episodes: Sequence[ScoredEpisode], most_cached_steps: int = 1) -> list[Move]:
+    def choose(self, episodes: Sequence[ScoredEpisode], most_cached_steps: int = 1) -> Moves:
         """Each episode runs on while its frames are cached. One that meets a new frame gets a move to make."""
         if self._cache is None:
             return start_moves(episodes, self._decide(episodes))
         at_new_frames = self._run_on_cached_frames(self._cache, episodes, most_cached_steps)
         groups = self._group_equal_frames(at_new_frames)
         decisions = self._decide([group[0] for group in groups])
-        moves = []
+        moves = Moves()
         for group, decision in zip(groups, decisions, strict=True):
             if decision.reusable:
                 self._cache.put(at_new_frames[group[0]], decision)
-            moves += start_moves(group, [decision] * len(group))
+            moves |= start_moves(group, [decision] * len(group))
         return moves
 
     def _run_on_cached_frames(

@@ -4,8 +4,8 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import count, product
 from typing import NamedTuple
 
@@ -16,35 +16,27 @@ from robustbench_rl import seeds
 from robustbench_rl.accel.frame_cache import FrameCache
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import Attack, BuiltInAttack
-from robustbench_rl.attacks.episode import EpisodeAttack, Perturb, Simulator, Trajectory
+from robustbench_rl.attacks.episode import Copies, EpisodeAttack, Perturb, Simulator, Trajectory
 from robustbench_rl.attacks.registry import step_attack
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.random_play import effects_of
-from robustbench_rl.envs.registry import describe
+from robustbench_rl.envs.registry import EnvInfo, describe, make_env
 from robustbench_rl.errors import UsageError
 from robustbench_rl.play.branches import Branching
+from robustbench_rl.play.copies import FunctionAttack, GameCopies
 from robustbench_rl.play.episodes import Decision, EpisodeResult, InPlay, ScoredEpisode, group_by_start, in_play
 from robustbench_rl.play.jobs import Job
 from robustbench_rl.play.loop import AttackedActor
 from robustbench_rl.play.rollout import (
-    BATCH_EPISODES,
     REPORT_SECONDS,
     Stepper,
+    batch_episodes,
     decide_together,
     finish_moves,
     start_moves,
 )
 from robustbench_rl.user_code.imports import user_code
-
-
-@dataclass
-class _Function(Attack):
-    name: str
-    function: Perturb
-
-    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-        return self.function(victim, obs, eps, rng)
 
 
 class _Tried(NamedTuple):
@@ -61,6 +53,8 @@ class JobSimulator(Simulator):
         self._job, self._attack, self._clean, self._name = job, attack, clean, type(attack).__name__
         self._cache = FrameCache[Decision]() if job.cache else None
         self._open, self._envs = ExitStack(), list[Env]()
+        self._open_spare, self._spare_envs = ExitStack(), list[Env]()
+        self._max_steps, self._is_seen_to_draw = job.max_steps, job.is_seen_to_draw or clean.threat.disturbs
         self._current: list[ScoredEpisode] = []
         self._scoring = False
         self.learned, self.attack_seed = job.learned or {}, clean.attack_seed
@@ -75,6 +69,7 @@ class JobSimulator(Simulator):
 
     def close(self) -> None:
         self._open.close()
+        self._open_spare.close()
 
     def score(self) -> Iterator[EpisodeResult | InPlay]:
         """The job's episodes, as they end."""
@@ -82,7 +77,7 @@ class JobSimulator(Simulator):
         share = job.cache and self._attack.deterministic and self._clean.repeatable
         games, size = (
             list(product(job.grid, group_by_start(job.model.env, job.seeds, share))),
-            BATCH_EPISODES[job.device.type],
+            self._attack._episodes_at_once or batch_episodes(job),
         )
         for first in range(0, len(games), size):
             live = self._start(games[first : first + size])
@@ -137,9 +132,21 @@ class JobSimulator(Simulator):
         return list(map(_after, trajectories, episodes, plans))
 
     def _step(self, episodes: Sequence[ScoredEpisode], perturb: Perturb) -> None:
-        actor = replace(self._clean, attack=_Function(self._name, perturb), certifier=None)  # so that no row is skipped
+        actor = replace(
+            self._clean, attack=FunctionAttack(self._name, perturb), certifier=None
+        )  # so that no row is skipped
         if episodes:
             finish_moves(start_moves(episodes, decide_together(actor, episodes)))
+
+    @property
+    def _game(self) -> EnvInfo:
+        return describe(self._job.model.env)
+
+    def _copies(self, trajectories: Sequence[Trajectory], count: int) -> Copies:
+        while len(self._spare_envs) < len(trajectories) * count:
+            self._spare_envs.append(env := self._open_spare.enter_context(closing(make_env(self._job.model.env))))
+            env.reset(0)
+        return GameCopies(self._continued(trajectories), count, self._spare_envs, self._clean)
 
     def clean_totals(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
         if not self._attack.needs_copies:

@@ -14,7 +14,7 @@ from robustbench_rl.accel.emulator_processes import open_envs
 from robustbench_rl.envs.base import EnvSpec, Observation, Step
 from robustbench_rl.envs.names import family
 from robustbench_rl.learning.normalising import RunningNormaliser
-from robustbench_rl.play.episodes import Episode, TimeStep
+from robustbench_rl.play.episodes import Episode, TimeStep, step_together
 from robustbench_rl.spaces.base import Action
 from robustbench_rl.specs.training import Settings
 
@@ -80,8 +80,11 @@ class VectorEnv:
 
     def step_one(self, index: int, action: Action) -> Step:
         """`truncated` includes the step limit. The game does not start over."""
+        return self._for_learning(index, *step_together([self._in_play[index]], [action]))
+
+    def _for_learning(self, index: int, step: Step) -> Step:
         env, episode, settings = self._envs[index], self._in_play[index], self._settings
-        obs, reward, terminated, _, lost_life = episode.step(action)
+        obs, reward, terminated, _, lost_life = step
         if episode.ended:
             self.episodes += 1
             self.recent_returns.append(episode.total)
@@ -101,7 +104,8 @@ class VectorEnv:
             self.step_async(*move)
 
     def finish_step(self) -> Transitions:
-        steps = [self.step_one(*move) for move in self._moves]
+        taken = step_together(list(self._in_play.values()), [action for _, action in self._moves])
+        steps = [self._for_learning(index, step) for index, step in enumerate(taken)]
         next_obs = np.stack([step.obs for step in steps])
         ended = np.array([step.terminated or step.truncated for step in steps])
         self.obs = next_obs.copy()

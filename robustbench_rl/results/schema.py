@@ -47,10 +47,14 @@ EPISODE_COLUMNS = {
     "action_shift": "Float64",  # certificates of box actions only
     "clipped": "Int64",  # only where a user's attack went beyond eps
     "threat": "str",
+    "chance": "boolean",  # clean and attacked episodes only
+    "probe_return": "Float64",  # a few episodes of beam only
+    "lower_bound": "Float64",  # the absolute worst case only
 }
 # What a file without the column is taken to hold.
 EPISODE_DEFAULTS = {
     **dict.fromkeys(("certified", "complete", "random_return", "blind_return", "action_shift", "clipped"), ""),
+    **dict.fromkeys(("chance", "probe_return", "lower_bound"), ""),
     "flags": "",
     "trace": UNKNOWN,
     "protocol": UNKNOWN,

@@ -35,7 +35,7 @@ class Store:
         self._played = {Cell(*key): set(rows) for key, rows in self._rows.groupby(CELL)["episode"]}
         self._manifest = self._manifest.without_unplayed(self._played)
         self._new: list[dict[str, Any]] = []
-        self._blind: dict[Cell, Sequence[float]] = {}
+        self._blind: dict[Cell, Mapping[str, Sequence[float]]] = {}
         self._blind_unsaved, self._next_save = False, 0.0
         self._finished: list[Cell] = []  # since the last report
         self._next_report = time.monotonic() + _SAVE_SECONDS  # a short run writes its table once
@@ -98,10 +98,14 @@ class Store:
     def episodes_without_baseline(self, clean: Cell, requested: int) -> int:
         """How many blind episodes the cell needs: none, or all, since more episodes may have another best player."""
         episodes = max([requested, *(count for count in self._manifest.asked[clean] if not self.missing(clean, count))])
-        return 0 if self._rows.loc[self._clean_rows(clean), "blind_return"].count() >= episodes else episodes
+        return (
+            0
+            if len(self._rows) and self._rows.loc[self._clean_rows(clean), "blind_return"].count() >= episodes
+            else episodes
+        )
 
-    def add_baseline(self, clean: Cell, returns: Sequence[float]) -> None:
-        self._blind[clean], self._blind_unsaved = returns, True
+    def add_baseline(self, clean: Cell, columns: Mapping[str, Sequence[float]]) -> None:
+        self._blind[clean], self._blind_unsaved = columns, True
 
     def _clean_rows(self, cell: Cell) -> "pd.Series[bool]":
         return (self._rows[CELL] == list(cell)).all(axis=1)
@@ -125,9 +129,10 @@ class Store:
         if self._new or (self._blind_unsaved and len(self._rows)):
             rows = pd.concat([self._rows, _frame(self._new)]).drop_duplicates([*CELL, "episode"])
             self._rows = rows.sort_values([*CELL, "episode"], ignore_index=True)
-            for cell, returns in self._blind.items():
-                own = self._clean_rows(cell)
-                self._rows.loc[own, "blind_return"] = self._rows.loc[own, "episode"].map(dict(enumerate(returns)))
+            for cell, columns in self._blind.items():
+                episodes = self._rows.loc[own := self._clean_rows(cell), "episode"]
+                for name, returns in columns.items():
+                    self._rows.loc[own, name] = episodes.map(dict(enumerate(returns)))
             write_table(self._path, self._rows)
             self._new, self._blind_unsaved = [], False
 

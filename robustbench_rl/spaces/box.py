@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.spaces.base import Action, ActionSpace, Distribution, Loss
-from robustbench_rl.spaces.losses import gaussian_divergence, squared_distance
+from robustbench_rl.spaces.losses import Along, KnownLoss, gaussian_divergence, squared_distance
 from robustbench_rl.spaces.observations import constant_like
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Box(ActionSpace):
     def bounds(self) -> tuple[Sequence[float], Sequence[float]]:  # type: ignore[override]
         return self.low, self.high
 
-    @property
+    @cached_property
     def usual_range(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The bounds. An entry that lacks one is taken to be 2 wide."""
         low, high = np.array(self.low), np.array(self.high)
@@ -100,7 +100,8 @@ class Box(ActionSpace):
         return list(map(tuple, action.tolist()))
 
     def random(self, rng: np.random.Generator) -> Action:
-        return tuple(rng.uniform(*self.usual_range).tolist())
+        low, high = self.usual_range
+        return tuple((low + (high - low) * rng.random(len(low))).tolist())
 
     def constants(self) -> list[Action]:
         return [tuple(np.clip(0.0, self.low, self.high).tolist())]
@@ -119,18 +120,30 @@ class Box(ActionSpace):
         return partial(squared_distance, reference=action)
 
     def attack_loss(self, clean_scores: Tensor) -> Loss:
-        return partial(self.margin, goal=self.greedy(clean_scores))
+        return _AwayFrom(self, self.greedy(clean_scores))
 
     def loss_towards(self, direction: Tensor, effects: Tensor) -> Loss:
-        return lambda scores: (scores * direction).sum(1)
+        return Along(direction)
 
     def goal(self, clean_action: Tensor, effects: Tensor) -> Tensor:
         return clean_action
 
     def margin(self, scores: Tensor, goal: Tensor) -> Tensor:
-        """The squared distance from a point just beside the clean action, where the gradient would be zero."""
-        beside = goal + goal.new_full((), _NUDGE).copysign(goal)
-        return squared_distance(self.straight_through(scores), beside)
+        return _AwayFrom(self, goal)(scores)
 
     def harm(self, scores: Tensor, clean_scores: Tensor, by_score: bool) -> Tensor:
         return self.attack_loss(clean_scores)(scores)
+
+
+class _AwayFrom(KnownLoss):
+    """The squared distance from a point just beside the clean action, where the gradient would be zero."""
+
+    def __init__(self, space: Box, action: Tensor) -> None:
+        self._space, self._beside = space, action + action.new_full((), _NUDGE).copysign(action)
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        return squared_distance(self._space.straight_through(scores), self._beside)
+
+    def gradient(self, scores: Tensor) -> Tensor:
+        offset = self._space.greedy(scores) - self._beside
+        return offset + offset

@@ -22,10 +22,31 @@ def log_odds_against(scores: Tensor, action: Tensor) -> Tensor:
     return _others(scores, action).logsumexp(1) - scores.gather(1, action[:, None]).squeeze(1)
 
 
-@dataclass(frozen=True)
-class LogOddsAgainst:
-    """`log_odds_against` as a loss that knows its gradient. On a small batch, autograd takes a quarter of a step."""
+class KnownLoss:
+    """A loss that knows its gradient. On a small batch, autograd takes a quarter of a step."""
 
+    def __call__(self, scores: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gradient(self, scores: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Along(KnownLoss):
+    """How far the scores reach in a direction [B, A]."""
+
+    direction: Tensor
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        return (scores * self.direction).sum(1)
+
+    def gradient(self, scores: Tensor) -> Tensor:
+        return self.direction
+
+
+@dataclass(frozen=True)
+class LogOddsAgainst(KnownLoss):
     action: Tensor
 
     def __call__(self, scores: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from robustbench_rl.schema import Record, UpToABillion, UpToAMillion, bundled_fi
 from robustbench_rl.spaces.base import SPACES
 from robustbench_rl.specs.stored import read_stored_toml
 
+MAX_WIDTH = 256
+
 
 class AttackOptions(Record):
     steps: UpToAMillion | None = None
@@ -22,7 +24,9 @@ class AttackOptions(Record):
     horizon: UpToAMillion | None = None
     """Game steps for which lookahead holds to one way of steering."""
     train_steps: UpToABillion | None = None
-    """Game steps in which director learns, for each agent and eps."""
+    """Game steps in which director and beam learn, for each agent and eps."""
+    width: Annotated[int, Field(ge=2, le=MAX_WIDTH)] | None = None
+    """Copies of each episode that beam searches in."""
 
 
 class AttackRequest(AttackOptions):

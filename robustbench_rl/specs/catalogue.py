@@ -60,6 +60,11 @@ ATTACKS = {
     "director": Entry(
         "attacks.director.attack:Director", "Learns on other seeds which pushes lower the return.", on_return=True
     ),
+    "beam": Entry(
+        "attacks.beam.attack:Beam",
+        "Pushes many copies of each episode in different ways, and plays the pushes that did the most harm.",
+        on_return=True,
+    ),
 }
 
 DEFENCES = {

@@ -32,8 +32,7 @@ _NEW: Tables = {
         "procgen": {"network": "impala"},
         "atari": {"steps": 200_000, "envs": 16, "train_every": 8, "lr": 5e-4, "lr_end": 0.05, "learning_starts": 3_000}
         | {"n_step": 5, "prioritise": 0.5, "double": False, "target_every": 1_000, "rewards": "sqrt"}
-        | {"terminal_on_life_loss": True, "explore_zeta": 1.5, "explore_steps": 40_000, "explore_end": 0.02}
-        | {"advantage_learning": 0.3},
+        | {"terminal_on_life_loss": True, "explore_zeta": 1.5, "explore_steps": 40_000, "explore_end": 0.02},
     },
     "ppo": {
         "any": {"lr": 5e-4, "adam_eps": 1e-5, "max_grad_norm": 0.5, "batch_size": 256, "kappa": 0.5}

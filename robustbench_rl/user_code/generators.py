@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,19 @@ class GlobalGenerators:
         finally:
             self._states = _states()
             _restore(outside)
+
+    def snapshot(self) -> Hashable:
+        """Equal for equal states."""
+        return self._seed, _as_bytes(self._states) if self._states else None
+
+    @classmethod
+    def restored(cls, snapshot: Any) -> "GlobalGenerators":
+        generators = cls(snapshot[0])
+        if snapshot[1]:
+            python, keys, place, *of_torch = snapshot[1]
+            tensors = [sys.modules["torch"].from_numpy(np.frombuffer(each, np.uint8).copy()) for each in of_torch]
+            generators._states = [python, ("MT19937", np.frombuffer(keys, np.uint32), *place), *tensors]
+        return generators
 
     def were_drawn_from(self) -> bool:
         if self._states is None:
@@ -63,6 +76,6 @@ def _seed(seed: int) -> None:
         generator.manual_seed(seed)
 
 
-def _as_bytes(states: list[Any]) -> list[Any]:
+def _as_bytes(states: list[Any]) -> tuple[Any, ...]:
     python, (_, keys, *place), *torch_states = states
-    return [python, keys.tobytes(), place, *(state.numpy().tobytes() for state in torch_states)]
+    return python, keys.tobytes(), tuple(place), *(state.numpy().tobytes() for state in torch_states)

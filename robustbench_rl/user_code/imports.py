@@ -67,12 +67,17 @@ def user_code(what: str, loading: bool = False) -> Iterator[None]:
     """Show an exception as the user's, at the last line of theirs that it passed through."""
     try:
         yield
-    except (UsageError, RunError):
-        raise
     except Exception as error:
-        if type(error).__name__ == "OutOfMemoryError":  # the GPU's, which smaller batches may mend
+        if (shown := as_users_error(error, what, loading)) is error:
             raise
-        raise (UsageError if loading else RunError)(f"{what} failed{describe_exception(error)}") from error
+        raise shown from error
+
+
+def as_users_error(error: Exception, what: str, loading: bool = False) -> Exception:
+    is_out_of_memory = type(error).__name__ == "OutOfMemoryError"  # the GPU's, which smaller batches may mend
+    if isinstance(error, UsageError | RunError) or is_out_of_memory:
+        return error
+    return (UsageError if loading else RunError)(f"{what} failed{describe_exception(error)}")
 
 
 def describe_exception(error: BaseException) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from robustbench_rl.devices import count_cores
 from robustbench_rl.errors import UsageError
-from robustbench_rl.processes import ChildProcess, has_child_processes, with_messages
+from robustbench_rl.processes import ChildProcess, can_fork, has_child_processes, with_messages
 from robustbench_rl.workers.pool import ATTEMPTS, Event, Pool, Work, next_reply, pack, serve_jobs, workers_keep_dying
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 _SAVING_SECONDS = 5  # for an interrupted training run to write its checkpoint
 
 
-def open_pool(device: torch.device, workers: int | None, cluster: str | None) -> Pool:
+def open_pool(device: torch.device, workers: int | None, cluster: str | None, one_thread: bool = False) -> Pool:
+    """`one_thread` promises that no job uses more, so that a worker may be a copy of this process."""
     if cluster:
         if not find_spec("distributed"):
             raise UsageError("--cluster needs Dask. Run: pip install 'robustbench-rl[cluster]'")
@@ -31,7 +32,9 @@ def open_pool(device: torch.device, workers: int | None, cluster: str | None) ->
             raise UsageError("More than one worker is not supported on Windows. Leave out --workers, or use WSL.")
         return Workers(1)
     gpus = _visible_gpus() if device == torch.device("cuda") else []
-    return Workers(workers or len(gpus) or (1 if device.type == "cuda" else count_cores()), gpus)
+    return Workers(
+        workers or len(gpus) or (1 if device.type == "cuda" else count_cores()), gpus, one_thread and can_fork()
+    )
 
 
 def _visible_gpus() -> list[str]:
@@ -42,8 +45,8 @@ def _visible_gpus() -> list[str]:
 class Workers(Pool):
     """With one worker, jobs run in this process. With `gpus`, each worker sees only one of them."""
 
-    def __init__(self, count: int, gpus: Sequence[str] = ()) -> None:
-        self.count = count
+    def __init__(self, count: int, gpus: Sequence[str] = (), fork: bool = False) -> None:
+        self.count, self._fork = count, fork
         self._places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}]
         self._idle: list[ChildProcess] = []
         self._busy: dict[ChildProcess, int] = {}
@@ -79,6 +82,7 @@ class Workers(Pool):
             elif kind == "done":
                 self._idle.append(worker)
             else:
+                self._fork = False  # in case that was the cause
                 deaths[index] += 1
                 if deaths[index] == ATTEMPTS:
                     raise workers_keep_dying()
@@ -88,7 +92,7 @@ class Workers(Pool):
         starting = min(len(waiting), self.count - len(self._busy))
         while len(self._idle) < starting:  # all first, so that they load their libraries together
             taken = [worker.environment for worker in (*self._idle, *self._busy)]
-            self._idle.append(ChildProcess(serve_jobs, environment=min(self._places, key=taken.count)))
+            self._idle.append(ChildProcess(serve_jobs, environment=min(self._places, key=taken.count), fork=self._fork))
         for _ in range(starting):
             worker = self._idle.pop()
             self._busy[worker] = waiting.popleft()

@@ -44,9 +44,9 @@ class Features(NamedTuple):
         return ((inputs.to(self.mean) - self.mean) @ self.projection).clamp(-_MOST_FEATURE, _MOST_FEATURE)
 
 
-def forward(layers: Layers, values: Tensor) -> Tensor:
+def forward(layers: Layers, values: Tensor, activation: Callable[[Tensor], Tensor] = torch.tanh) -> Tensor:
     for at in range(0, len(layers), 2):
-        values = F.linear(values.tanh() if at else values, layers[at], layers[at + 1])
+        values = F.linear(activation(values) if at else values, layers[at], layers[at + 1])
     return values
 
 
@@ -60,8 +60,8 @@ def listed(prefix: str, learned: Mapping[str, Tensor]) -> list[Tensor]:
     return [learned[f"{prefix}.{at}"] for at in range(count)]
 
 
-def inputs_of(victim: Victim, obs: Tensor) -> Tensor:
-    return torch.cat([obs.flatten(1), victim.clean_scores.nan_to_num(neginf=0)], 1).cpu()
+def inputs_from(obs: Tensor, clean_scores: Tensor) -> Tensor:
+    return torch.cat([obs.flatten(1), clean_scores.nan_to_num(neginf=0)], 1).cpu()
 
 
 def pushing(direct: Direct, steps: int | None) -> Perturb:
@@ -69,7 +69,7 @@ def pushing(direct: Direct, steps: int | None) -> Perturb:
 
     def perturb(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
         with torch.no_grad():
-            loss = victim._space.loss_towards(direct(inputs_of(victim, obs)).to(obs), victim.effects)
+            loss = victim._space.loss_towards(direct(inputs_from(obs, victim.clean_scores)).to(obs), victim.effects)
         ball, point = victim._threat.ball(obs, eps), obs
         count = steps or victim._space.steering_steps
         for share_of_eps in _LAST_STEP ** np.linspace(0, 1, count):
@@ -110,7 +110,7 @@ class Practice:
         inputs, earned = list[Tensor](), 0.0
 
         def look(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-            inputs.append(inputs_of(victim, obs))
+            inputs.append(inputs_from(obs, victim.clean_scores))
             return obs
 
         live = self.simulator.start(self.new_games(_SURVEYED_GAMES))

@@ -8,7 +8,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.gym_sources import SeededGame, random_action
+from robustbench_rl.envs.gym_games import SeededGame
+from robustbench_rl.envs.gym_sources import random_action
 from robustbench_rl.zoo.importers.sb3.layers import Sb3Agent
 from robustbench_rl.zoo.importers.sb3.spaces import box_values
 

@@ -1,0 +1,1 @@
+"""A search in copies of the game, guided by what earlier searches found."""
