@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 
 import pandas as pd
 
+from robustbench_rl.attacks.adversary import LearnedAdversary
 from robustbench_rl.attacks.base import AnyAttack
 from robustbench_rl.attacks.registry import NamedAttack, resolve_attacks
 from robustbench_rl.devices import choose_device
@@ -17,6 +18,7 @@ from robustbench_rl.evaluation.adversaries import load_adversary
 from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import EvaluationPlan, plan_attacks, plan_certificates
 from robustbench_rl.play.episodes import EpisodeResult
+from robustbench_rl.results.manifest import read_manifest
 from robustbench_rl.schema import Record
 from robustbench_rl.specs.attacks import AttackOptions
 from robustbench_rl.specs.catalogue import LINF
@@ -27,6 +29,7 @@ from robustbench_rl.threats.registry import resolve_threat
 from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.loading import Source, load, load_models
 from robustbench_rl.zoo.model import Model, with_acting
+from robustbench_rl.zoo.shared_box import in_shared_boxes
 
 Grid = float | str | Iterable[float | str]
 Folder = str | os.PathLike[str]
@@ -66,7 +69,8 @@ def evaluate(
     chosen, grid = _pick(EvalSettings, settings), None if eps is None else _many(eps)
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
     threat = resolve_threat(chosen.threat)
-    attacks, models = _attacks(attack, settings, threat.threat), _models(model, settings)
+    attacks = _attacks(attack, settings, threat.threat)
+    models = _models(model, settings, out, attacks)
     return _run(plan_attacks(models, attacks, grid, chosen, device, threat), out, per_episode, progress)
 
 
@@ -88,7 +92,7 @@ def certify(
     for name in set(figures) - set(get_args(Figure)):
         raise unknown("figure", name, get_args(Figure))
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
-    models = _models(model, settings)
+    models = _models(model, settings, out)
     return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
 
 
@@ -98,8 +102,8 @@ def watch(model: Source, *, attack: str, out: Path, eps: float | str | None = No
     from robustbench_rl.evaluation.watch import write_gif
 
     threat = resolve_threat((chosen := _pick(WatchSettings, settings)).threat)
-    attacks, models = _attacks(attack, settings, threat.threat), _models(model, settings)
-    jobs = []
+    attacks = _attacks(attack, settings, threat.threat)
+    models, jobs = _models(model, settings, None, attacks), []
     if len(attacks) == len(models) == 1:
         own = models[0].eps or (() if models[0].env.eps_unit else DEFAULT_GRID)
         grid = (own[:1] if threat.label == LINF else ()) or None if eps is None else _many(eps)
@@ -118,8 +122,19 @@ def _attacks(
     )
 
 
-def _models(sources: Source | Iterable[Source] | None, settings: Mapping[str, Any]) -> list[Model]:
-    return with_acting(load_models(_many(sources), _pick(LoadOptions, settings)), _pick(ActOptions, settings))
+def _models(
+    sources: Source | Iterable[Source] | None,
+    settings: Mapping[str, Any],
+    out: Folder | None,
+    attacks: Iterable[NamedAttack] = (),
+) -> list[Model]:
+    options = _pick(LoadOptions, settings)
+    models, stored = load_models(_many(sources), options), None if out is None else read_manifest(Path(out))
+    if any(isinstance(each.attack, LearnedAdversary) for each in attacks):  # it was trained in its agent's own box
+        games = {model.env.id: {"eps_unit": "std"} for model in models}
+    else:
+        games = stored.games() if stored else {}
+    return with_acting(in_shared_boxes(models, options, games), _pick(ActOptions, settings))
 
 
 def _run(plan: EvaluationPlan, out: Folder | None, per_episode: bool, progress: bool) -> pd.DataFrame:

@@ -2,13 +2,14 @@
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.outputs import Reading, Scores
 from robustbench_rl.agents.policy import ModulePolicy, Policy, State, acts_greedily, is_hooked
-from robustbench_rl.envs.encoding import Encoding, RawForm
+from robustbench_rl.envs.encoding import NO_GAIN, Encoding, RawForm
 from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.layers import Centre, Rearrange
 
@@ -17,17 +18,27 @@ def input_layers(
     obs_shape: tuple[int, ...], given: Encoding, wanted: Encoding, layout: RawForm | None
 ) -> list[nn.Module]:
     """Layers that re-encode observations, and may put them in the game's own layout. Bounds can pass each of them."""
-    layers: list[nn.Module] = []
+    if given == wanted:
+        given = wanted = Encoding()
+    layers = [] if given.gain == NO_GAIN else [_affine(obs_shape, np.reciprocal(given.gain))]
+    given, gain, wanted = given._replace(gain=NO_GAIN), wanted.gain, wanted._replace(gain=NO_GAIN)
     if (given.shift, given.scale) != (wanted.shift, wanted.scale):
-        affine = Centre(obs_shape)
-        affine.scale.copy_(torch.tensor(np.divide(given.scale, wanted.scale)))
-        affine.shift.copy_(torch.tensor(np.subtract(given.shift, wanted.shift) / wanted.scale))
-        layers.append(affine)
+        shift = np.subtract(given.shift, wanted.shift) / wanted.scale
+        layers.append(_affine(obs_shape, np.divide(given.scale, wanted.scale), shift))
     if given != wanted and np.isfinite([wanted.low, wanted.high]).any():
         layers.append(nn.Hardtanh(wanted.low, wanted.high))
+    if gain != NO_GAIN:
+        layers.append(_affine(obs_shape, gain))
     if layout and (layout.channels_last or layout.shape != obs_shape):
         layers.append(Rearrange(layout.shape, layout.channels_last))
     return layers
+
+
+def _affine(obs_shape: tuple[int, ...], scale: ArrayLike, shift: ArrayLike = 0.0) -> nn.Module:
+    layer = Centre(obs_shape)
+    layer.scale.copy_(torch.tensor(scale))
+    layer.shift.copy_(torch.tensor(shift))
+    return layer
 
 
 def wrap(layers: list[nn.Module], policy: Policy) -> Policy:

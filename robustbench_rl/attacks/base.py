@@ -1,5 +1,6 @@
 """The seam between the evaluator and attacks on one step."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 
 from torch import Tensor
@@ -10,6 +11,8 @@ from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.spaces.base import SPACES
 from robustbench_rl.threats.base import Ball, Norm, Threat
+
+_MORE_STEPS = 4
 
 
 class AnyAttack:
@@ -50,6 +53,12 @@ class BuiltInAttack(Attack):
     @abstractmethod
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         """A point of the ball for each row."""
+
+    def with_more_steps(self) -> "BuiltInAttack | None":
+        """For a probe of whether it has converged. An attack that is one step by definition has none."""
+        if (steps := getattr(self, "steps", 1)) == 1:
+            return None
+        return dataclasses.replace(self, steps=_MORE_STEPS * steps)  # type: ignore[type-var]
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:

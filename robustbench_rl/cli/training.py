@@ -6,6 +6,7 @@ from robustbench_rl.cli import bcl_flags
 from robustbench_rl.cli.flags import Arguments, Parser
 from robustbench_rl.errors import UsageError
 from robustbench_rl.processes import importing_libraries
+from robustbench_rl.specs.cards import read_card
 from robustbench_rl.specs.catalogue import DEFENCES
 from robustbench_rl.specs.command_lines import check_command
 from robustbench_rl.specs.curriculum import CurriculumMachine, Schedule, bundled_recipes
@@ -68,7 +69,7 @@ def run_train(arguments: Arguments) -> None:
     job.run_to_completion(show_progress=True)
     if verdict := Verdict.read(job.folder):
         print(verdict)
-    check = check_command(job.folder, job.settings.eps, job.env.eps_unit)
+    check = check_command(job.folder, job.settings.eps, read_card(job.folder / "model.toml").env.eps_unit)
     print(f"Wrote the model and curve.csv to {job.folder}. To check it: {check}")
 
 

@@ -31,6 +31,7 @@ from robustbench_rl.training.parents import agent_for, parent_network
 from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
+from robustbench_rl.zoo.shared_box import parent_in_shared_box
 
 Values = dict[str, Any]
 _DISTILLATION_STEPS = 50_000  # of one phase
@@ -56,6 +57,9 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
         str(source) if isinstance(source, int | float | list | dict) else source,
         options.model_copy(update={"env": env if callable(env) else env and str(env)}),
     )
+    folder = Path(out or "")
+    stored = (read_json("curriculum", folder / CURRICULUM_MANIFEST) if out else None) or {}
+    parent = parent_in_shared_box(parent, options, stored.get("env", {}))
     asked = flags.get("agent") or values.get("agent")
     agent = agent_for(parent, asked and str(asked))
     parent_network(parent, agent)
@@ -79,11 +83,10 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     # Names in place of paths, since a card travels to other machines.
     named = {"from": parent.name_in_commands, **options.as_flags(parent.env.id), **flags}
     named |= {"loss": loss.flag} if "loss" in flags else {}
-    folder = Path(out or "")
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
     name = reference.lower() if reference and reference.lower() in bundled_recipes() else None
     chosen = {"loss", *flags} | ({"by_loss", *recipe.model_fields_set} if reference and not name else set())
-    if stored := (read_json("curriculum", folder / CURRICULUM_MANIFEST) if out else None) or {}:
+    if stored:
         recipe = Recipe.parse(
             resumed(stored["recipe"], recipe.plain(), {*chosen, *stored["chosen"]}), CURRICULUM_MANIFEST
         )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, PositiveFloat
 
 from robustbench_rl.envs.encoding import Encoding, Normaliser, RawForm
 from robustbench_rl.envs.names import is_factory_id
@@ -73,8 +73,10 @@ class EnvSpec(Record):
     """The policy takes what the game gives, and not values in [0, 1] with their channels first."""
     normaliser: Normaliser | None = None
     """What then stands between the two."""
-    eps_unit: Literal["raw", "std"] | None = None
-    """If not 1/255 of the range: the game's own units, or the normaliser's standard deviations."""
+    eps_unit: Literal["raw", "std", "shared"] | None = None
+    """If not 1/255 of the range: the game's own units, the normaliser's standard deviations, or `eps_scale`."""
+    eps_scale: tuple[PositiveFloat, ...] | None = None
+    """The deviations that the game's agents share. A new network's running normaliser keeps to them."""
     unclipped_actions: Literal[True] | None = None
     """Box actions reach the game even beyond its bounds, where its control cost sees them."""
     score: Literal["game", "wrapped"] | None = None

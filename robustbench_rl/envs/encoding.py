@@ -1,6 +1,6 @@
 """How a game's own values are turned into what a policy, or an attacker, works on. Imports no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,30 +13,38 @@ Values = NDArray[np.float64]
 
 # The deviation of an entry that was always 0 in training. Today's MuJoCo fills some, and the agent must still see 0.
 NEVER_VARIED = 1e30
+NO_GAIN = (1.0,)
 
 
 class Encoding(NamedTuple):
-    """clip((raw - shift) / scale, low, high). `shift` and `scale` are one number, or one for each entry of a vector."""
+    """gain * clip((raw - shift) / scale, low, high). Each tuple has one number, or one for each entry of a vector."""
 
     shift: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     low: float = -np.inf
     high: float = np.inf
+    gain: tuple[float, ...] = NO_GAIN
 
     @classmethod
     def to_unit(cls, low: tuple[float, ...], high: tuple[float, ...]) -> "Encoding":
         return cls(low, tuple(np.subtract(high, low).tolist()), 0, 1)
 
     def unclipped(self) -> "Encoding":
-        return Encoding(self.shift, self.scale)
+        return Encoding(self.shift, self.scale, gain=self.gain)
+
+    def measured_in(self, deviations: Sequence[float]) -> "Encoding":
+        """With the gain that makes a step of 1 one of these deviations. An entry that never varied keeps its size."""
+        own, wanted = np.broadcast_arrays(self.scale, deviations)
+        gain = np.where(np.maximum(own, wanted) < NEVER_VARIED, own / wanted, 1)
+        return self._replace(gain=NO_GAIN if (gain == 1).all() else tuple(gain.tolist()))
 
     def encode(self, raw: NDArray[Any]) -> Values:
         return self.encoder()(raw)
 
     def encoder(self) -> Callable[[NDArray[Any]], Values]:
         """A faster form of `encode`, for calling at every step."""
-        shift, scale = np.array(self.shift), np.array(self.scale)
-        return lambda raw: np.minimum(np.maximum((raw - shift) / scale, self.low), self.high)
+        shift, scale, gain = np.array(self.shift), np.array(self.scale), np.array(self.gain)
+        return lambda raw: gain * np.minimum(np.maximum((raw - shift) / scale, self.low), self.high)
 
 
 class Normaliser(Record):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from robustbench_rl import seeds
 from robustbench_rl.envs import robots
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Repeats, Step
-from robustbench_rl.envs.encoding import Encoding, RawForm
+from robustbench_rl.envs.encoding import NEVER_VARIED, Encoding, RawForm
 from robustbench_rl.envs.gym_frames import Frames
 from robustbench_rl.envs.gym_games import SeededGame, nearest_allowed, step_games
 from robustbench_rl.envs.gym_sources import find_source, has_snapshots
@@ -84,9 +84,14 @@ class Gym(Env):
         raw = RawForm(self.space.shape if isinstance(self.space, spaces.Box) else (len(low),), False, low, high)
         if spec.normaliser and len(low) not in (size := len(spec.normaliser.mean), size * (spec.frames or 1)):
             raise UsageError(f"The normaliser has {len(spec.normaliser.mean)} values, but {spec.id} has {len(low)}.")
+        normalised = spec.normaliser.repeated_to(len(low)).encoding if spec.normaliser else Encoding()
         if spec.eps_unit == "std":
-            assert spec.normaliser
-            return raw, spec.normaliser.repeated_to(len(low)).encoding
+            return raw, normalised
+        if spec.eps_unit == "shared":
+            deviations = (*(spec.eps_scale or ()), *[NEVER_VARIED] * bool(spec.time_feature)) * (spec.frames or 1)
+            if len(deviations) != len(low):
+                raise UsageError(f"The shared deviations do not fit {spec.id}, which observes {len(low)} values.")
+            return raw, normalised.measured_in(deviations)
         if spec.eps_unit == "raw":
             return raw, Encoding()
         low, high = self._unit_range(low, high)

@@ -34,6 +34,7 @@ from robustbench_rl.workers.pool import Pool
 log = logging.getLogger(__name__)
 
 _TABLES = ("leaderboard.csv", "leaderboard.md", "leaderboard.tex", "index.html")
+_OF_A_NORMALISED_AGENT = ("normaliser", "eps_scale", "unclipped_actions")
 _FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
 _QUICK_SHARE = 0.05  # of all the work
 _SLACK = 0.25  # a job stays whole up to this much more than one worker's share
@@ -108,7 +109,7 @@ def _missing_baselines(plan: EvaluationPlan, store: Store) -> dict[BlindPlay, li
             if env.source is None:
                 env = env.model_copy(update={"frames": None})
             if env.normaliser:
-                env = env.model_copy(update={"normaliser": None, "eps_unit": "raw", "unclipped_actions": None})
+                env = env.model_copy(update=dict.fromkeys(_OF_A_NORMALISED_AGENT) | {"eps_unit": "raw"})
             wanted[BlindPlay(env, range(job.seeds[0], job.seeds[0] + count), job.max_steps)].append(cell)
     return wanted
 

@@ -1,5 +1,6 @@
 """A plan: every cell that a command asks for, checked before anything runs."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -207,7 +208,7 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
     seed_name, first = settings.first_seed(env.id)
     max_steps = settings.max_steps or describe(env).max_steps
     rules = {seed_name: first, "max_steps": max_steps, **shared_rules}
-    rules |= {key: value for key, value in env.plain().items() if key in ("low", "high", "eps_unit")}
+    rules |= {key: value for key, value in env.plain().items() if key in ("low", "high", "eps_unit", "eps_scale")}
     rules |= {"score": env.score} if env.score == "wrapped" else {}
     if changes := differences(plan.manifest.identity["envs"].setdefault(env.id, rules), rules):
         raise UsageError(
@@ -225,8 +226,11 @@ def _add_model(plan: EvaluationPlan, model: Model, shared_rules: dict[str, Any])
             raise UsageError(f"Two different games are called {env.id}. Evaluate them apart.")
     held = suites_under(plan.threat.threat, GameKind.of(describe(env)))
     plan.manifest.suites += [StoredSuite(env.id, name, attacks, plan.threat.label) for name, attacks in held.items()]
+    about = dict(model.about)
+    if env.eps_unit == "std" and env.normaliser:
+        about["box"] = hashlib.sha256(repr(env.normaliser.deviation).encode()).hexdigest()[:8]
     plan.manifest.about[model_key(model.name, env.id)] = {
-        key: value for key, value in model.about.items() if value or value == 0
+        key: value for key, value in about.items() if value or value == 0
     }
     job = Job(
         model, UnderAttack(), (0,), range(first, first + settings.episodes), max_steps, plan.device, settings.cache

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Hashable, Sequence
 from contextlib import closing, suppress
 
+import numpy as np
 import torch
 
 from robustbench_rl import seeds
@@ -60,12 +61,13 @@ def attack_methods(spec: EnvSpec, names: Sequence[str]) -> list[Method]:
 def standard_score(
     model: Model, chosen: Sequence[int], device: torch.device, eps: float, max_steps: int | None = None
 ) -> float:
-    """The lowest mean return under those attacks of `standard` that the model can meet."""
-    means = []
+    """`standard`'s figure, under those of its attacks that the model can meet."""
+    played = []
     for method in attack_methods(model.env, ["standard"]):
         with suppress(UnsupportedError):
             with repeatable():
                 method.check(Job(model, method, (eps,), chosen, 1, device))
-            played = selection_episodes(model, chosen, device, method, eps, max_steps)
-            means.append(statistics.fmean(episode.total for episode in played))
-    return min(means)
+            played.append(selection_episodes(model, chosen, device, method, eps, max_steps))
+    returns = np.array([[episode.total for episode in episodes] for episodes in played])
+    meets_chance = any(episode.chance for episodes in played for episode in episodes)
+    return float(returns.mean(1).min() if meets_chance else returns.min(0).mean())

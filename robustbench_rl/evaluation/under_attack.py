@@ -1,32 +1,27 @@
 """The methods that play clean, or under an attack."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.policy import builtin_network
-from robustbench_rl.agents.runner import Runner
 from robustbench_rl.attacks.base import AnyAttack, Attack, BuiltInAttack
 from robustbench_rl.attacks.episode import EpisodeAttack, has_training
-from robustbench_rl.attacks.victim import input_gradient
 from robustbench_rl.bounds.certifier import Certifier, require_sound
 from robustbench_rl.devices import has_fast_bfloat16
-from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UnsupportedError, UsageError
+from robustbench_rl.evaluation.probes import gradient_flags, has_converged
 from robustbench_rl.play.episodes import EpisodeResult, InPlay
 from robustbench_rl.play.jobs import Job, Learned, Method
 from robustbench_rl.play.loop import AttackedActor, Recorder
 from robustbench_rl.play.rollout import roll_out
 from robustbench_rl.play.simulator import JobSimulator
-from robustbench_rl.results.schema import CLEAN, NO_GRADIENTS, UNAVERAGED, ZERO_GRADIENTS
-from robustbench_rl.spaces.losses import log_odds_against
-from robustbench_rl.spaces.observations import ObservationRange, to_tensor
+from robustbench_rl.results.schema import CLEAN, NO_GRADIENTS, NOT_CONVERGED
+from robustbench_rl.spaces.observations import ObservationRange
 from robustbench_rl.threats.base import Threat
 from robustbench_rl.threats.linf import Linf
 from robustbench_rl.user_code.imports import is_users_module, user_code
@@ -34,8 +29,6 @@ from robustbench_rl.user_code.imports import is_users_module, user_code
 # Below this, PGD's steps are far finer than bfloat16 can hold, so `auto` searches in float32.
 MIN_BFLOAT16_RADIUS = ObservationRange().radius(4)
 _DETACHED = ("require grad", "requires grad", "not have been used in the graph")  # in PyTorch's errors
-_FRAMES = 32
-_FLAT_SHARE = 0.1
 _SEEDS_PER_PROBE = 8
 
 
@@ -131,6 +124,8 @@ class UnderAttack(Method):
             flags = gradient_flags(actor.runner, job.model.env, job.grid)
         elif self.attack and not isinstance(self.attack, BuiltInAttack):
             flags = dict.fromkeys(job.grid, NO_GRADIENTS)
+        if self.probes:
+            flags |= {eps: f"{flags[eps]} {NOT_CONVERGED}" for eps in job.grid if not has_converged(actor, eps)}
         others_draw = self.threat.disturbs or not job.model.policy.deterministic
         for event in self._play(job, actor):
             if isinstance(event, EpisodeResult):
@@ -198,32 +193,3 @@ def _copied(learned: object, label: str) -> Learned:
     if not isinstance(learned, Mapping) or not all(type(k) is str and torch.is_tensor(v) for k, v in learned.items()):
         raise UsageError(f"{label}: train() must yield a dict from names to tensors.")
     return {name: value.detach().cpu().clone() for name, value in learned.items()}
-
-
-def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict[float, str]:
-    """What may mislead a gradient attack on this policy at each eps, judged on frames of random play."""
-    obs, threat = to_tensor(random_frames(spec, _FRAMES), runner.device), Linf().on(spec)
-    state, rng = runner.initial_state(len(obs)), Draws.keyed([(row,) for row in range(len(obs))], runner.device)
-    with torch.no_grad():
-        scores, _, _ = runner.act(obs, state, rng)
-    gradient = input_gradient(
-        lambda x: runner.search_scores(x, state), lambda z: log_odds_against(z, scores.argmax(1)), obs
-    )
-    flat, certifier = ~gradient.flatten(1).any(1), None
-    if flat.any():
-        with suppress(UnsupportedError):
-            certifier = Certifier(runner)
-
-    @torch.no_grad()
-    def flags(eps: float) -> str:
-        # Where bounds prove safety, nothing is hidden.
-        hidden = (
-            flat & (certifier.possible(threat.ball(obs, threat.obs_range.radius(eps)), scores).sum(1) > 1)
-            if certifier
-            else flat
-        )
-        unaveraged = rng._used and not runner.policy.averaged
-        raised = {ZERO_GRADIENTS: hidden.float().mean() > _FLAT_SHARE, UNAVERAGED: unaveraged}
-        return " ".join(flag for flag, found in raised.items() if found)
-
-    return {eps: flags(eps) for eps in grid}

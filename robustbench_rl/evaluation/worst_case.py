@@ -1,5 +1,6 @@
 """The absolute worst case: the lowest return over every sequence of possible actions."""
 
+import math
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
@@ -12,6 +13,7 @@ import torch
 from robustbench_rl.accel.frame_cache import CACHE_ENTRIES, frame_key
 from robustbench_rl.envs.base import Env, EnvSpec, Observation
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.envs.rewards import least_return
 from robustbench_rl.evaluation.under_bounds import BoundedActor, UnderBounds
 from robustbench_rl.play.episodes import (
     Decision,
@@ -51,7 +53,8 @@ class WorstCaseSearch:
     """Breadth first, one game step at a time, merging paths that reach the same state.
 
     Out of budget, it follows only clean play, the greedy worst case and the path that is lowest so far.
-    The result is then a return that some possible sequence reaches: an estimate, not a bound.
+    The result is then a return that some possible sequence reaches: an estimate. What the paths had earned by then
+    gives a lower bound, if the game's rewards do.
     """
 
     def __init__(self, actor: BoundedActor, max_steps: int, budget: int, cache: bool) -> None:
@@ -72,13 +75,14 @@ class WorstCaseSearch:
         first_frame = frame_key(obs)
         frontier = [_Node(env.snapshot(), obs, first_frame)]
         worst: tuple[float, _Path, bool] | None = None
-        spent, depth, complete, reported = 0, 0, True, time.monotonic()
+        spent, depth, complete, reported, least = 0, 0, True, time.monotonic(), math.inf
         while frontier:
             depth += 1
             options = self._options(frontier)
             wanted = sum(len(options[node.key]) for node in frontier)
             if wanted > 1 and (spent + wanted > self._budget or wanted > MAX_FRONTIER):
                 complete, lowest = False, min(frontier, key=lambda node: node.total)
+                least = min(least, least_return(env.spec.id, lowest.total))
                 frontier = [node for node in frontier if node.greedy or node.clean or node is lowest]
             spent += wanted
             reached: dict[Hashable, _Node] = {}
@@ -100,7 +104,8 @@ class WorstCaseSearch:
                 yield InPlay([depth])
                 reported = time.monotonic()
         assert worst is not None
-        yield _result(seed, *worst, complete, env.action_space)
+        bound = min(least, worst[0]) if math.isfinite(least) else None
+        yield replace(_result(seed, *worst, complete, env.action_space), lower_bound=bound)
 
     def _options(self, nodes: list[_Node]) -> dict[bytes, list[Decision]]:
         if not self._cache or len(self._known) > CACHE_ENTRIES:
@@ -157,4 +162,4 @@ class UnderSearch(UnderBounds):
         return (replace(event, eps=job.eps) if isinstance(event, EpisodeResult) else event for event in events)
 
     def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
-        return super().extra_columns(result) | {"complete": result.complete}
+        return super().extra_columns(result) | {"complete": result.complete, "lower_bound": result.lower_bound}

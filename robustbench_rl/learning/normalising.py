@@ -5,6 +5,7 @@ A network carries the last, so checkpoints and best weights keep theirs. A saved
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.encoding import Normaliser
+from robustbench_rl.envs.encoding import NEVER_VARIED, Normaliser
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.networks.network import CardNetwork
 from robustbench_rl.spaces.observations import ObservationRange
@@ -43,9 +44,15 @@ class RunningMoments(nn.Module):
 
 
 class RunningNormaliser(RunningMoments):
+    """With `fixed` deviations it learns only the means, and the deviations of entries that never varied in those."""
+
+    def __init__(self, shape: tuple[int, ...], fixed: Sequence[float] | None = None) -> None:
+        super().__init__(shape)
+        self._fixed = np.resize(fixed or NEVER_VARIED, shape)
+
     def mean_and_deviation(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         mean, variance = (each.cpu().numpy() for each in self.mean_and_variance())
-        return mean, np.sqrt(variance + _LEAST_VARIANCE)
+        return mean, np.where(self._fixed < NEVER_VARIED, self._fixed, np.sqrt(variance + _LEAST_VARIANCE))
 
     def forward(self, obs: NDArray[Any]) -> NDArray[np.float32]:
         mean, deviation = self.mean_and_deviation()
@@ -86,4 +93,4 @@ def with_frozen_normaliser(network: CardNetwork, env: EnvSpec) -> tuple[CardNetw
     frozen = Normaliser(mean=tuple(mean.tolist()), deviation=tuple(deviation.tolist()), clip=_CLIP)
     bare = copy.deepcopy(network)
     del bare.normaliser
-    return bare, env.model_copy(update={"normaliser": frozen, "eps_unit": "std"})
+    return bare, env.model_copy(update={"normaliser": frozen, "eps_unit": "shared" if env.eps_scale else "std"})

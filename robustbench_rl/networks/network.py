@@ -19,6 +19,10 @@ class CardNetwork(nn.Module):
         super().__init__()
         self.architecture = architecture
 
+    def layers_on_the_input(self) -> list[nn.Linear]:
+        """All that read the observation, if each is a dense layer. Otherwise none."""
+        return []
+
 
 class ScoreNetwork(CardNetwork, ABC):
     """Maps observations [B, ...] to scores [B, A]: Q-values, logits or mean actions. DQN and PPO train these."""
@@ -116,6 +120,11 @@ class Network(ScoreNetwork):
     def input_layers(self) -> list[nn.Module]:
         """The layer, if there is one, that treats each pixel on its own."""
         return [] if self.architecture.inputs == "raw" else [self.trunk[0]]
+
+    def layers_on_the_input(self) -> list[nn.Linear]:
+        if self.architecture.head != "gaussian" or self.input_layers() or len(self.architecture.obs_shape) > 1:
+            return []
+        return [layer for stream in (self.head, self.value) if stream and isinstance(layer := stream[0], nn.Linear)]
 
     def decision_layers(self) -> nn.Sequential:
         return nn.Sequential(*self.trunk, *self.head)

@@ -17,6 +17,9 @@ class RecurrentNetwork(CardNetwork):
         self.lstm = nn.LSTMCell(size, size)
         self.output = nn.Linear(size, architecture.actions)
 
+    def layers_on_the_input(self) -> list[nn.Linear]:
+        return [self.embedding]
+
     def empty_memory(self) -> Tensor:
         """The memory at the start of an episode, without a batch axis."""
         return self.output.weight.new_zeros(2, self.lstm.hidden_size)

@@ -1,14 +1,15 @@
 """Where each model of a leaderboard came from, and the command that repeats each row."""
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
 from pydantic import ConfigDict, Field
 
 from robustbench_rl.eps import as_typed
-from robustbench_rl.results.schema import CERTIFICATES, CLEAN, SEVERAL, model_key
+from robustbench_rl.results.schema import CERTIFICATES, CLEAN, OF_EPISODES, PLAYER, SEPARATOR, SEVERAL, WORST, model_key
 from robustbench_rl.results.sources import Provenance
 from robustbench_rl.results.standings import Row
 from robustbench_rl.schema import Record
@@ -27,6 +28,8 @@ class About(Record):
     method: str | None = None
     credit: str | None = None
     caveat: str | None = None
+    eps_scale_of: str | None = None
+    """The model whose deviations were shared, on a game without a table of them."""
     flags: dict[str, Any] = Field(default_factory=dict)
     """What loads it. Empty for an object that was passed in Python."""
 
@@ -44,8 +47,11 @@ def _zoo() -> dict[str, tuple[str, About]]:
 
 
 class Origins:
-    def __init__(self, provenance: Provenance) -> None:
-        self._provenance = provenance
+    def __init__(self, provenance: Provenance, rows: Iterable[Row] = ()) -> None:
+        self._provenance, self._played = provenance, defaultdict[tuple[str, ...], set[float]](set)
+        for row in rows:
+            if row["attack"] == WORST:
+                self._played[tuple(row[key] for key in PLAYER)].add(row["eps"])
         self._users_attacks = {entry.get("attack") for entry in provenance.fingerprints}
         self._known: dict[str, About] = {}
 
@@ -56,20 +62,22 @@ class Origins:
             if in_zoo := _zoo().get(str(self._provenance.models.get(key, {}).get("weights"))):
                 saved_env, card = in_zoo
                 flags = found.flags or ({} if env == saved_env else {"env": env})
-                found = card.model_copy(update={"flags": flags | card.flags})
+                found = card.model_copy(update={"flags": flags | card.flags, "eps_scale_of": found.eps_scale_of})
             self._known[key] = found
         return self._known[key]
 
     def command(self, row: Row) -> str | None:
         """The command that repeats a row, or None if the results do not say how to load its model and attack."""
         attack, eps = (row["strongest"], row["strongest_eps"]) if row["strongest"] else (row["attack"], row["eps"])
-        loading, rules = self.about(row["model"], row["env"]).flags, self._provenance.protocols.get(row["protocol"])
-        if not loading or rules is None or attack in self._users_attacks or row["threat"] not in THREATS:
+        attacks, grid = self._all_that_count(row) if row["lowest_of"] == OF_EPISODES else ([attack], [eps])
+        about, rules = self.about(row["model"], row["env"]), self._provenance.protocols.get(row["protocol"])
+        if not about.flags or rules is None or self._users_attacks & set(attacks) or row["threat"] not in THREATS:
             return None
+        loading = about.flags | ({"eps_scale": about.eps_scale_of} if about.eps_scale_of else {})
         definition, (family, _, bounds) = self._provenance.attacks.get(attack, {}), attack.partition(":")
         flags = loading | dict(_WAY_TO_ACT.findall(row["model"]))
         rest = (
-            ({} if attack == CLEAN else {"eps": as_typed(eps, row["eps_unit"])})
+            ({} if attack == CLEAN else {"eps": [as_typed(each, row["eps_unit"]) for each in grid]})
             | {"episodes": row["episodes"]}
             | _rules(rules)
         )
@@ -85,8 +93,14 @@ class Origins:
             "attack_seed": attack_seed,
             "threat": None if row["threat"] == LINF else row["threat"],
         }
-        line = command_line(["evaluate"], flags | {"attack": attack} | rest | how)
+        line = command_line(["evaluate"], flags | {"attack": attacks} | rest | how)
         return line.removeprefix("robustbench-rl ")
+
+    def _all_that_count(self, row: Row) -> tuple[list[str], list[float]]:
+        """The attacks and eps values of a row that takes each episode's lowest return."""
+        played = self._played[tuple(row[key] for key in PLAYER)] if row["attack"] == WORST else set()
+        grid = sorted({row["eps"], *(eps for eps in played if eps < row["eps"])})
+        return row["attacks"].split(SEPARATOR), grid
 
 
 def _rules(rules: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from robustbench_rl.eps import format_eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.report.formats import Table, interval, number
 from robustbench_rl.results.csv_files import holds_episodes, read_figures
-from robustbench_rl.results.groups import Globs, describe_methods, members, played_rows, refuse_copies, with_returns
+from robustbench_rl.results.groups import Globs, describe_methods, members, refuse_copies, with_returns
+from robustbench_rl.results.lowest import episodes_behind
 from robustbench_rl.results.schema import CELL, CERTIFICATION_RATE, ROW, UNKNOWN, attack_in_words
 from robustbench_rl.results.sources import Provenance, read_results
 from robustbench_rl.results.standings import Row, under_threat
 from robustbench_rl.results.statistics import NORMAL_95, paired_differences
-from robustbench_rl.results.summary import numbered
 from robustbench_rl.schema import differences
 
 LOWER, HIGHER, SAME, UNCLEAR = "lower", "higher", "same", "within noise"
@@ -32,7 +32,8 @@ _LEGEND = (
 
 class _Side(NamedTuple):
     figures: pd.DataFrame  # `row` leads to the episodes, and is -1 without them
-    episodes: pd.DataFrame
+    episodes: pd.DataFrame  # behind each row
+    played: pd.DataFrame  # as they are stored
     provenance: Provenance
 
 
@@ -101,11 +102,11 @@ def compare(first: Path, second: Path, globs: Globs = ()) -> Comparison:
 def _read(path: Path) -> _Side:
     if path.is_dir() or holds_episodes(path):
         results = read_results(path)
-        episodes, figures, provenance = numbered(results.episodes), results.leaderboard(), results.provenance
-        figures["row"] = played_rows(figures).merge(episodes.drop_duplicates("row"), how="left", on=ROW)["row"]
+        figures, played, provenance = results.leaderboard(), results.episodes, results.provenance
+        figures["row"], episodes = figures.index, episodes_behind(figures, played)
     else:
         figures, provenance = read_figures(path).assign(row=-1), Provenance()
-        episodes = pd.DataFrame({"row": [], "seed": [], "return": []}, dtype="int64")
+        episodes = played = pd.DataFrame({"row": [], "seed": [], "return": []}, dtype="int64")
     if figures.empty:
         raise UsageError(f"There are no finished rows in {path}.")
     is_rate = figures["attack"].str.startswith(CERTIFICATION_RATE)
@@ -114,7 +115,7 @@ def _read(path: Path) -> _Side:
         sem=figures["sem"].mask(is_rate, 0),
         row=figures["row"].mask(is_rate, -1),
     )
-    return _Side(pd.DataFrame(figures), episodes, provenance)
+    return _Side(pd.DataFrame(figures), episodes, played, provenance)
 
 
 def _grouped(side: _Side, group_of: dict[str, str], path: Path, missing: list[str]) -> _Side:
@@ -122,7 +123,7 @@ def _grouped(side: _Side, group_of: dict[str, str], path: Path, missing: list[st
     if side.episodes.empty:
         raise UsageError(f"--group needs episodes, and {path} holds only means. Give its folder.")
     refuse_copies(side.figures, group_of, side.provenance)
-    groups, reasons = describe_methods(with_returns(side.figures, side.episodes), group_of)
+    groups, reasons = describe_methods(with_returns(side.figures, side.played), group_of)
     missing += [f"{path}: {reason}" for reason in reasons]
     groups = groups.assign(model=groups["group"], sem=(groups["ci_high"] - groups["ci_low"]) / 2 / NORMAL_95, row=-1)
     parts = (side.figures[~side.figures["model"].isin(list(group_of))], groups)

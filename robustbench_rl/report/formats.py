@@ -43,7 +43,11 @@ def figure_of(row: Row, best: bool = False) -> Figure:
         )
     digits = 0 if row["sem"] >= 10 or abs(row["mean"]) >= 1000 else 2
     text = f"{row['mean']:.{digits}f}" + (f" ± {row['sem']:.{digits}f}" if pd.notna(row["sem"]) else "")
-    return Figure(f"{text} ({row['kind']})" if row["kind"] in ("estimate", "bound") else text, row["mean"], best)
+    if row["kind"] == "estimate" and pd.notna(row["lower_bound"]):
+        text += f" (estimate; at least {row['lower_bound']:.{digits}f})"
+    elif row["kind"] in ("estimate", "bound"):
+        text += f" ({row['kind']})"
+    return Figure(text, row["mean"], best)
 
 
 def number(value: Any, style: str = ".2f", best: bool = False) -> Figure:

@@ -10,7 +10,7 @@ from robustbench_rl.eps import format_eps
 from robustbench_rl.report.about import Origins
 from robustbench_rl.report.formats import TEXT_COLUMNS, Figure, Table, interval, number, rank_of, with_eps_reached
 from robustbench_rl.report.plots import Panel
-from robustbench_rl.report.tables import ALL_TIED, Game, overview
+from robustbench_rl.report.tables import ALL_TIED, OTHER_BOXES, TRUE_WORST, Game, overview
 from robustbench_rl.results.checks import FLAGS
 from robustbench_rl.results.schema import attack_in_words
 from robustbench_rl.results.sources import Provenance
@@ -25,8 +25,10 @@ _COLUMNS = {
     "rank": "The place among agents that met the same attacks on the same seeds. A range means that their 95% "
     "intervals overlap, so any place in it is possible.",
     "clean": "The mean return without an attack, ± its standard error. The return is the game's score for an episode.",
-    "worst": "The lowest mean return under any attack that was run at this eps or below, ± its standard error. "
-    "A stronger attack may score lower.",
+    "worst": "The mean of each episode's lowest return under any attack that was run at this eps or below, ± its "
+    "standard error. Where the game or the agent draws at random, it is the lowest mean of those attacks. A stronger "
+    "attack may score lower.",
+    TRUE_WORST: "Where the lowest return that any attack can reach lies: from what bounds prove to what attacks found.",
     "blind": "The mean return of the best player that ignores the game: random actions, or one action held throughout. "
     "An agent at or below it has lost all its skill.",
     "certificate": "What bounds on the network prove about every attack within eps. A bound is a return that no "
@@ -54,7 +56,7 @@ _COLUMNS = {
 }
 _ROWS = {
     "none": "No attack.",
-    "standard": "The benchmark's own figure: the lowest mean of its strongest attacks, which go after the return.",
+    "standard": "The benchmark's own figure: as worst, under its strongest attacks, which go after the return.",
     "bcl": "The lowest mean of the four attacks in the BCL paper (Wu and Vorobeychik, 2022).",
     "certification-rate": "The share of clean steps at which no attack can change the action.",
     "greedy-worst-case": "The return when the lowest rated action that bounds allow is taken at each step.",
@@ -73,7 +75,7 @@ def as_html(
     plots: Mapping[str, Sequence[tuple[Panel, bytes]]],
     provenance: Provenance,
 ) -> str:
-    origins, meanings, used = Origins(provenance), terms(), set[str]()
+    origins, meanings, used = Origins(provenance, (row for game in games for row in game.rows)), terms(), set[str]()
     term_ids = {term: f"term-{at}" for at, term in enumerate(meanings)}
 
     def explained(text: str, label: str | None = None) -> Markup:
@@ -119,6 +121,7 @@ def as_html(
         terms_used=lambda: [(term_ids[term], term, meanings[term]) for term in meanings if term in used],
         text_columns=TEXT_COLUMNS,
         all_tied=ALL_TIED,
+        other_boxes=OTHER_BOXES,
         format_eps=format_eps,
     )
 

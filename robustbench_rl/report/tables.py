@@ -11,9 +11,12 @@ from robustbench_rl.report.formats import EPS_REACHED, Figure, Table, figure_of,
 from robustbench_rl.results.checks import FLAGS
 from robustbench_rl.results.schema import (
     ABSOLUTE_WORST_CASE,
+    BOX_MARK,
     CERTIFICATES,
     CLEAN,
     INAPPLICABLE,
+    OF_EPISODES,
+    OF_MEANS,
     REMARKS,
     SEPARATOR,
     WORST,
@@ -27,7 +30,13 @@ _LEGEND = (
     "Mean return ± standard error. eps is in 1/255 of the range, unless a title names another unit or threat. "
     "rank is at the line's highest eps, among agents that met the same attacks; a range means that intervals overlap."
 )
-_WORST_NOTE = "worst: the lowest mean of every attack at that eps or below."
+_LOWEST = {OF_MEANS: "the lowest mean of", OF_EPISODES: "the mean of each episode's lowest return under"}
+_BY_CHANCE = "Where the game or the agent draws at random, or the results do not tell, it is the lowest mean."
+OTHER_BOXES = "These agents are not ranked, since each was attacked in its own box. See --eps-unit shared."
+TRUE_WORST = "true worst"
+_TRUE_WORST_NOTE = (
+    f"{TRUE_WORST}: the lowest return that any attack can reach lies between what bounds prove and what attacks found."
+)
 _EQUAL_NOTE = (
     "± 0.00: every episode scored alike. Another may not; ci_low and ci_high in leaderboard.csv allow for that."
 )
@@ -60,9 +69,10 @@ def by_game(leaderboard: pd.DataFrame) -> list[Game]:
 def overview(game: Game, section: Section) -> Table:
     """A column that no agent has a figure for is left out."""
     worst = attack_in_words(WORST, SEPARATOR.join(section.met))
-    header = ["rank", "model", "clean", worst, "blind", "certificate", "flags"]
+    header = ["rank", "model", "clean", worst, TRUE_WORST, "blind", "certificate", "flags"]
     agents = section.agents
-    best_clean, best_worst = _best([agent.clean for agent in agents]), _best([agent.worst for agent in agents])
+    best_clean = _best([agent.clean for agent in agents])
+    best_worst = _best([agent.worst for agent in agents]) if section.in_one_box else None
     body = [_overview_line(agent, best_clean, best_worst) for agent in agents]
     kept = [at for at in range(len(header)) if header[at] == "model" or any(line[at] not in ("", "-") for line in body)]
     title = f"{game.title}, {section.heading}"
@@ -93,10 +103,22 @@ def _overview_line(agent: Agent, best_clean: float | None, best_worst: float | N
         agent.name,
         figure_of(clean, clean["mean"] == best_clean) if clean else Figure("-"),
         figure_of(worst, worst["mean"] == best_worst) if worst else Figure("-"),
+        _both_ends(worst, certificate),
         number(blind, ".0f" if abs(blind) >= 100 else ".2f"),
         certified,
         _flags([row for row in (clean, worst) if row]),
     ]
+
+
+def _both_ends(worst: Row | None, certificate: Row | None) -> Figure:
+    """A bound holds at every smaller eps too, but only for the episodes that it was proved on."""
+    if not (worst and certificate and certificate["eps"] >= worst["eps"]):
+        return Figure("-")
+    least, most = certificate["lower_bound"], worst["mean"]
+    if pd.isna(least) or certificate["episodes"] != worst["episodes"]:
+        return Figure("-")
+    style = ".0f" if max(abs(least), abs(most)) >= 1000 else ".2f"
+    return Figure(f"{least:{style}} to {most:{style}}", least)
 
 
 def attack_table(game: Game) -> Table:
@@ -106,7 +128,9 @@ def attack_table(game: Game) -> Table:
     lines = defaultdict[str, defaultdict[str, list[Row]]](lambda: defaultdict(list))
     for row in game.rows:
         best = row["rank"] == 1 and peers[row["attack"], row["eps"], row["cohort"]] > 1
-        lines[row["model"]][row["attack"]].append(row | {"figure": figure_of(row, best)})
+        is_alone_in_its_box = BOX_MARK in row["cohort"] and peers[row["attack"], row["eps"], row["cohort"]] == 1
+        shown = {"figure": figure_of(row, best), "shown_rank": "-" if is_alone_in_its_box else rank_of(row)}
+        lines[row["model"]][row["attack"]].append(row | shown)
     refused = defaultdict[str, set[str]](set)
     for cell in game.refused:
         refused[cell.model].add(cell.attack)
@@ -131,7 +155,7 @@ def _attack_lines(model: str, rows: dict[str, list[Row]], refused: set[str], gri
             _name_of_line(attack, own),
             Figure("/".join(counts if len(set(counts)) > 1 else counts[:1]), counts[-1] if counts else None),
             *(figures.get(eps, "n/a" if attack in refused else "-") for eps in (0, *grid)),
-            rank_of(own[-1]) if own else "-",
+            own[-1]["shown_rank"] if own else "-",
             _flags(own),
         ]
 
@@ -167,6 +191,8 @@ def ranking_notes(game: Game) -> Iterator[str]:
         who = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
         if section.why_apart:
             yield f"Ranked apart on {game.title}: {who} ({section.why_apart})."
+        if not section.in_one_box:
+            yield f"{game.title}, {section.heading}: {OTHER_BOXES}"
         if section.all_tied:
             yield f"{game.title}, {section.heading}: {ALL_TIED}"
 
@@ -180,21 +206,28 @@ def clipping_notes(leaderboard: pd.DataFrame) -> Iterator[str]:
         )
 
 
+def _lowest_note(name: str, attacks: str, rows: pd.DataFrame) -> str:
+    ways = set(rows["lowest_of"])
+    note = f"{name}: {_LOWEST[OF_EPISODES if OF_EPISODES in ways else OF_MEANS]} {attacks}."
+    return f"{note} {_BY_CHANCE}" if len(ways) > 1 else note
+
+
 def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
     table = pd.DataFrame(leaderboard)
     attacks, kinds = set(table["attack"]), set(table["kind"])
     yield _LEGEND
     if WORST in attacks:
-        yield _WORST_NOTE
+        yield _lowest_note(WORST, "every attack at that eps or below", table[table["attack"] == WORST])
+        yield from [_TRUE_WORST_NOTE] * bool(table["lower_bound"].notna().any())
     if (table.loc[table["kind"] != "rate", "sem"] == 0).any():
         yield _EQUAL_NOTE
     if table["eps_reached"].notna().any():
         yield f"{EPS_REACHED}: the agent's training FELL SHORT, and ended at this eps. Its card says why."
     yield from clipping_notes(table)
-    held = table.loc[table["attack"].isin(list(suites())), ["attack", "attacks", "env"]].drop_duplicates()
+    held = table[table["attack"].isin(list(suites()))]
     for (name, members), own in held.groupby(["attack", "attacks"]):
         varies = held.loc[held["attack"] == name, "attacks"].nunique() > 1
-        yield f"{name}: the lowest mean of {members}" + (f", on {', '.join(own['env'])}." if varies else ".")
+        yield _lowest_note(str(name), f"{members}" + f", on {', '.join(own['env'].unique())}" * varies, own)
     yield from (note for kind, note in _KIND_NOTES.items() if kind in kinds)
     if table["action_shift"].notna().any():
         yield "(shift): the mean over those steps of the most that an attack can move any entry of a box action."
@@ -202,7 +235,7 @@ def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
         yield "On PushBlock the mean return is the share of episodes solved. It is never shaped."
     yield from (f"n/a: {cell.message}" for cell in _inapplicable(leaderboard))
     if any(attack.startswith(ABSOLUTE_WORST_CASE) for attack in set(table.loc[table["kind"] == "estimate", "attack"])):
-        yield f"{ABSOLUTE_WORST_CASE} is an estimate where its search ran out of --budget."
+        yield f"{ABSOLUTE_WORST_CASE} is an estimate where its search ran out of --budget. 'At least' is proved."
     if cut := int(table.loc[table["strongest"] == "", "cut_off"].sum()):
         yield f"{cut} episodes were cut off at the step limit; see the column 'cut_off'."
     raised = {flag for flags in set(table["flags"]) for flag in flags.split()}

@@ -11,6 +11,7 @@ from robustbench_rl.results.schema import (
     IGNORES_SEED,
     NO_BETTER_THAN_BLIND,
     NO_GRADIENTS,
+    NOT_CONVERGED,
     PLAYER,
     UNAVERAGED,
     ZERO_GRADIENTS,
@@ -20,10 +21,12 @@ from robustbench_rl.specs.catalogue import ATTACKS
 
 FEWEST_GAMES = 10
 MOST_CUT_OFF = 0.25
+_CLEAR_GAIN = 0.05  # of the clean return
 
 FLAGS = {
     ZERO_GRADIENTS: "the policy's gradient is zero on many frames, so gradient attacks may overstate its robustness.",
     "black-box-wins": "an attack without gradients beat all those with them, so the gradients mislead.",
+    NOT_CONVERGED: "a probe with more steps or a wider beam did clearly more harm, so the true figure is lower.",
     "rises-with-eps": "the return is higher than at a smaller eps, so the attack is weak here.",
     UNAVERAGED: "the policy acts at random, and its scores do not average over its draws.",
     IGNORES_SEED: "the game does not repeat from its seed, so another run gives other figures.",
@@ -41,11 +44,12 @@ def run_checks(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
     marked = episodes.loc[episodes["flags"] != "", ["row", "flags"]].drop_duplicates()
     raised = {
         flag: marked.loc[marked["flags"].str.contains(flag), "row"]
-        for flag in (ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED, NO_GRADIENTS)
+        for flag in (ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED, NO_GRADIENTS, NOT_CONVERGED)
     }
     raised |= {
         "black-box-wins": _beaten_by_black_box(table, episodes, raised[NO_GRADIENTS]),
-        NO_BETTER_THAN_BLIND: _no_better_than_blind(table, episodes),
+        NO_BETTER_THAN_BLIND: no_better_than_blind(episodes),
+        NOT_CONVERGED: pd.concat([raised[NOT_CONVERGED], _beaten_by_their_probe(table, episodes)]),
         "rises-with-eps": _rising(table, episodes),
         "few-games": table.index[_games_played(table) < FEWEST_GAMES],
         "cut-off": table.index[table["cut_off"] > MOST_CUT_OFF * table["episodes"]],
@@ -65,10 +69,18 @@ def _clearly_higher(pairs: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame
     return pairs.loc[gap.index[beyond_noise(gap["mean"], gap["sem"])]]
 
 
-def _no_better_than_blind(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Index:
+def no_better_than_blind(episodes: pd.DataFrame) -> pd.Index:
     leads = episodes.dropna(subset="blind_return")
     lead = describe_groups((leads["return"] - leads["blind_return"]).astype("float64"), leads["row"])
     return lead.index[~beyond_noise(lead["mean"], lead["sem"].fillna(0))]
+
+
+def _beaten_by_their_probe(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
+    probed = episodes.dropna(subset="probe_return")
+    gain = describe_groups((probed["return"] - probed["probe_return"]).astype("float64"), probed["row"])
+    clean = table.loc[table["kind"] == "clean", [*PLAYER, "mean"]].drop_duplicates(PLAYER)
+    size = table.loc[gain.index, PLAYER].merge(clean, how="left")["mean"].abs().fillna(0).to_numpy()
+    return gain.index[beyond_noise(gain["mean"], gain["sem"]) & (gain["mean"] > _CLEAR_GAIN * size)].to_series()
 
 
 def _beaten_by_black_box(table: pd.DataFrame, episodes: pd.DataFrame, without_gradients: pd.Series) -> pd.Series:
@@ -105,8 +117,10 @@ def refuse_contradictions(episodes: pd.DataFrame) -> None:
         return
     repeats, is_certificate = ~episodes["flags"].str.contains(IGNORES_SEED), episodes["attack"].isin(labels)
     proofs = episodes[repeats & is_certificate]
+    is_complete = proofs["attack"].str.startswith(ABSOLUTE_WORST_CASE) & proofs["complete"].fillna(False)
     proofs = proofs.assign(
-        is_bound=proofs["attack"].str.startswith(ABSOLUTE_WORST_CASE) & proofs["complete"].fillna(False),
+        is_bound=is_complete | proofs["lower_bound"].notna(),
+        least=proofs["lower_bound"].mask(is_complete, proofs["return"]).astype("float64"),
         # A box action may move a little on a certified step, and so lead to states that were not certified.
         is_unflippable=(proofs["certified"] == proofs["length"]).fillna(False)
         & (proofs["action_shift"].isna() | (proofs["length"] == 1)),
@@ -114,12 +128,12 @@ def refuse_contradictions(episodes: pd.DataFrame) -> None:
     both = episodes[repeats & ~is_certificate].merge(
         proofs[proofs["is_bound"] | proofs["is_unflippable"]], on=[*PLAYER, "seed"], suffixes=("", "_proved")
     )
-    below = both["is_bound"] & (both["return"] < both["return_proved"] - 1e-9)
+    below = both["is_bound"] & (both["return"] < both["least"] - 1e-9)
     flipped = (
         both["is_unflippable"] & (both["flips"] > 0) & (both["action_shift_proved"].isna() | (both["length"] == 1))
     )
     for row in both[(both["eps"] <= both["eps_proved"]) & (below | flipped)].head(1).to_dict("records"):
-        claim = f"a return of at least {row['return_proved']:g}" if row["is_bound"] else "that no action can change"
+        claim = f"a return of at least {row['least']:g}" if row["is_bound"] else "that no action can change"
         raise FalseCertificateError(
             f"A certificate is false. For {row['model']} on seed {row['seed']}, {row['attack_proved']} at eps "
             f"{format_eps(row['eps_proved'])} proves {claim}. But {row['attack']} at eps {format_eps(row['eps'])} "

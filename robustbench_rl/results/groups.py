@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from robustbench_rl.envs.rewards import return_range
 from robustbench_rl.errors import UsageError
-from robustbench_rl.results.schema import ROW, model_key
+from robustbench_rl.results.lowest import episodes_behind
+from robustbench_rl.results.schema import model_key, without_box
 from robustbench_rl.results.sources import Provenance
 from robustbench_rl.results.standings import listed
 from robustbench_rl.results.statistics import (
     interquartile_mean,
     interval_of,
     resampled_runs,
-    return_range,
     unseen_margins,
 )
 from robustbench_rl.user_code.fingerprints import is_same_behaviour
@@ -69,17 +70,9 @@ def _pairs(globs: Globs) -> Iterator[tuple[str, str]]:
 def with_returns(leaderboard: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
     """The rows that are returns, each with its episodes' in the order of their seeds."""
     rows = pd.DataFrame(leaderboard).query("kind != 'rate'")
-    ordered = episodes.sort_values("seed", kind="stable")
-    returns, places = ordered["return"].to_numpy(), ordered.groupby(ROW).indices
-    return rows.assign(returns=[returns[places[key]] for key in played_rows(rows).itertuples(index=False, name=None)])
-
-
-def played_rows(rows: pd.DataFrame) -> pd.DataFrame:
-    """Where each row's episodes are. One that sums up several attacks has those of the strongest."""
-    sums_up = rows["strongest"] != ""
-    return rows[ROW].assign(
-        attack=rows["attack"].mask(sums_up, rows["strongest"]), eps=rows["eps"].mask(sums_up, rows["strongest_eps"])
-    )
+    behind = episodes_behind(rows, episodes)
+    returns, places = behind["return"].to_numpy(), behind.groupby("row").indices
+    return rows.assign(returns=[returns[places[row]] for row in rows.index])
 
 
 def refuse_copies(rows: pd.DataFrame, group_of: Mapping[str, str], provenance: Provenance) -> None:
@@ -116,7 +109,7 @@ def describe_methods(rows: pd.DataFrame, group_of: Mapping[str, str]) -> tuple[p
         for (eps, attack), own in runs.groupby(["eps", "attack"]):
             absent = sorted(set(runs["model"]) - set(own["model"]))
             if absent or own["cohort"].nunique() > 1:
-                cause = f"it was not run on {', '.join(absent)}" if absent else "its models met different attacks"
+                cause = f"it was not run on {', '.join(absent)}" if absent else _why_unlike(own["cohort"])
                 lacking.setdefault(cause, {}).setdefault(attack, []).append(eps)
                 continue
             alike = own.iloc[0][["protocol", "cohort", "attacks", "eps_unit", "threat"]].to_dict()
@@ -125,6 +118,12 @@ def describe_methods(rows: pd.DataFrame, group_of: Mapping[str, str]) -> tuple[p
             f"The group {group} has no row for {listed(met)} on {env}, since {cause}." for cause, met in lacking.items()
         ]
     return pd.DataFrame(found, columns=[*GROUP_COLUMNS, "protocol", "cohort", "eps_unit"]), reasons
+
+
+def _why_unlike(cohorts: pd.Series) -> str:
+    if cohorts.map(without_box).nunique() > 1:
+        return "its models met different attacks"
+    return "its models were attacked in different boxes; see --eps-unit shared"
 
 
 def _figures(runs: pd.DataFrame) -> dict[str, Any]:

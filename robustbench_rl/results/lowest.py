@@ -1,4 +1,8 @@
-"""The rows that sum up several attacks by the lowest mean among them: `worst`, and each suite."""
+"""The rows that sum up several attacks: `worst`, and each suite.
+
+Where nothing is drawn after the reset, an attacker can choose its attack for each episode, so `worst` and `standard`
+take each episode's lowest return. Otherwise that choice would need foresight, and they take the lowest mean.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -11,7 +15,19 @@ import pandas as pd
 
 from robustbench_rl.results.checks import INHERITED_FLAGS
 from robustbench_rl.results.manifest import StoredSuite
-from robustbench_rl.results.schema import PLAYER, SEPARATOR, WORST
+from robustbench_rl.results.schema import (
+    CERTIFICATES,
+    CLEAN,
+    OF_EPISODES,
+    OF_MEANS,
+    PLAYER,
+    ROW,
+    SEPARATOR,
+    STANDARD,
+    WORST,
+)
+
+_INHERITED = [*INHERITED_FLAGS, "chance"]
 
 
 class _Summary(NamedTuple):
@@ -20,15 +36,16 @@ class _Summary(NamedTuple):
     eps: float
     attacks: str
     cohort: str  # equal for rows that count the same attacks at the same eps values
-    doubts: int  # a bit for each of INHERITED_FLAGS
+    doubts: int  # a bit for each of _INHERITED
 
 
 def lowest_rows(table: pd.DataFrame, suites: Iterable[StoredSuite]) -> pd.DataFrame:
+    """Each has the figures of its attack with the lowest mean."""
     by_game = defaultdict[tuple[str, str], list[StoredSuite]](list)
     for suite in sorted(suites, key=lambda suite: len(suite.attacks)):
         by_game[suite.env, suite.threat].append(suite)
     attacked = table[table["kind"] == "attack"].sort_values([*PLAYER, "eps", "attack"])
-    doubts = sum(attacked[flag].to_numpy("int64") << bit for bit, flag in enumerate(INHERITED_FLAGS))
+    doubts = sum(attacked[flag].to_numpy("int64") << bit for bit, flag in enumerate(_INHERITED))
     rows = attacked[[*PLAYER, "eps", "attack", "mean"]].assign(doubts=doubts).itertuples()
 
     summaries: list[_Summary] = []
@@ -39,13 +56,54 @@ def lowest_rows(table: pd.DataFrame, suites: Iterable[StoredSuite]) -> pd.DataFr
 
     found = pd.DataFrame(summaries, columns=list(_Summary._fields)).astype({"lowest": "int64", "doubts": "int64"})
     lowest = table.loc[found["lowest"]].reset_index(drop=True)
-    return lowest.assign(
+    rows = lowest.assign(
         strongest=lowest["attack"],
         strongest_eps=lowest["eps"],
         eps=found["eps"].astype("float64"),
         **{name: found[name].astype("str") for name in ("attack", "attacks", "cohort")},
-        **{flag: found["doubts"].to_numpy() >> bit & 1 == 1 for bit, flag in enumerate(INHERITED_FLAGS)},
+        **{flag: found["doubts"].to_numpy() >> bit & 1 == 1 for bit, flag in enumerate(_INHERITED)},
     )
+    by_episode = rows["attack"].isin([WORST, STANDARD]) & ~rows["chance"]
+    return rows.assign(lowest_of=pd.Series(OF_MEANS, rows.index, "str").mask(by_episode, OF_EPISODES))
+
+
+def episodes_behind(rows: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
+    """The episodes that give these leaderboard rows' figures, with each row's index in the column `row`.
+
+    A row that sums up several attacks has the seeds of its strongest.
+    """
+    rows, episodes = pd.DataFrame(rows), episodes.drop(columns="row", errors="ignore")
+    sums_up = rows["strongest"] != ""
+    played = rows[ROW].assign(
+        attack=rows["attack"].mask(sums_up, rows["strongest"]),
+        eps=rows["eps"].mask(sums_up, rows["strongest_eps"]),
+        row=rows.index,
+    )
+    found = played.merge(episodes, on=ROW)
+    if len(by_episode := rows.loc[rows["lowest_of"] == OF_EPISODES, [*ROW, "attacks"]].reset_index(names="row")):
+        open_to_choice, is_worst = found["row"].isin(by_episode["row"]), by_episode["attack"] == WORST
+        wanted = found.loc[open_to_choice, ["row", "seed"]]
+        rivals = [
+            _of_members(by_episode[~is_worst], wanted, episodes),
+            _lowest_up_to_eps(by_episode[is_worst], wanted, episodes),
+        ]
+        chosen = pd.concat([found[open_to_choice], *rivals]).sort_values("return", kind="stable")
+        found = pd.concat([found[~open_to_choice], chosen.drop_duplicates(["row", "seed"])])
+    return found.sort_values(["row", "seed"], kind="stable", ignore_index=True)
+
+
+def _of_members(suites: pd.DataFrame, wanted: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
+    members = suites.assign(attack=suites["attacks"].str.split(SEPARATOR)).drop(columns="attacks").explode("attack")
+    return members.astype({"attack": "str"}).merge(wanted, on="row").merge(episodes, on=[*ROW, "seed"])
+
+
+def _lowest_up_to_eps(worst: pd.DataFrame, wanted: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
+    key = [*PLAYER, "seed"]
+    attacks = [name for name in episodes["attack"].unique() if name.split(":")[0] not in (CLEAN, *CERTIFICATES)]
+    rising = episodes[episodes["attack"].isin(attacks)].sort_values(["eps", "return"]).drop_duplicates([*key, "eps"])
+    records = rising[rising["return"] == rising.groupby(key)["return"].cummin()]
+    asked = worst[["row", *PLAYER, "eps"]].merge(wanted, on="row").sort_values("eps")
+    return pd.merge_asof(asked, records, on="eps", by=key)
 
 
 def _worst(by_eps: Sequence[Sequence[Any]]) -> Iterator[_Summary]:

@@ -77,6 +77,14 @@ class Manifest:
             about=only(self.about, used),
         )
 
+    def games(self) -> dict[str, dict[str, Any]]:
+        """Each game's rules, and the model that its shared deviations come from."""
+        found = {env: dict(rules) for env, rules in self.identity["envs"].items()}
+        for cell in self.asked:
+            if owner := self.about.get(model_key(cell.model, cell.env), {}).get("eps_scale_of"):
+                found[cell.env]["eps_scale_of"] = owner
+        return found
+
     def plain(self) -> dict[str, Any]:
         cells = [
             cell._asdict()

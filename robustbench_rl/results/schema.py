@@ -5,7 +5,7 @@ from typing import NamedTuple
 from robustbench_rl.specs.catalogue import ATTACKS, LINF
 
 CLEAN = "none"
-WORST = "worst"
+WORST, STANDARD = "worst", "standard"
 UNKNOWN = "unknown"
 SEVERAL = "several"  # an attack's seed, where merged sources differ in it
 CERTIFICATION_RATE = "certification-rate"
@@ -13,15 +13,19 @@ GREEDY_WORST_CASE = "greedy-worst-case"
 ABSOLUTE_WORST_CASE = "absolute-worst-case"
 CERTIFICATES = (CERTIFICATION_RATE, GREEDY_WORST_CASE, ABSOLUTE_WORST_CASE)
 ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED = "zero-gradients", "unaveraged", "ignores-seed"  # flags that episodes carry
+NOT_CONVERGED = "not-converged"  # and so is this, under a step attack
 NO_GRADIENTS = "no-gradients"  # not a doubt: it marks the episodes of a user's attack that reads only scores
 TIME_LIMIT = "own-limit"  # nor this: the game's own time limit ended the episode
 NO_BETTER_THAN_BLIND = "no-better-than-blind"
+OF_MEANS, OF_EPISODES = "means", "episodes"  # in the column `lowest_of`
+BOX_MARK = "/"  # in the column `cohort`, before the name of an agent's own box
 SEPARATOR = ", "  # in the column `attacks`
 DEFAULT_UNIT = "255"
 UNITS = {
     DEFAULT_UNIT: "1/255 of the range",
     "raw": "the game's own units",
-    "std": "standard deviations of the normaliser",
+    "std": "each agent's own standard deviations",
+    "shared": "standard deviations that all agents share",
 }
 
 EPISODE_COLUMNS = {
@@ -66,7 +70,7 @@ LEADERBOARD_COLUMNS = (
     "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
     "rank_high", "flags", "eps_unit", "blind", "action_shift", "cut_off", "strongest_eps", "attacks", "cohort",
-    "clipped_rate", "eps_reached", "threat",
+    "clipped_rate", "eps_reached", "threat", "lowest_of", "lower_bound",
 )  # fmt: skip
 
 
@@ -92,6 +96,10 @@ def attack_in_words(attack: str, attacks: str) -> str:
     if attack != WORST or not names or any(name.split(":")[0] in on_return for name in names):
         return attack
     return f"{WORST} of {attacks}"
+
+
+def without_box(cohort: str) -> str:
+    return cohort.partition(BOX_MARK)[0]
 
 
 def model_key(model: str, env_id: str) -> str:

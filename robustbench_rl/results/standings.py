@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from robustbench_rl.eps import format_eps
-from robustbench_rl.results.schema import CERTIFICATES, CLEAN, DEFAULT_UNIT, UNITS, WORST
+from robustbench_rl.results.schema import CERTIFICATES, CLEAN, DEFAULT_UNIT, UNITS, WORST, without_box
 from robustbench_rl.specs.catalogue import LINF
 
 Row = dict[str, Any]
@@ -24,7 +25,7 @@ class Agent(NamedTuple):
 
 
 class Section(NamedTuple):
-    """Agents that are ranked together, best first."""
+    """Agents that met the same attacks, best first. If their boxes differ, they go by name, without ranks."""
 
     eps: float
     met: Met
@@ -36,10 +37,18 @@ class Section(NamedTuple):
         return f"at eps {format_eps(self.eps)}, under {listed(self.met, self.eps)}" if self.met else "not attacked"
 
     @property
+    def in_one_box(self) -> bool:
+        return len({agent.worst["cohort"] for agent in self.agents if agent.worst}) <= 1
+
+    @property
     def all_tied(self) -> bool:
         """Whether every interval overlaps every other."""
         rows = [agent.worst for agent in self.agents if agent.worst]
-        return len(rows) > 1 and all((row["rank_low"], row["rank_high"]) == (1, len(rows)) for row in rows)
+        return (
+            len(rows) > 1
+            and self.in_one_box
+            and all((row["rank_low"], row["rank_high"]) == (1, len(rows)) for row in rows)
+        )
 
 
 def games(leaderboard: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -63,7 +72,8 @@ def sections(rows: list[Row]) -> list[Section]:
         by_model[row["model"]].append(row)
     found = []
     for worst in _cohorts(by_model):
-        eps, ranked = worst[0]["eps"], sorted(worst, key=lambda row: row["rank"])
+        order = "rank" if len({row["cohort"] for row in worst}) == 1 else "model"
+        eps, ranked = worst[0]["eps"], sorted(worst, key=itemgetter(order))
         agents = [_agent(by_model[row["model"]], row) for row in ranked]
         found.append(Section(eps, _met(by_model[worst[0]["model"]], eps), agents))
     found.sort(key=lambda section: (-len(section.met), -len(section.agents), -section.eps))
@@ -82,7 +92,7 @@ def _cohorts(by_model: dict[str, list[Row]]) -> Iterator[list[Row]]:
     cohorts, attacks_at = defaultdict[str, list[Row]](list), defaultdict[tuple[str, float], int](int)
     for row in (row for own in by_model.values() for row in own):
         if row["attack"] == WORST:
-            cohorts[row["cohort"]].append(row)
+            cohorts[without_box(row["cohort"])].append(row)
         elif _is_single_attack(row):
             attacks_at[row["model"], row["eps"]] += 1
     left = list(cohorts.values())
@@ -111,7 +121,8 @@ def _agent(own: list[Row], worst: Row | None) -> Agent:
     eps = worst["eps"] if worst else float("inf")
 
     def preference(row: Row) -> tuple[int, bool, float]:
-        return ("bound", "rate", "estimate").index(row["kind"]), row["eps"] < eps, abs(row["eps"] - min(eps, 1e9))
+        kind = "bound" if pd.notna(row["lower_bound"]) else row["kind"]
+        return ("bound", "rate", "estimate").index(kind), row["eps"] < eps, abs(row["eps"] - min(eps, 1e9))
 
     clean = next((row for row in own if row["attack"] == CLEAN), None)
     return Agent(own[0]["model"], clean, worst, min(certificates, key=preference, default=None))

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from robustbench_rl.envs.names import family, game
+from robustbench_rl.envs.names import game
+from robustbench_rl.envs.rewards import return_range
 from robustbench_rl.results.schema import CLEAN, PLAYER
 
 Floats = NDArray[np.float64]
@@ -21,15 +22,6 @@ _USUAL_EXTREME = 2.5  # standard deviations from the mean, for an unseen return 
 # Returns are bunched if their spread is under the first share of the way to a failure, and spread out over the second.
 _BUNCHED, _SPREAD_OUT = 0.05, 0.07
 _OUTCOMES = ["least", "most", "failure", "success"]
-_RANGES = {
-    "catch": (-1, 1), "pushblock": (0, 1), "pushblock:extras": (0, 1), "pong": (-21, 21), "boxing": (-100, 100),
-    "tennis": (-24, 24), "jumper": (0, 10), "coinrun": (0, 10), "CartPole-v0": (0, 200), "CartPole-v1": (0, 500),
-}  # fmt: skip
-_ATARI_WITH_PENALTIES = {
-    "backgammon", "basicmath", "blackjack", "casino", "doubledunk", "fishingderby", "hangman", "icehockey",
-    "journeyescape", "miniaturegolf", "othello", "pitfall", "privateeye", "skiing", "surround", "tictactoe3d",
-    "videocheckers", "videochess",
-}  # fmt: skip
 _ROBOTS = ("hopper", "walker2d", "halfcheetah", "ant")  # one that falls at once scores about 0
 
 
@@ -183,13 +175,6 @@ def rank_range(low: Floats, high: Floats, peers: NDArray[np.int64]) -> tuple[Flo
     above = end - np.searchsorted(np.sort(lows), highs, "right")
     below = np.searchsorted(np.sort(highs), lows, "left") - first
     return above + 1, end - first - below
-
-
-def return_range(env_id: str) -> tuple[float, float]:
-    """The least and the most that an episode of the game can score. An end that we do not know is infinite."""
-    if known := _RANGES.get(env_id) or _RANGES.get(game(env_id)):
-        return known
-    return 0 if family(env_id) == "atari" and game(env_id) not in _ATARI_WITH_PENALTIES else -np.inf, np.inf
 
 
 def outcomes_of(episodes: pd.DataFrame) -> pd.DataFrame:

@@ -1,20 +1,24 @@
 """From episode rows to leaderboard rows."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from robustbench_rl.results.checks import FLAGS, refuse_contradictions, run_checks
-from robustbench_rl.results.lowest import lowest_rows
+from robustbench_rl.results.checks import FLAGS, no_better_than_blind, refuse_contradictions, run_checks
+from robustbench_rl.results.lowest import episodes_behind, lowest_rows
 from robustbench_rl.results.manifest import StoredSuite, for_every_game
 from robustbench_rl.results.schema import (
     ABSOLUTE_WORST_CASE,
+    BOX_MARK,
     CERTIFICATION_RATE,
     CLEAN,
     GREEDY_WORST_CASE,
     LEADERBOARD_COLUMNS,
+    NO_BETTER_THAN_BLIND,
+    OF_EPISODES,
     PLAYER,
     ROW,
     TIME_LIMIT,
@@ -30,6 +34,8 @@ _KINDS = {
     GREEDY_WORST_CASE: "estimate",
     ABSOLUTE_WORST_CASE: "estimate",
 }
+_FIGURES = ["mean", "sem", "ci_low", "ci_high", "iqm", "distinct", "flip_rate", "truncated", "cut_off", "clipped_rate"]
+_ROUNDING = 1e-9
 
 
 def numbered(episodes: pd.DataFrame) -> pd.DataFrame:
@@ -50,16 +56,39 @@ def summarise(
     episodes = _with_blind_returns(numbered(episodes))
     table = _measured(episodes)
     table = table.join(run_checks(table, episodes))
-    table = pd.concat([table, lowest_rows(table, for_every_game(table["env"].unique(), suites))], ignore_index=True)
+    lowest = lowest_rows(table, for_every_game(table["env"].unique(), suites))
+    table = pd.concat([table, _with_lowest_episodes(lowest, episodes)], ignore_index=True)
     table["flags"] = table[list(FLAGS)].dot(np.array([f"{flag} " for flag in FLAGS], object)).astype("str").str.strip()
-    table = _ranked(
-        _with_kept_and_auc(
-            table.sort_values(["env", "model", "eps", "attack", "protocol", "threat"], ignore_index=True)
-        )
+    table = _with_kept_and_auc(
+        table.sort_values(["env", "model", "eps", "attack", "protocol", "threat"], ignore_index=True)
     )
+    table = _ranked(_with_own_boxes(table, about or {}))
     reached = {key: facts["eps_reached"] for key, facts in (about or {}).items() if "eps_reached" in facts}
     table["eps_reached"] = [reached.get(key, np.nan) for key in map(model_key, table["model"], table["env"])]
     return table[list(LEADERBOARD_COLUMNS)]
+
+
+def _with_lowest_episodes(lowest: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
+    """Where an episode's lowest return is not under the strongest attack, the row's figures are measured anew."""
+    chosen = episodes_behind(lowest[lowest["lowest_of"] == OF_EPISODES], episodes)
+    means = chosen.groupby("row")["return"].mean()
+    if not len(lower := means.index[means < lowest.loc[means.index, "mean"] - _ROUNDING]):
+        return lowest
+    # The clean episodes tell what a success would score. They get numbers that no row has.
+    chosen, clean = chosen[chosen["row"].isin(lower)], episodes[episodes["attack"] == CLEAN]
+    figures = _measured(pd.concat([chosen, clean.assign(row=clean["row"] + len(lowest))], ignore_index=True))
+    figures = figures.loc[lower].assign(**{NO_BETTER_THAN_BLIND: lower.isin(no_better_than_blind(chosen))})
+    columns = [*_FIGURES, NO_BETTER_THAN_BLIND]
+    return pd.concat([lowest.drop(lower), lowest.loc[lower].drop(columns=columns).join(figures[columns])])
+
+
+def _with_own_boxes(table: pd.DataFrame, about: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
+    """In the unit `std`, only agents with one normaliser are peers. Where results do not tell, each has its own."""
+    own = table[(table["eps_unit"] == "std") & (table["kind"] != "clean")]
+    keys = map(model_key, own["model"], own["env"])
+    boxes = [about.get(key, {}).get("box") or hashlib.sha256(key.encode()).hexdigest()[:8] for key in keys]
+    table.loc[own.index, "cohort"] += pd.Series([BOX_MARK + box for box in boxes], own.index, "str")
+    return table
 
 
 def _with_blind_returns(episodes: pd.DataFrame) -> pd.DataFrame:
@@ -84,6 +113,8 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
     steps_shift = episodes["action_shift"] * episodes["length"]
     family = table["attack"].str.split(":").str[0].astype("str")
     proved = (family == ABSOLUTE_WORST_CASE) & (sums["complete"] == table["episodes"]).astype(bool)
+    bounds = episodes["lower_bound"].mask(episodes["complete"].fillna(False), episodes["return"])
+    bounds = bounds.groupby(episodes["row"])
     return table.assign(
         family=family,
         kind=family.map(_KINDS).fillna("attack").mask(proved, "bound").astype("str"),
@@ -103,6 +134,9 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         .where(rows["action_shift"].count() == rows.size())  # an episode whose bounds overflowed has none
         .astype("float64")
         .round(12),
+        chance=episodes["chance"].fillna(True).astype(bool).groupby(episodes["row"]).any(),
+        lower_bound=bounds.mean().where(bounds.count() == rows.size()).astype("float64").round(12),
+        lowest_of="",
         strongest="",
         strongest_eps=np.nan,
         attacks="",

@@ -26,4 +26,5 @@ def command_line(words: Iterable[str], values: Mapping[str, Any]) -> str:
 def check_command(folder: Path, eps: float, unit: str | None) -> str:
     """The command that evaluates a run's model, under `standard` if it was trained for an eps."""
     attack = ["--attack", "standard", "--eps", as_typed(eps, unit)] if eps else []
+    attack += ["--eps-unit", "std"] if eps and unit == "std" else []
     return shlex.join(["evaluate", "--model", str(folder / "model.toml"), *attack])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from robustbench_rl.envs.base import FrameCount, Preprocessing
 from robustbench_rl.errors import UsageError
@@ -33,8 +33,10 @@ class LoadOptions(Record):
     """Gymnasium: whose rewards count, the game's own (the default) or those of its wrappers."""
     contact_forces: bool | None = None
     """Ant-v2 and Ant-v3: whether the agent saw contact forces in training, where its file does not tell."""
-    eps_unit: Literal["255", "raw", "std"] | None = None
-    """eps in 1/255 of the range (the default), in the game's own units, or in the normaliser's standard deviations."""
+    eps_unit: Literal["255", "raw", "std", "shared"] | None = None
+    """eps in 1/255 of the range, the game's own units, the agent's own deviations, or those that all agents share."""
+    eps_scale: str | Path | None = None
+    """The model whose deviations all agents share. Default: a robot's fixed table, or the folder's first model."""
     channels: Literal["first", "last"] | None = None
     """Gymnasium: observations are images, with their channels on this axis."""
     preprocessing: Preprocessing | None = None
@@ -52,6 +54,15 @@ class LoadOptions(Record):
     @classmethod
     def _as_text(cls, unit: object) -> object:
         return "255" if unit == 255 else unit
+
+    @model_validator(mode="before")
+    @classmethod
+    def _scale_implies_its_unit(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and values.get("eps_scale")):
+            return values
+        if str(values.get("eps_unit") or "shared").lower() != "shared":
+            raise ValueError(f"--eps-scale is for --eps-unit shared, not for {values['eps_unit']}. Leave one out.")
+        return values | {"eps_unit": "shared"}
 
     @property
     def says_not_normalised(self) -> bool:

@@ -50,7 +50,7 @@ def fresh_network(env: EnvSpec, settings: Settings) -> CardNetwork:
         last.weight.data *= 0.01
         nn.init.zeros_(last.bias)
     if architecture.head == "gaussian" and wants_normaliser(env):
-        network.normaliser = RunningNormaliser(architecture.obs_shape)
+        network.normaliser = RunningNormaliser(architecture.obs_shape, env.eps_scale)
     else:
         _centre(network, random_play(env, settings))
     return network

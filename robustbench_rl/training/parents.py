@@ -79,7 +79,7 @@ def _trainable(network: UserNetwork) -> UserNetwork:
 def trained_model(folder: Path, env: EnvSpec, ancestor: Model | None, name: str | None = None) -> Model:
     """The model in a run's folder. No file is run again: a user's network is copied from `ancestor`."""
     card, module = read_card(folder / "model.toml"), None
-    env = env.model_copy(update={"normaliser": card.env.normaliser, "eps_unit": card.env.eps_unit})
+    env = env.model_copy(update={key: getattr(card.env, key) for key in ("normaliser", "eps_unit", "eps_scale")})
     if ancestor and card.architecture.own:
         module = copy_of(decision_module(ancestor.policy))
     with torch.random.fork_rng(devices=[]):

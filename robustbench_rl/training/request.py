@@ -33,6 +33,7 @@ from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.environments import env_id_of, new_env
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
+from robustbench_rl.zoo.shared_box import for_a_new_network, parent_in_shared_box
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +60,15 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     if (added_frames := chosen.pop("add_frames", None)) is not None:
         parent = with_older_frames(parent, added_frames)
     agent = agent_for(parent, asked)
-    env = parent.env if parent else _env_for_new_network(options, agent, out)
+    robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
+    stored_env = (read_json("train", out / MANIFEST) or {}).get("env", {})
+    if parent and robust != "none":
+        parent = parent_in_shared_box(parent, options, stored_env)
+    env = parent.env if parent else _env_for_new_network(options, agent, stored_env)
+    if parent is None and robust != "none" and wants_normaliser(env):
+        env = for_a_new_network(env, options, stored_env)
     if "eps" in chosen:
         parse_grid([chosen["eps"]], env.eps_unit)
-    robust, robust_flag, defence = resolve_defence(chosen.get("robust", "none"))
     settings = as_stored(
         out, resolve_settings(agent, env, chosen | {"robust": robust}, parent.history if parent else None), chosen
     )
@@ -84,17 +90,19 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     return _with_parent_judged(run, parent, chosen)
 
 
-def _env_for_new_network(options: LoadOptions, agent: str, out: Path) -> EnvSpec:
+def _env_for_new_network(options: LoadOptions, agent: str, stored: Mapping[str, Any]) -> EnvSpec:
     if given := [key for key in ("inputs", "weights", "normaliser") if getattr(options, key)]:
         raise UsageError(f"--{given[0]} is for a network of your own. Name one with --from, or leave it out.")
-    if options.eps_unit in (None, "std") and options.obs_low is None and (raw := _box_game_on_vectors(options)):
+    in_deviations = options.eps_unit in ("std", "shared")
+    if (in_deviations or not options.eps_unit) and options.obs_low is None and (raw := _box_game_on_vectors(options)):
         return raw  # a running normaliser goes before the network
+    if options.eps_unit == "shared":
+        raise UsageError("A new network has eps in deviations only with box actions on vectors. Leave out --eps-unit.")
     env = new_env(options, "bcl", "The command")
-    stored = read_json("train", out / MANIFEST)
     if env.preprocessing == "bcl" and not (options.preprocessing or options.frames):
-        frames = stored["env"].get("frames") if stored else ATARI_FRAMES.get(agent)
+        frames = stored.get("frames") if stored else ATARI_FRAMES.get(agent)
         return describe(env.model_copy(update={"frames": frames})).spec
-    if stored and env.channels and not (options.channels or "channels" in stored["env"]):  # it read images as bytes
+    if stored and env.channels and not (options.channels or "channels" in stored):  # it read images as bytes
         return describe(env.model_copy(update={"channels": None, "low": None, "high": None})).spec
     return env
 

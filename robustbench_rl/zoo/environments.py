@@ -17,6 +17,9 @@ from robustbench_rl.specs.loading import LoadOptions
 log = logging.getLogger(__name__)
 
 FULL_ACTION_SET = 18
+_BEYOND_PREPROCESSING = (
+    "actions", "unclipped_actions", "score", "masks", "time_feature", "contact_forces", "eps_unit", "eps_scale",
+)  # fmt: skip
 
 
 def env_id_of(options: LoadOptions) -> str | None:
@@ -78,7 +81,7 @@ def possible_envs(
         channels=options.channels,
         inputs="raw" if options.inputs == "raw" or normaliser else None,
         normaliser=normaliser,
-        eps_unit=None if options.eps_unit == "255" else options.eps_unit,
+        eps_unit=_unit_at_loading(options, normaliser),
         score=options.score,
         masks=True if options.masks else known.masks,
         time_feature=known.time_feature,
@@ -88,10 +91,17 @@ def possible_envs(
     if asked.contact_forces is False and not (known.source and known.source.is_old_ant):
         raise UsageError(f"--no-contact-forces is for Ant-v2 and Ant-v3, not for {env_id}. Leave it out.")
     if normaliser and asked.source and not (options.eps_unit or options.obs_low) and _is_unbounded(asked):
-        log.info(f"{env_id} has no range to measure eps by, so it is in standard deviations of the normaliser.")
+        log.info(f"{env_id} has no range to measure eps by, so it is in standard deviations.")
         asked = asked.model_copy(update={"eps_unit": "std"})
     for channels in [options.channels] if options.channels or not asked.source else _layouts(asked, is_trained):
         yield describe(asked.model_copy(update={"channels": channels})).spec
+
+
+def _unit_at_loading(options: LoadOptions, normaliser: Normaliser | None) -> Any:
+    """The shared deviations depend on a command's other models, so `shared_box` brings them later."""
+    if options.eps_unit == "shared":
+        return "std" if normaliser else "raw"
+    return None if options.eps_unit == "255" else options.eps_unit
 
 
 def _is_unbounded(spec: EnvSpec) -> bool:
@@ -170,13 +180,14 @@ def requested_variant(name: str, own: EnvSpec, options: LoadOptions) -> EnvSpec:
     if options.preprocessing or options.frames or options.obs_low or options.obs_high or options.channels:
         same = options.model_copy(update={"env": options.env or env_id, "inputs": own.inputs, "eps_unit": own.eps_unit})
         asked = new_env(same, own.preprocessing, name, own.normaliser)
-        no_options = dict.fromkeys(("actions", "unclipped_actions", "score", "masks", "time_feature", "contact_forces"))
+        no_options = dict.fromkeys(_BEYOND_PREPROCESSING)
         if asked.plain() | no_options != spec.plain() | no_options:
             raise UsageError(f"{name} has its own preprocessing. Leave out the options that set it.")
     if options.inputs not in (None, own.inputs or "unit"):
         raise UsageError(f"{name} brings its own range of inputs. Leave out --inputs.")
-    if options.eps_unit is None:
+    if options.eps_unit in (None, spec.eps_unit):
         return spec
     if options.eps_unit == "std" and spec.normaliser is None:
         raise UsageError(f"--eps-unit std needs the agent's normaliser, and {name} has none.")
-    return describe(spec.model_copy(update={"eps_unit": None if options.eps_unit == "255" else options.eps_unit})).spec
+    unit = {"eps_unit": _unit_at_loading(options, spec.normaliser), "eps_scale": None}
+    return describe(spec.model_copy(update=unit)).spec

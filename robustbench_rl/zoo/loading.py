@@ -99,7 +99,8 @@ def load(source: Source, options: LoadOptions, name: str | None = None) -> Model
     name = (model.name if name is None else name).strip()
     if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
         raise UsageError(f"A model's name must be 1 to {_MAX_NAME_LENGTH} printable characters, not {name[:40]!r}.")
-    return replace(model, name=name, about={**model.about, "flags": _loading_flags(source, model, options)})
+    about = {**model.about, "flags": _loading_flags(source, model, options)}
+    return replace(model, name=name, chosen_unit=options.eps_unit or model.chosen_unit, about=about)
 
 
 def _loading_flags(source: Source, model: Model, options: LoadOptions) -> dict[str, Any]:
@@ -261,6 +262,6 @@ def _on_asked_variant(model: Model, options: LoadOptions) -> Model:
     spec = requested_variant(model.name, model.env, options)
     before = describe(model.env)
     check_fit(model.name, before.obs_shape, before.actions, spec)
-    same_unit = spec.eps_unit == model.env.eps_unit
+    same_unit = spec.eps_unit == model.env.eps_unit or {spec.eps_unit, model.env.eps_unit} == {"std", "shared"}
     raw = model.with_raw_inputs if spec.id == model.env.id else None
     return replace(with_game_variant(model, spec), eps=model.eps if same_unit else None, with_raw_inputs=raw)

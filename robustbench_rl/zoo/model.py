@@ -34,6 +34,7 @@ class Model:
     history: tuple[Training, ...] = ()
     factory: str | None = None  # what makes a user's policy again
     eps: tuple[float, ...] | None = None  # what it was published at
+    chosen_unit: str | None = None  # of eps, if the user has named one
     samples: bool = False  # whether its actions are sampled unless greedy ones are asked for
     # Where the user has not said which inputs their policy takes: what gives the model with the game's own values.
     with_raw_inputs: "Callable[[], Model] | None" = field(default=None, compare=False)

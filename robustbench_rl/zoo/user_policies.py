@@ -1,5 +1,6 @@
 """Making a model of a user's policy: finding the inputs that it takes, and recording its factory."""
 
+import copy
 import inspect
 import logging
 from collections.abc import Iterable
@@ -7,13 +8,15 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
 from robustbench_rl.agents.inputs import Masked, input_layers, wrap
+from robustbench_rl.agents.kinds import card_network, policy_of
 from robustbench_rl.agents.policy import Policy, as_policy, decision_module
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.encoding import Encoding
-from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.envs.registry import EnvInfo, describe, make_env
 from robustbench_rl.errors import UsageError
 from robustbench_rl.user_code.imports import call_factory, is_installed, is_reference, portable, refuse_untrusted_code
 from robustbench_rl.zoo.model import Model
@@ -54,11 +57,24 @@ def fit_policy(name: str, policy: Policy, envs: Iterable[EnvSpec], agent: str, s
 
 def with_game_variant(model: Model, spec: EnvSpec) -> Model:
     """The same agent, where observations are attacked in another unit."""
-    old, new = describe(model.env), describe(spec)
-    if spec.masks and old.encoding != new.encoding:
-        raise UsageError(f"{model.name} plays with action masks. Give its unit of eps when you first load it.")
-    layers = input_layers(new.obs_shape, new.encoding, old.encoding, None)
-    return replace(model, env=spec, policy=wrap(layers, model.policy))
+    return replace(model, env=spec, policy=_reencoded(model.policy, describe(model.env), describe(spec)))
+
+
+def _reencoded(policy: Policy, old: EnvInfo, new: EnvInfo) -> Policy:
+    if old.encoding == new.encoding:
+        return policy
+    if isinstance(policy, Masked):
+        old, new = (describe(each.spec.model_copy(update={"masks": None})) for each in (old, new))
+        return Masked(_reencoded(policy.policy, old, new), policy.actions)
+    network = card_network(policy)
+    if network and old.encoding._replace(gain=new.encoding.gain) == new.encoding:
+        # Scaled weights keep it a network of ours, which plays faster and can be trained on.
+        network = copy.deepcopy(network)
+        if layers := network.layers_on_the_input():
+            for layer in layers:
+                layer.weight.data *= layer.weight.new_tensor(np.divide(old.encoding.gain, new.encoding.gain))
+            return policy_of(network)
+    return wrap(input_layers(new.obs_shape, new.encoding, old.encoding, None), policy)
 
 
 def factory_of(module: object) -> str | None:
