@@ -44,6 +44,9 @@ class Trajectory:
     def _seed(self) -> int:
         return self._episode.seeds[0]
 
+    def _actions_since(self, earlier: "Trajectory") -> tuple[Any, ...]:
+        return tuple(self._episode.actions[earlier.length : self.length])
+
     @property
     def obs(self) -> Tensor:
         """The true observation at its end, without a batch axis, on the CPU."""

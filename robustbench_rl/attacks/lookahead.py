@@ -34,13 +34,16 @@ class Lookahead(EpisodeAttack):
         """The attacks to try. An earlier one wins a tie, and None leaves the agent alone."""
         return [Steer(self.steps), *(Steer(self.steps, target) for target in sorted(set(effects))), None]
 
-    def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> list[Trajectory]:
+    def stretch(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> int:
+        """For how many steps a strategy is tried, and then kept."""
         played = trajectories[0].length
-        if played == 0:
+        return self.horizon if simulator.has_snapshots else max(self.horizon, int(played * _LEAST_SHARE))
+
+    def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> list[Trajectory]:
+        if trajectories[0].length == 0:
             for trajectory, totals in zip(trajectories, simulator.clean_totals(trajectories), strict=True):
                 trajectory.memory = totals
-        stretch = self.horizon if simulator.has_snapshots else max(self.horizon, int(played * _LEAST_SHARE))
-        candidates = []
+        stretch, candidates = self.stretch(trajectories, simulator), []
         for strategy in self.strategies(simulator.effects):
             steered = simulator.play(trajectories, strategy, stretch)
             left_alone = simulator.play(steered, None, self.horizon)

@@ -24,21 +24,23 @@ from robustbench_rl.threats.linf import Linf
 from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint
 from robustbench_rl.user_code.imports import call_factory, is_reference
 
+_PLANNERS = ("beam", "rollout")
+
 
 class GameKind(NamedTuple):
     """All that decides which of a suite's attacks a game gets."""
 
     space: str
-    suits_beam: bool
+    planner: str  # which of _PLANNERS suits it, if any
 
     @classmethod
     def of(cls, env: EnvInfo) -> "GameKind":
-        """Where a few actions are chosen from images, beam costs many times what lookahead does, and finds no more."""
-        is_worthwhile = len(env.obs_shape) == 1 or not env.action_space.choices
-        return cls(env.action_space.name, is_worthwhile and can_be_copied(env.spec))
+        """Both go back too often for a game without snapshots. On images, beam costs much more and finds no more."""
+        planner = "rollout" if len(env.obs_shape) > 1 and env.action_space.choices else "beam"
+        return cls(env.action_space.name, planner if can_be_copied(env.spec) else "")
 
 
-_GAME_KINDS = frozenset(GameKind(space, suits_beam) for space in SPACES for suits_beam in (False, True))
+_GAME_KINDS = frozenset(GameKind(space, planner) for space in SPACES for planner in ("", *_PLANNERS))
 
 
 class NamedAttack(NamedTuple):
@@ -111,7 +113,7 @@ def step_attack(request: str) -> Attack:
 def suites_under(threat: Threat, game: GameKind) -> dict[str, tuple[str, ...]]:
     """Under another threat than L-infinity there is only `standard`, with those of its attacks that apply."""
     found = suites(game.space)
-    standard = tuple(name for name in found["standard"] if name != "beam" or game.suits_beam)
+    standard = tuple(name for name in found["standard"] if name not in _PLANNERS or name == game.planner)
     if isinstance(threat, Linf):
         return found | {"standard": standard}
     usable = (name for name in standard if isinstance(threat, ATTACKS[name].make().threats))

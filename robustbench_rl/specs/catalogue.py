@@ -53,6 +53,11 @@ ATTACKS = {
         "Steers the agent in copies of the game, and keeps the most harmful way.",
         on_return=True,
     ),
+    "rollout": Entry(
+        "attacks.rollout:Rollout",
+        "Steers the agent in copies of the game, and keeps the way after which it earns least and latest.",
+        on_return=True,
+    ),
     "mad": Entry("attacks.mad:MAD", "Gradient steps that move the action as far as possible."),
     "critic": Entry(
         "attacks.critic:CriticAttack", "Gradient steps towards what the agent's own value function rates lowest."
