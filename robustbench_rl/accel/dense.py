@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robustbench_rl.accel.packed import Backward, Chain, Packed, PackedReLU
+from robustbench_rl.accel.packed import Backward, Chain, Packed, PackedLinear, PackedReLU, available
 from robustbench_rl.networks.layers import Centre, Rearrange
 from robustbench_rl.networks.recurrent import RecurrentNetwork
 
 _aten: Any = torch.ops.aten
 _sigmoid_backward = _aten.sigmoid_backward.default
+_LARGE = 200 * 200  # weights, from which oneDNN's faster kernels make up for its slower calls
 _UNCHANGED = (nn.Flatten, nn.Identity, nn.Dropout, Rearrange)
 
 
@@ -49,6 +50,14 @@ class _Dense(Packed):
 
     def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         return torch.addmm(self.bias, inputs, self.weight), self.backward
+
+
+def _quickest(affine: _Affine) -> Packed:
+    if affine.weight.numel() < _LARGE or not available():
+        return _Dense(affine)
+    layer = nn.Linear(len(affine.weight), len(affine.bias), device="meta")
+    layer.load_state_dict({"weight": affine.weight.T.float().contiguous(), "bias": affine.bias.float()}, assign=True)
+    return PackedLinear(layer.requires_grad_(False), relu=False)
 
 
 def _along_longer_axis(weight: Tensor) -> Tensor:
@@ -137,7 +146,7 @@ def dense_chain(layers: Iterable[nn.Module], inputs: int) -> Chain:
                 parts[-1] = before.then(part)
             else:
                 parts.append(part)
-    return Chain(_Dense(part) if isinstance(part, _Affine) else part for part in parts)
+    return Chain(_quickest(part) if isinstance(part, _Affine) else part for part in parts)
 
 
 class RecurrentChains:

@@ -50,11 +50,13 @@ def _flatten_without_copying(layers: nn.Sequential) -> None:
     convs = [layer for layer in layers.modules() if isinstance(layer, nn.Conv2d)]
     at = next(index for index, layer in enumerate(layers) if isinstance(layer, nn.Flatten))
     dense = layers[at + 1]
-    if not (convs and isinstance(dense, nn.Linear)):
-        return
-    columns = dense.weight.unflatten(1, (convs[-1].out_channels, -1))
-    dense.weight.data = columns.transpose(1, 2).flatten(1).contiguous()
-    layers[at] = _FlattenChannelsLast()
+    if convs and isinstance(dense, nn.Linear):
+        layers[at], layers[at + 1] = _FlattenChannelsLast(), _for_channels_last(dense, convs[-1].out_channels)
+
+
+def _for_channels_last(dense: nn.Linear, channels: int) -> nn.Linear:
+    dense.weight.data = dense.weight.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1).contiguous()
+    return dense
 
 
 def _pack(layers: list[nn.Module], example: Tensor) -> Iterator[nn.Module]:
@@ -102,31 +104,60 @@ def _is_stem(conv: nn.Conv2d, example: Tensor) -> bool:
 
 
 def pack_parts(module: nn.Module) -> bool:
-    """Have a frozen module on a CPU run its convolutions packed, in place. Returns whether it has any."""
+    """Have a frozen module on a CPU run its convolutions packed, in place. Returns whether it has any.
+
+    The caller must check the module's outputs afterwards.
+    """
     if not packed.available():
         return False
     if type(module) is Network and module.architecture.head == "plain":
         module.forward = search_copy(module, torch.float32).forward  # type: ignore[method-assign]
         return True
-    if isinstance(module, nn.Conv2d) and type(module) in (nn.Conv2d, Conv) and _can_pack(module):
-        module.forward = _PackedOnFirstUse(module)  # type: ignore[assignment]
-        return True
-    return sum(map(pack_parts, module.children())) > 0
+    layers = list(module) if type(module) is nn.Sequential else [copy.copy(module)]
+    if not any(map(_is_packable_conv, layers)):
+        return sum(map(pack_parts, module.children())) > 0
+    for layer in layers:
+        if not _is_packable_conv(layer):
+            pack_parts(layer)
+    module.forward = _PackedOnFirstUse(layers)  # type: ignore[method-assign]
+    return True
 
 
-def _can_pack(conv: nn.Conv2d) -> bool:
+def _is_packable_conv(conv: nn.Module) -> bool:
+    if not (isinstance(conv, nn.Conv2d) and type(conv) in (nn.Conv2d, Conv)):
+        return False
     is_square = all(len(set(pair)) == 1 for pair in (conv.kernel_size, conv.stride, conv.padding))  # "same" is not
     return is_square and (conv.groups, conv.dilation, conv.padding_mode) == (1, (1, 1), "zeros")
 
 
 class _PackedOnFirstUse:
-    """Only a call shows what size of image a user's convolution gets."""
+    """Only a call shows what size of image a user's layers get."""
 
-    def __init__(self, conv: nn.Conv2d) -> None:
-        self._conv, self._by_shape = conv, dict[torch.Size, packed.Chain]()
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self._layers, self._by_shape = layers, dict[torch.Size, nn.Module]()
 
     def __call__(self, images: Tensor) -> Tensor:
         if (shape := images.shape[1:]) not in self._by_shape:
             with torch.no_grad():
-                self._by_shape[shape] = packed.Chain([packed.PackedConv(self._conv, False, torch.zeros(1, *shape))])
-        return self._by_shape[shape].forward(images)
+                layers = _ready_to_pack(self._layers, torch.zeros(1, *shape))
+                self._by_shape[shape] = nn.Sequential(*_pack(layers, torch.zeros(1, *shape)))
+        return self._by_shape[shape](images)
+
+
+def _ready_to_pack(layers: list[nn.Module], example: Tensor) -> list[nn.Module]:
+    """Each BatchNorm joins the convolution before it. A layer that no packed one equals is hidden in a Sequential."""
+    found: list[nn.Module] = []
+    for layer, following in pairwise([*layers, nn.Identity()]):
+        kind, before = type(layer), found[-1] if found else None
+        if kind is nn.BatchNorm2d and isinstance(before, nn.Conv2d) and layer.running_mean is not None:
+            found[-1] = nn.utils.fuse_conv_bn_eval(before, layer)
+        elif kind is nn.Flatten and type(following) is nn.Linear and example.ndim == 4 and layer(example).ndim == 2:
+            found.append(_FlattenChannelsLast())
+            channels = example.shape[1]
+        elif isinstance(layer, nn.Linear) and kind is nn.Linear and isinstance(before, _FlattenChannelsLast):
+            found.append(_for_channels_last(copy.deepcopy(layer), channels))
+        else:
+            is_known = kind is nn.ReLU or _is_packable_conv(layer) or (kind is nn.Linear and example.ndim == 2)
+            found.append(layer if is_known else nn.Sequential(layer))
+        example = layer(example)
+    return found

@@ -135,7 +135,7 @@ class PackedFlatten(Packed):
 
     def run(self, inputs: Tensor) -> tuple[Tensor, Backward]:
         pixels = inputs.permute(0, 2, 3, 1)
-        return pixels.flatten(1), lambda gradient: gradient.view(pixels.shape).permute(0, 3, 1, 2)
+        return pixels.flatten(1), lambda gradient: gradient.reshape(pixels.shape).permute(0, 3, 1, 2)
 
 
 class PackedPool(Packed):

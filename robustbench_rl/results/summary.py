@@ -21,6 +21,7 @@ from robustbench_rl.results.schema import (
     OF_EPISODES,
     PLAYER,
     ROW,
+    SEPARATOR,
     TIME_LIMIT,
     UNKNOWN,
     model_key,
@@ -70,7 +71,11 @@ def summarise(
 
 def _with_lowest_episodes(lowest: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
     """Where an episode's lowest return is not under the strongest attack, the row's figures are measured anew."""
-    chosen = episodes_behind(lowest[lowest["lowest_of"] == OF_EPISODES], episodes)
+    rows_so_far = lowest.groupby([*PLAYER, "attack"])["eps"].rank()
+    has_choice = lowest["attacks"].str.contains(SEPARATOR, regex=False) | (rows_so_far > 1)
+    if not (has_choice := has_choice & (lowest["lowest_of"] == OF_EPISODES)).any():
+        return lowest
+    chosen = episodes_behind(lowest[has_choice], episodes)
     means = chosen.groupby("row")["return"].mean()
     if not len(lower := means.index[means < lowest.loc[means.index, "mean"] - _ROUNDING]):
         return lowest
