@@ -20,7 +20,7 @@ FRAMES = {"small": 1, "nature": 4}  # stacked for each network
 OURS: dict[str, dict[str, Any]] = {
     "dqn": {"batch_size": 32, "train_every": 4, "buffer_size": 10_000, "learning_starts": 64, "target_every": 1000}
     | {"double": False, "dueling": False, "n_step": 1, "explore_start": 0.05, "explore_end": 0.05}
-    | {"prioritise": 0, "advantage_learning": 0, "explore_zeta": 0, "rewards": "clip"},
+    | {"prioritise": 0, "explore_zeta": 0, "rewards": "clip"},
     "ppo": {"batch_size": 256, "rollout_steps": 128, "epochs": 4},
 }
 THEIRS: dict[str, dict[str, Any]] = {

@@ -178,12 +178,3 @@ def test_a_random_start_fills_the_ball_evenly(attack):
     assert moves.quantile(torch.tensor([0.01, 0.25, 0.5, 0.75, 0.99])).tolist() == pytest.approx(
         [-1, -0.5, 0, 0.5, 1], abs=0.08
     )
-
-
-def test_advantage_learning_takes_a_share_of_the_gap_off_the_target():
-    plain, widening = (learner_of("catch-dqn", dqn.DQN, advantage_learning=share) for share in (0, 0.5))
-    sample = q_sample()
-    before, after = (each.standard_loss(sample, each.network.encode(sample.obs)[0]) for each in (plain, widening))
-    gap = before.q.amax(1) - before.q[range(32), sample.action]
-    assert gap.max() > 0
-    torch.testing.assert_close(after.td_target, before.td_target - 0.5 * gap.clamp(max=1))

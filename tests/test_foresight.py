@@ -68,6 +68,11 @@ def test_a_fair_bet_stays_fair(tossed_by, attack):
     assert abs(attacked(undecided(), lambda: Bets(tossed_by), attack)["return"].mean()) < 1.3
 
 
+@pytest.mark.parametrize("attack", ["beam:width=4", "rollout:horizon=1:steps=2"])
+def test_a_fair_bet_stays_fair_under_the_other_planners(attack):
+    assert abs(attacked(undecided(), Bets, attack)["return"].mean()) < 1.3
+
+
 @pytest.mark.parametrize("attack", ["lookahead:horizon=1", BothWays()], ids=["lookahead", "own"])
 def test_what_is_no_chance_is_still_foreseen(attack):
     assert set(attacked(undecided(), lambda: Bets("nobody"), attack, episodes=3)["return"]) == {-ROUNDS}

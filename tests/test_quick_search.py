@@ -111,6 +111,26 @@ def test_a_users_convolutions_are_packed_whatever_their_geometry(channels, kerne
     assert_same_as_autograd(runner, obs)
 
 
+@pytest.mark.skipif(not packed.available(), reason="this CPU keeps the plain layers")
+@pytest.mark.parametrize(
+    "between", [nn.ReLU(), nn.GELU(), nn.MaxPool2d(3, 1, 1, ceil_mode=True), nn.Conv2d(6, 6, 3, padding="same")]
+)
+def test_a_users_list_of_layers_is_packed_with_its_batch_norm(between):
+    layers = [nn.Conv2d(3, 6, 3, 2, 1), nn.BatchNorm2d(6), between, nn.Flatten(), nn.Linear(6 * 6 * 5, 9), nn.ReLU()]
+    module = nn.Sequential(*layers, nn.Linear(9, 4))
+    module(3 * (obs := torch.rand(5, 3, 12, 10)))
+    runner = runner_for(module.eval(), obs)
+    assert runner.search.scores != runner.calls.scores
+    assert_same_as_autograd(runner, obs)
+
+
+def test_a_wide_layer_gives_the_same_gradient():
+    module = nn.Sequential(nn.Linear(5, 210), nn.Tanh(), nn.Linear(210, 233), nn.ReLU(), nn.Linear(233, 3))
+    runner = runner_for(module, obs := torch.rand(9, 5))
+    assert runner.search.chain_for
+    assert_same_as_autograd(runner, obs)
+
+
 class RoundsByPlace(rb.Policy):
     """Its scores and gradients depend a little on the size of the batch and on the place in it."""
 

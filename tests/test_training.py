@@ -156,8 +156,8 @@ def test_a_new_atari_dqn_sees_two_frames_and_its_children_keep_its_kind_of_value
     cli(f"{line} --out new")
     cli(f"{line} --frames 1 --out single")
     assert [rb.load_model(name).env.frames for name in ("new", "single")] == [2, 1]
-    for parent, expected in (("new", ("sqrt", True, 0.3)), ("pong-dqn", ("clip", False, 0))):
+    for parent, expected in (("new", ("sqrt", True)), ("pong-dqn", ("clip", False))):
         model = rb.load_model(parent)
         for chosen in ({}, {"robust": "radial", "eps": 1}):
             found = settings_for("dqn", model.env, model, chosen)
-            assert (found.rewards, found.terminal_on_life_loss, found.advantage_learning) == expected
+            assert (found.rewards, found.terminal_on_life_loss) == expected

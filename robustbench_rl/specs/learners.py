@@ -49,8 +49,6 @@ class QSettings(ReplaySettings):
     """Prioritised replay: a step is drawn in proportion to its TD error to this power; 0 draws uniformly."""
     importance_weights: Share = 0.5
     """How much of the bias of prioritised replay is corrected."""
-    advantage_learning: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Share of an action's gap to the best one that is taken off its TD target. It widens the gaps."""
     target_every: UpToATrillion = 2_000
     """Environment steps between copies to the target network."""
     double: bool = True

@@ -97,15 +97,8 @@ _NEW: Tables = {
 
 
 # These settings give a parent's values their meaning, so a run that goes on from it keeps them.
-_INHERITED = [
-    "gamma", "gae_lambda", "rewards", "reward_gamma", "shaping", "terminal_on_life_loss", "advantage_learning",
-    "intrinsic_weight",
-]  # fmt: skip
-_PLAIN_VALUES = {
-    "rewards": "clip",
-    "terminal_on_life_loss": False,
-    "advantage_learning": 0,
-}  # for a parent with no card
+_INHERITED = ["gamma", "gae_lambda", "rewards", "reward_gamma", "shaping", "terminal_on_life_loss", "intrinsic_weight"]
+_PLAIN_VALUES = {"rewards": "clip", "terminal_on_life_loss": False}  # for a parent with no card
 # A trained parent should go on playing well, and not start again from random actions.
 _FROM_PARENT: Tables = {
     "any": {"any": {"inherit": _INHERITED}},

@@ -152,6 +152,10 @@ class BeamSearch:
         sources[others] = np.resize(survivors, len(others))
         self._maps[own] = self._maps[sources]
         self._propose(episode, others, guided=len(survivors))
+        if self._guide.hold == 1:  # every step counts, so each survivor is pushed both ways, with all of eps
+            rows = own[others[len(survivors) : 2 * len(survivors)]]
+            self._maps[rows], pairs = -self._maps[sources[rows - own[0]]], [*survivors, *rows]
+            self._trust[pairs], self._lengths[pairs] = 0, 1
         return sources
 
     def _survivors(self, outlook: Floats, features: Floats) -> list[int]:

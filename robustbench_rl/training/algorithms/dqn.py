@@ -112,13 +112,7 @@ class DQN(OffPolicyLearner[Q]):
             next_q = self.target(sample.next_obs)
             next_action = (self.network(sample.next_obs) if self.settings.double else next_q).argmax(1)
             td_target = sample.reward + sample.discount * next_q.gather(1, next_action[:, None]).squeeze(1)
-        q = self.network.scores(features)
-        return td_loss(q, sample.action, td_target - self.gap_penalty(q, sample.action))
-
-    def gap_penalty(self, q: Tensor, action: Tensor) -> Tensor:
-        """Advantage learning (Bellemare et al., 2016), which keeps the noise of training from drowning small gaps."""
-        gap = q.amax(1) - q.gather(1, action[:, None]).squeeze(1)
-        return self.settings.advantage_learning * gap.detach().clamp(max=1)
+        return td_loss(self.network.scores(features), sample.action, td_target)
 
     def anchor_moved(self) -> None:
         if self.hardening and (anchor := self.hardening.anchor):

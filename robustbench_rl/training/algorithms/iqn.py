@@ -30,8 +30,6 @@ class IQN(DQN[IQNSettings]):
             next_action = (self.network if self.settings.double else self.target)(sample.next_obs).argmax(1)
             ahead, _ = returns(self.target, self.target.trunk(sample.next_obs), next_action)
         targets = sample.reward[:, None] + sample.discount[:, None] * ahead
-        if self.settings.advantage_learning:
-            targets = targets - self.gap_penalty(self.network.scores(features.detach()), sample.action)[:, None]
         predicted, taus = returns(self.network, features, sample.action)
         losses, td_target = quantile_huber_loss(predicted, taus, targets, self.settings.huber), targets.mean(1)
         return StandardLoss(losses, td_target, predicted.detach().mean(1) - td_target)
