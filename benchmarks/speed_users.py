@@ -7,7 +7,6 @@ import argparse
 import json
 import logging
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -46,6 +45,11 @@ class User(NamedTuple):
     phase_steps: int = 0  # without them, it has no phase
     is_plain_network: bool = True  # whether bounds and foolbox can take it
 
+    def does(self, task: str) -> bool:
+        """With box actions `standard` trains for minutes at any size, and docs/continuous-control.md times it."""
+        needs = {"certify": self.is_plain_network, "phase": self.phase_steps, "standard": self.eps}
+        return bool(needs.get(task, True))
+
 
 def users(folder: Path) -> dict[str, User]:
     own = f"{HERE / 'users_agents.py'}:"
@@ -75,7 +79,7 @@ def our_arguments(user: User, task: str, times: int) -> tuple[str, dict[str, Any
     if task == "phase":
         how = {"agent": "dqn", "robust": "at", "eps": 10, "guard": False, "final_attack": False, "guard_episodes": 2}
         return "train", how | batched_loop.PHASE | {"steps": times * user.phase_steps}
-    steps = user.max_steps // 10 if task == "standard" else user.max_steps
+    steps = max(user.max_steps // 10, 4) if task == "standard" else user.max_steps
     size = {"episodes": times * user.episodes, "max_steps": steps} | ({"eps": user.eps} if user.eps else {})
     if task == "certify":
         return "certify", size | {"figure": "certification-rate"}
@@ -131,12 +135,12 @@ def main() -> None:
     logging.disable()  # untrained agents earn many warnings
     keep_freed_memory()  # as our commands do; it speeds the plain loop up too
     torch.set_num_threads(count_cores())
-    print(f"{platform.processor() or platform.machine()}, {count_cores()} cores")
+    print(f"{count_cores()} cores")
     with tempfile.TemporaryDirectory() as scratch:
         brought, out = users(Path(scratch)), Path(scratch) / "out"
         for name, task, size, way in product(args.agents or brought, args.tasks, args.sizes, args.ways):
             user = brought[name]
-            if (task == "certify" and not user.is_plain_network) or (task == "phase" and not user.phase_steps):
+            if not user.does(task):
                 continue
             works = contestants(user, task, SIZES[size], way, out)
             seconds = {who: seconds_of(work, out) for who, work in works.items()}

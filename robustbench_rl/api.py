@@ -18,7 +18,7 @@ from robustbench_rl.evaluation.adversaries import load_adversary
 from robustbench_rl.evaluation.execute import execute
 from robustbench_rl.evaluation.plan import EvaluationPlan, plan_attacks, plan_certificates
 from robustbench_rl.play.episodes import EpisodeResult
-from robustbench_rl.results.manifest import read_manifest
+from robustbench_rl.results.manifest import Manifest, read_manifest
 from robustbench_rl.schema import Record
 from robustbench_rl.specs.attacks import AttackOptions
 from robustbench_rl.specs.catalogue import LINF
@@ -69,9 +69,9 @@ def evaluate(
     chosen, grid = _pick(EvalSettings, settings), None if eps is None else _many(eps)
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
     threat = resolve_threat(chosen.threat)
-    attacks = _attacks(attack, settings, threat.threat)
-    models = _models(model, settings, out, attacks)
-    return _run(plan_attacks(models, attacks, grid, chosen, device, threat), out, per_episode, progress)
+    attacks, stored = _attacks(attack, settings, threat.threat), _stored(out)
+    models = _models(model, settings, stored, attacks)
+    return _run(plan_attacks(models, attacks, grid, chosen, device, threat, stored), out, per_episode, progress)
 
 
 @each_file_run_once()
@@ -92,7 +92,7 @@ def certify(
     for name in set(figures) - set(get_args(Figure)):
         raise unknown("figure", name, get_args(Figure))
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
-    models = _models(model, settings, out)
+    models = _models(model, settings, _stored(out))
     return _run(plan_certificates(models, figures, grid, chosen, device), out, per_episode, progress)
 
 
@@ -122,14 +122,18 @@ def _attacks(
     )
 
 
+def _stored(out: Folder | None) -> Manifest | None:
+    return None if out is None else read_manifest(Path(out))
+
+
 def _models(
     sources: Source | Iterable[Source] | None,
     settings: Mapping[str, Any],
-    out: Folder | None,
+    stored: Manifest | None,
     attacks: Iterable[NamedAttack] = (),
 ) -> list[Model]:
     options = _pick(LoadOptions, settings)
-    models, stored = load_models(_many(sources), options), None if out is None else read_manifest(Path(out))
+    models = load_models(_many(sources), options)
     if any(isinstance(each.attack, LearnedAdversary) for each in attacks):  # it was trained in its agent's own box
         games = {model.env.id: {"eps_unit": "std"} for model in models}
     else:

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 from pandas.testing import assert_frame_equal
 from support import box, catch_mlp
 from torch import nn
@@ -118,5 +117,6 @@ def test_what_cannot_be_bounded_is_said_and_the_rest_goes_on():
     table = rb.certify([smooth, "catch-dqn"], figure="greedy-worst-case", eps=1, episodes=1, workers=1, out="folder")
     assert table["model"].tolist() == ["catch-dqn", "catch-dqn", "smooth"]
     assert "not applicable to smooth" in Path("folder/leaderboard.md").read_text()
+    on_procgen = nn.Sequential(nn.Flatten(), nn.Linear(3 * 64 * 64, 15))
     with pytest.raises(rb.UsageError, match="cannot save and restore"):
-        rb.certify(torch.nn.Linear(4, 2), env="CartPole-v1", figure="absolute-worst-case")
+        rb.certify(on_procgen, env="procgen:jumper", figure="absolute-worst-case")

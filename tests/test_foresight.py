@@ -134,7 +134,7 @@ def test_stored_rows_that_had_foresight_are_not_extended():
 
 def test_standard_is_the_default_attack():
     rows = rb.evaluate("catch-dqn", eps=10, episodes=1, workers=1)
-    assert set(rows["attack"]) == {"none", "lookahead", "square", "standard", "worst"}
+    assert set(rows["attack"]) == {"none", "lookahead", "square", "pgd", "rollout", "standard", "worst"}
 
 
 @pytest.mark.parametrize("attack", ["ri-fgsm", "square:steps=3", "director:train-steps=600"])

@@ -33,7 +33,7 @@ def test_every_whole_number_but_a_seed_has_a_limit(record):
         ("evaluate --workers 100000", "1000"),
         ("evaluate --attack lookahead:horizon=999999999", "1000000"),
         ("train --agent dqn --env Catch --train-every 1e-9 --out run", "0.001"),
-        ("train --agent dqn --env Pong --buffer-size 900000000 --out run", "--buffer-size, the run needs 6,350.4 GB"),
+        ("train --agent dqn --env Pong --buffer-size 900000000 --out run", "--buffer-size, the run needs 12,700.8 GB"),
         ("train --agent ppo --env Pong --envs 10000 --rollout-steps 100000 --steps 1000000000 --out run", "--envs and"),
     ],
 )

@@ -66,13 +66,13 @@ def test_an_agent_that_met_fewer_attacks_is_shown_apart_with_the_reason(cli):
 
 def test_a_folder_remembers_what_its_suite_held(cli, monkeypatch):
     cli(f"evaluate --model catch-dqn catch-ppo --attack standard --eps 1 --out old {QUICK}")
-    grown = {"standard": ("lookahead", "square", "fgsm")}
+    grown = {"standard": ("lookahead", "square", "pgd", "rollout", "fgsm")}
     monkeypatch.setattr("robustbench_rl.evaluation.plan.suites_under", lambda threat, space: grown)
     cli(f"evaluate --model catch-dqn --attack standard --eps 1 --out new {QUICK}")
     assert "standard" not in set(rb.merge_results("new")["attack"])
     cli(f"evaluate --model catch-dqn --attack fgsm --eps 1 --out old {QUICK}")
     rows = rb.merge_results("old", out="merged").query("attack == 'standard'")
-    assert rows["attacks"].tolist() == ["fgsm, lookahead, square", "lookahead, square"]
+    assert rows["attacks"].tolist() == ["fgsm, lookahead, pgd, rollout, square", "lookahead, pgd, rollout, square"]
     assert rows["cohort"].nunique() == 2
     assert rb.merge_results("merged").query("attack == 'standard'")["attacks"].equals(rows["attacks"])
 

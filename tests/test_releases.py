@@ -123,3 +123,10 @@ def test_a_curriculum_resumes_with_its_own_settings(release, cli):
         again, before = (json.loads((root / last / "run-1/train.json").read_text()) for root in (Path(), release))
         assert again["settings"].items() >= before["settings"].items()
         assert again["settings"]["anchor"] == before["settings"].get("anchor", 0)
+
+
+def test_a_new_model_in_an_old_folder_meets_todays_standard(release):
+    table = rb.evaluate("catch-iqn", eps=10, episodes=6, precision="fp32", workers=1, out="evaluated")
+    rows = table.query("attack == 'standard' and eps == 10").set_index("model")[["attacks", "lowest_of"]]
+    assert rows.loc["catch-iqn"].tolist() == ["lookahead, pgd, rollout, square", "episodes"]
+    assert rows.loc["catch-dqn"].tolist() == ["lookahead, square", "means"]

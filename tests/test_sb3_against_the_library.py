@@ -295,7 +295,10 @@ def test_a_factory_with_the_atari_wrapper_gives_whole_games_and_raw_scores(monke
     agent.q_net.q_net[0].bias.data[0] = 99
     agent.save("model.zip")
     ((total, _),) = their_episodes(agent, 1)
-    monkeypatch.setattr("robustbench_rl.evaluation.blind._play", lambda *_: (0.0, 1))
+    monkeypatch.setattr(
+        "robustbench_rl.evaluation.blind._BlindPlayer.returns", lambda _, action, seeds: [0.0] * len(seeds)
+    )
+    monkeypatch.setattr("robustbench_rl.evaluation.blind._TRIAL_STEPS", -1)
     assert total >= 50  # clipped, each catch would count 1
     assert our_episodes("model.zip", env=make, frames=2, episodes=1)["return"].item() == total
 

@@ -186,7 +186,8 @@ def test_whole_pixels():
 @pytest.mark.parametrize("name", suites())
 def test_suites_name_their_attacks_as_result_files_do(name):
     for space in ("discrete", "box"):
-        assert {named.label for named in resolve_attacks([name]) if space in named.spaces} == set(suites(space)[name])
+        labels = {named.label for named in resolve_attacks([name]) if space in {game.space for game in named.games}}
+        assert labels == set(suites(space)[name])
 
 
 @pytest.mark.parametrize("attack", ["pgd", "lookahead:horizon=3"])

@@ -119,7 +119,7 @@ def pack_parts(module: nn.Module) -> bool:
     for layer in layers:
         if not _is_packable_conv(layer):
             pack_parts(layer)
-    module.forward = _PackedOnFirstUse(layers)  # type: ignore[method-assign]
+    module.forward = _PackedOnFirstUse(layers)
     return True
 
 
@@ -149,7 +149,7 @@ def _ready_to_pack(layers: list[nn.Module], example: Tensor) -> list[nn.Module]:
     found: list[nn.Module] = []
     for layer, following in pairwise([*layers, nn.Identity()]):
         kind, before = type(layer), found[-1] if found else None
-        if kind is nn.BatchNorm2d and isinstance(before, nn.Conv2d) and layer.running_mean is not None:
+        if type(layer) is nn.BatchNorm2d and isinstance(before, nn.Conv2d) and layer.running_mean is not None:
             found[-1] = nn.utils.fuse_conv_bn_eval(before, layer)
         elif kind is nn.Flatten and type(following) is nn.Linear and example.ndim == 4 and layer(example).ndim == 2:
             found.append(_FlattenChannelsLast())

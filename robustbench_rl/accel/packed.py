@@ -170,6 +170,7 @@ class PackedStem(Packed):
         with torch.enable_grad():  # only then are the places of the maxima kept
             pooled = torch.mkldnn_max_pool2d(features.requires_grad_(), *self._window)
 
+        @torch.no_grad()
         def backward(gradient: Tensor) -> Tensor:
             gradient = _aten.mkldnn_max_pool2d_backward(gradient.to_mkldnn(), pooled, features, *self._window)
             blocks = torch.mkldnn_convolution(gradient, self._backward_weight, None, _ONES, [2, 2], _ONES, 1)

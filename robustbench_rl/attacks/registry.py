@@ -49,6 +49,7 @@ class NamedAttack(NamedTuple):
     definition: dict[str, Any]  # changes whenever the same label would mean another attack
     fingerprint: Fingerprint | None = None  # of a user's attack
     games: frozenset[GameKind] = _GAME_KINDS  # fewer where a suite has another list for other games
+    only_for_standard: bool = False  # whether nothing but that suite asks for it
 
     def is_for(self, env: EnvInfo) -> bool:
         return self.games == _GAME_KINDS or GameKind.of(env) in self.games
@@ -64,15 +65,18 @@ def resolve_attacks(
     found: list[NamedAttack] = []
     unused = set(overrides)
     for request in requests:
+        is_standard = isinstance(request, str) and request.lower() == "standard"
         for item, games in _expand(request, threat or Linf()):
             named = item if isinstance(item, NamedAttack) else _built_in(item, overrides)
             if isinstance(item, AttackRequest):
                 unused -= named.definition.keys()
             twin = next((at for at, other in enumerate(found) if _alike(named, other)), None)
+            named = named._replace(games=frozenset(games), only_for_standard=is_standard)
             if twin is None:
-                found.append(named._replace(games=frozenset(games)))
+                found.append(named)
             else:
-                found[twin] = named._replace(games=found[twin].games.union(games))
+                only_for_standard = named.only_for_standard and found[twin].only_for_standard
+                found[twin] = named._replace(games=named.games | found[twin].games, only_for_standard=only_for_standard)
     if unused:
         raise UsageError(f"None of these attacks has the setting {min(unused)}. Leave it out.")
     return [_with_distinct_label(named, [other for other in found if other.label == named.label]) for named in found]

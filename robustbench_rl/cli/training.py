@@ -6,7 +6,6 @@ from robustbench_rl.cli import bcl_flags
 from robustbench_rl.cli.flags import Arguments, Parser
 from robustbench_rl.errors import UsageError
 from robustbench_rl.processes import importing_libraries
-from robustbench_rl.specs.cards import read_card
 from robustbench_rl.specs.catalogue import DEFENCES
 from robustbench_rl.specs.command_lines import check_command
 from robustbench_rl.specs.curriculum import CurriculumMachine, Schedule, bundled_recipes
@@ -54,6 +53,7 @@ def configure_train(parser: Parser) -> None:
 def run_train(arguments: Arguments) -> None:
     """Train an agent, from scratch or from a parent, with or without a robust loss."""
     with importing_libraries():
+        from robustbench_rl.learning.normalising import wants_normaliser
         from robustbench_rl.training.estimate import duration, training_seconds
         from robustbench_rl.training.hardening.verdict import Verdict
         from robustbench_rl.training.request import prepare_run
@@ -69,7 +69,8 @@ def run_train(arguments: Arguments) -> None:
     job.run_to_completion(show_progress=True)
     if verdict := Verdict.read(job.folder):
         print(verdict)
-    check = check_command(job.folder, job.settings.eps, read_card(job.folder / "model.toml").env.eps_unit)
+    in_own_box = wants_normaliser(job.env) and not job.env.eps_scale
+    check = check_command(job.folder, job.settings.eps, "std" if in_own_box else job.env.eps_unit)
     print(f"Wrote the model and curve.csv to {job.folder}. To check it: {check}")
 
 

@@ -73,7 +73,9 @@ def plan_attacks(
     settings: EvalSettings,
     device: torch.device,
     threat: NamedThreat,
+    stored: Manifest | None = None,
 ) -> EvaluationPlan:
+    """A model that has met an earlier form of `standard` in the `stored` folder goes on with that one."""
     for attack in attacks:
         if attack.label.split(":")[0] in (CLEAN, WORST, *CERTIFICATES):
             raise UsageError(f"The name '{attack.label}' has a meaning in result files. Rename the attack.")
@@ -94,10 +96,10 @@ def plan_attacks(
             raise UsageError(
                 f"{fractional[0]} does not see whole pixel values even when clean. Leave out --whole-pixels."
             )
-    by_label = {each.label: each for each in attacks}
+    chosen = {id(model): _attacks_on(model, attacks, threat.label, stored or Manifest()) for model in models}
 
     def methods_for(model: Model) -> list[Method]:
-        return [each for each in methods if by_label[each.label].is_for(describe(model.env))]
+        return [each for each in methods if each.label in chosen[id(model)]]
 
     plan = _plan(EvaluationPlan(settings, device, threat), models, methods_for, grid, rules)
     own = {each.label: each.fingerprint for each in attacks if each.fingerprint}
@@ -108,6 +110,18 @@ def plan_attacks(
         if cell.attack in own and subject not in plan.manifest.fingerprints and (found := attack_fingerprint(job)):
             plan.manifest.fingerprints[subject] = found
     return plan
+
+
+def _attacks_on(model: Model, attacks: Sequence[NamedAttack], threat: str, stored: Manifest) -> set[str]:
+    fitting = [each for each in attacks if each.is_for(describe(model.env))]
+    held = stored.standard_of(model.env.id, model.name, threat)
+    newer = {each.label for each in fitting if held and each.only_for_standard and each.label not in held}
+    if newer:
+        log.warning(
+            f"{model.name} keeps the standard that this folder was begun with, which lacks "
+            f"{' and '.join(sorted(newer))}. For today's figure, choose another --out."
+        )
+    return {each.label for each in fitting} - newer
 
 
 def _acting(model: Model, actions: str | None) -> Model:

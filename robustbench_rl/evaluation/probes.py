@@ -35,10 +35,15 @@ def has_converged(actor: AttackedActor, eps: float) -> bool:
     steps = [TimeStep(seed, 0, eps) for seed in range(len(obs))]
     is_discrete = bool(actor.runner.action_space.choices)
 
+    @torch.no_grad()
     def harm(attack: BuiltInAttack | None, obs: Tensor, steps: list[TimeStep]) -> Tensor:
-        with torch.no_grad():
+        try:
             trial = replace(actor, attack=attack, recorder=None)
             decisions, _ = trial.decide(obs, actor.runner.initial_state(len(obs)), steps)
+        except torch.OutOfMemoryError:
+            if len(obs) == 1:
+                raise
+            return torch.cat([harm(attack, row[None], [step]) for row, step in zip(obs, steps, strict=True)])
         return torch.tensor([float(each.flipped) if is_discrete else each.regret for each in decisions])
 
     usual = harm(actor.attack, obs, steps)

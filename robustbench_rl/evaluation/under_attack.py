@@ -125,7 +125,8 @@ class UnderAttack(Method):
         elif self.attack and not isinstance(self.attack, BuiltInAttack):
             flags = dict.fromkeys(job.grid, NO_GRADIENTS)
         if self.probes:
-            flags |= {eps: f"{flags[eps]} {NOT_CONVERGED}" for eps in job.grid if not has_converged(actor, eps)}
+            with suppress(torch.OutOfMemoryError):  # not even one row fits, which the episodes will report
+                flags |= {eps: f"{flags[eps]} {NOT_CONVERGED}" for eps in job.grid if not has_converged(actor, eps)}
         others_draw = self.threat.disturbs or not job.model.policy.deterministic
         for event in self._play(job, actor):
             if isinstance(event, EpisodeResult):

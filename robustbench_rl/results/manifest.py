@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from robustbench_rl.errors import UsageError
-from robustbench_rl.results.schema import CELL, DEFAULT_UNIT, Cell, Inapplicable, Subject, model_key
+from robustbench_rl.results.schema import CELL, DEFAULT_UNIT, STANDARD, Cell, Inapplicable, Subject, model_key
 from robustbench_rl.specs.catalogue import LINF
 from robustbench_rl.specs.stored import read_json
 from robustbench_rl.user_code.fingerprints import Fingerprint
@@ -84,6 +84,12 @@ class Manifest:
             if owner := self.about.get(model_key(cell.model, cell.env), {}).get("eps_scale_of"):
                 found[cell.env]["eps_scale_of"] = owner
         return found
+
+    def standard_of(self, env: str, model: str, threat: str) -> tuple[str, ...] | None:
+        """The largest form of `standard` that the model has met here, if any."""
+        met = {cell.attack for cell in self.asked if (cell.env, cell.model, cell.threat) == (env, model, threat)}
+        forms = [each.attacks for each in self.suites if (each.env, each.name, each.threat) == (env, STANDARD, threat)]
+        return max(filter(met.issuperset, forms), key=len, default=None)
 
     def plain(self) -> dict[str, Any]:
         cells = [

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ _STEPS_PER_UPDATE = 80
 # Under chance a plan is soon stale, so a search looks this far ahead, and two of its stretches are played.
 _STEPS_AHEAD, _STRETCHES_PLAYED = 32, 2
 _SAME_MARK = 1e-5
+_LITTLE_HARM = 0.75  # of what clean play earns by the step limit. An episode left with more is searched again, wider.
 
 
 @dataclass
@@ -37,7 +39,7 @@ class _Progress:
 
     guide: Guide
     meets_chance: bool
-    plan: Plan = Plan(np.empty(0), np.empty(0))  # noqa: RUF009  (never written to)
+    plan: Plan = Plan(np.empty(0), np.empty(0), math.inf)  # noqa: RUF009  (never written to)
     first: int = 0
 
 
@@ -71,11 +73,21 @@ class Beam(EpisodeAttack):
 
     def _plan(self, trajectories: Sequence[Trajectory], simulator: Simulator, meets_chance: bool) -> None:
         guide = trajectories[0].memory.guide
-        search = self._search(trajectories, simulator, guide)
-        deque(search.run(_STEPS_AHEAD if meets_chance else simulator._max_steps), maxlen=0)
+        plans = self._plans(trajectories, simulator, _STEPS_AHEAD if meets_chance else simulator._max_steps)
+        longest = min(simulator._max_steps, simulator._game.max_steps)
+        unharmed = [at for at, plan in enumerate(plans) if plan.total > _LITTLE_HARM * guide.usual_reward * longest]
+        if unharmed and guide.has_learnt and not meets_chance:  # a search tends to find a fall or almost nothing
+            wider = self._with_more_effort()._plans([trajectories[at] for at in unharmed], simulator, longest)
+            for at, plan in zip(unharmed, wider, strict=True):
+                plans[at] = min(plans[at], plan, key=attrgetter("total"))
         kept = _STRETCHES_PLAYED * guide.hold if meets_chance else None
-        for at, each in enumerate(trajectories):
-            each.memory.plan, each.memory.first = Plan(*(part[:kept] for part in search.plan(at))), each.length
+        for each, plan in zip(trajectories, plans, strict=True):
+            each.memory.plan, each.memory.first = plan._replace(pushes=plan.pushes[:kept]), each.length
+
+    def _plans(self, trajectories: Sequence[Trajectory], simulator: Simulator, steps: int) -> list[Plan]:
+        search = self._search(trajectories, simulator, trajectories[0].memory.guide)
+        deque(search.run(steps), maxlen=0)
+        return [search.plan(at) for at in range(len(trajectories))]
 
     def _search(
         self, trajectories: Sequence[Trajectory], simulator: Simulator, guide: Guide, exploring: bool = False

@@ -44,6 +44,7 @@ class Stretch(NamedTuple):
 class Plan(NamedTuple):
     pushes: Floats  # [steps, A]
     marks: Floats  # [steps]: of the observation that each push is for
+    total: float  # the return that it is expected to end with
 
 
 def marks_of(obs: Tensor) -> Floats:
@@ -115,11 +116,12 @@ class BeamSearch:
 
     def plan(self, episode: int) -> Plan:
         """The pushes that led to the lowest return."""
-        (_, last, row), parts = self._best[episode], []
+        (total, last, row), parts = self._best[episode], []
         for parents, pushes, marks in reversed(self._history[: last + 1]):
             parts.append((pushes[:, row], marks[:, row]))
             row = parents[row]
-        return Plan(*(np.concatenate(part[::-1]) for part in zip(*parts, strict=True)))
+        pushes, marks = (np.concatenate(part[::-1]) for part in zip(*parts, strict=True))
+        return Plan(pushes, marks, total)
 
     def _features(self) -> Floats:
         return self._guide.features_of(inputs_from(self._copies.obs, self._copies.scores))
