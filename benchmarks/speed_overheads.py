@@ -79,7 +79,7 @@ def attacked_rate(model: rb.Model) -> float:
 
 def robots() -> None:
     for robot in ("hopper", "walker", "halfcheetah", "ant"):
-        model = rb.load_model(f"{robot}-ppo-wocar")
+        model = rb.load_model(f"{robot}-ppo-sa")
         bare, ours = bare_rate(model), attacked_rate(model)
         print(f"{robot} under fgsm, on one core: {ours:.0f} steps a second, {ours / bare:.0%} of bare mj_step")
 

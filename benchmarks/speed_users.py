@@ -57,7 +57,7 @@ def users(folder: Path) -> dict[str, User]:
         "small MLP": User(own + "small_mlp", "Acrobot-v1", phase_steps=2000),
         "wide MLP": User(own + "wide_mlp", "MountainCar-v0", phase_steps=1000),
         "LSTM": User(f"{HERE / 'users_lstm.py'}:Recurrent", "Acrobot-v1", max_steps=100, is_plain_network=False),
-        "CNN": User(own + "cnn", "PongNoFrameskip-v4", episodes=4, max_steps=20, phase_steps=200),
+        "CNN": User(own + "cnn", "PongNoFrameskip-v4", episodes=2, max_steps=30, phase_steps=200),
         "SB3 zip": User(_stable_baselines_zip(folder), "Acrobot-v1"),
         "robot": User("halfcheetah-ppo-sa", eps=None),
         "MuZero": User("cartpole-muzero", episodes=10, max_steps=30, is_plain_network=False),

@@ -1,4 +1,4 @@
-"""Writes the tables that the README and the docs quote from the published leaderboard: python results/quote.py"""
+"""Writes the tables that the README and the docs quote from the leaderboard and the benchmark: python results/quote.py"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ HEADLINES = (
     ("hopper-ppo-bcl", 0.075), ("catch-dqn", 10), ("catch-dqn-bcl", 25),
 )  # fmt: skip
 HARDENED = (("pong-dqn-radial", 10), ("pong-ppo-bcl", 15), ("pong-dqn-radial-at", 20))
-MISSING = "not run"
+MISSING, ATTACKED_PLAY = "not run", "attacked play"
 
 
 def figure(board: pd.DataFrame, model: str, attack: str, eps: float) -> str:
@@ -51,6 +51,8 @@ def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
         return "" if value is None else f"{value:g}".replace("-", "\N{MINUS SIGN}")
 
     adversaries = merge_results([ROOT / "results/adversaries"])
+    in_own_boxes = merge_results(sorted(ROOT.glob("results/own-box/*")))
+    board = pd.concat([board[board["eps_unit"] != "shared"], in_own_boxes])
     yield "Agent", "eps", "Clean: theirs", "Ours", "Attacked: theirs", "Their adversary, here", "Our `standard`"
     for name, path in zoo_cards().items():
         if (card := read_card(path)).published:
@@ -62,35 +64,82 @@ def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
 
 
 def hoppers(board: pd.DataFrame) -> Iterator[Sequence[str]]:
-    yield "Agent", "Clean", "`pgd`", "`director`"
+    yield "Agent", "Clean", "`pgd`", "`director`", "`beam`", "`standard`"
     for name in zoo_cards():
         if name.startswith("hopper-"):
-            attacked = (figure(board, name, attack, 0.075) for attack in ("pgd", "director"))
+            attacked = (figure(board, name, attack, 0.075) for attack in ("pgd", "director", "beam", "standard"))
             yield f"`{name}`", figure(board, name, "none", 0), *attacked
 
 
+def timings() -> pd.DataFrame:
+    """With the task `attacked play`: a large run of pgd, less the clean one."""
+    rows = pd.read_csv(ROOT / "benchmarks/speed_users.csv")
+    large = rows[rows["size"] == "large"].set_index(["task", "agent", "way"])[["ours", "plain"]]
+    attacked = (large.loc["pgd"] - large.loc["clean"]).reset_index().assign(task=ATTACKED_PLAY)
+    return pd.concat([rows, attacked], ignore_index=True).eval("ratio = plain / ours")
+
+
+def speed(board: pd.DataFrame) -> Iterator[Sequence[str]]:
+    def cell(rows: pd.DataFrame) -> str:
+        if rows["ratio"].isna().all():
+            return " / ".join(f"{seconds:.1f} s" for seconds in rows["ours"])
+        return " / ".join(f"{ratio:.1f}" for ratio in rows["ratio"])
+
+    yield (
+        "Agent",
+        "Through",
+        "Clean",
+        "`pgd`",
+        "Its attacked play",
+        "Beside foolbox",
+        "`certify`",
+        "A phase",
+        "`standard`",
+    )
+    for (agent, way), own in timings().groupby(["agent", "way"], sort=False):
+        tasks = "clean", "pgd", ATTACKED_PLAY, "certify", "phase", "standard"
+        clean, pgd, attacked, *others = (own[own["task"] == task] for task in tasks)
+        foolbox = pgd.dropna(subset="foolbox").eval("ratio = foolbox / ours")
+        cells = map(cell, (clean, pgd, attacked, foolbox, *others))
+        yield str(agent), "Python" if way == "python" else "Command", *cells
+
+
+def speed_extremes(board: pd.DataFrame) -> Iterator[Sequence[str]]:
+    rows = timings().dropna(subset="ratio").sort_values("ratio")
+    is_attacked_play = rows["task"] == ATTACKED_PLAY
+    yield "What is timed", "Worst", "Median", "Best"
+    for name, own in {"Play under PGD": rows[is_attacked_play], "Whole runs": rows[~is_attacked_play]}.items():
+        worst, best = (f"{row.ratio:.1f} ({row.agent}, {row.task})" for row in own.iloc[[0, -1]].itertuples())
+        yield name, worst, f"{own['ratio'].median():.1f}", best
+
+
 QUOTED = {
-    "README.md": headlines,
-    "docs/models.md": hardened,
-    "docs/published-agents.md": published,
-    "docs/continuous-control.md": hoppers,
+    "README.md": [headlines, speed_extremes],
+    "docs/models.md": [hardened],
+    "docs/published-agents.md": [published],
+    "docs/continuous-control.md": [hoppers],
+    "docs/performance.md": [speed],
 }
 
 
-def with_table(page: str, rows: Iterable[Sequence[str]]) -> str:
+def as_markdown(rows: Iterable[Sequence[str]]) -> str:
     header, *body = rows
     lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *(f"| {' | '.join(row)} |" for row in body)]
-    text, count = re.subn(
-        r"(?m)^(<!-- results/quote.py -->\n)(\|.*\n)*", lambda found: found[1] + "\n".join(lines) + "\n", page
-    )
-    assert count == 1
-    return text
+    return "\n".join(lines) + "\n"
+
+
+def with_tables(page: str, tables: Sequence[str]) -> str:
+    before, *after = re.split(r"(?m)(?<=^<!-- results/quote.py -->\n)(?:\|.*\n)*", page)
+    return before + "".join(table + text for table, text in zip(tables, after, strict=True))
 
 
 def pages() -> dict[Path, str]:
     """As they should be."""
     board = pd.read_csv(ROOT / "results/leaderboard.csv")
-    return {ROOT / name: with_table((ROOT / name).read_text("utf-8"), rows(board)) for name, rows in QUOTED.items()}
+    return {
+        ROOT / name: with_tables((ROOT / name).read_text("utf-8"), [as_markdown(rows(board)) for rows in tables])
+        for name, tables in QUOTED.items()
+    }
 
 
 if __name__ == "__main__":

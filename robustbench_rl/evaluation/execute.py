@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _TABLES = ("leaderboard.csv", "leaderboard.md", "leaderboard.tex", "index.html")
 _OF_A_NORMALISED_AGENT = ("normaliser", "eps_scale", "unclipped_actions")
 _FEWEST_EPISODES = 4  # in a job split off to keep a worker busy; fewer make poor batches
+_FEWEST_SMALL_ROWS = 16  # likewise on vectors, where a smaller batch takes as long
 _QUICK_SHARE = 0.05  # of all the work
 _SLACK = 0.25  # a job stays whole up to this much more than one worker's share
 _SLACK_WITH_CACHE = 0.5  # each part would attack many of the same frames
@@ -202,6 +203,8 @@ def _in_order(jobs: list[tuple[Cell, Job]]) -> list[tuple[Cell, Job]]:
 def _parts(job: Job, wanted: int) -> list[Job]:
     if 1 < len(job.grid) <= wanted:  # different eps share no cached frame
         return [part for eps in job.grid for part in _parts(replace(job, grid=(eps,)), round(wanted / len(job.grid)))]
-    parts = max(1, min(wanted, len(job.seeds), job.episodes // _FEWEST_EPISODES))
+    has_small_rows = len(describe(job.model.env).obs_shape) == 1 and not job.method.plans
+    fewest = _FEWEST_SMALL_ROWS if has_small_rows else _FEWEST_EPISODES
+    parts = max(1, min(wanted, len(job.seeds), job.episodes // fewest))
     ends = [part * len(job.seeds) // parts for part in range(parts + 1)]  # neighbours get different places in a batch
     return [replace(job, seeds=job.seeds[start:end]) for start, end in pairwise(ends)]

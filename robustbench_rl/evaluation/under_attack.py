@@ -150,6 +150,10 @@ class UnderEpisodeAttack(UnderAttack):
     attack: EpisodeAttack
 
     @property
+    def plans(self) -> bool:
+        return True
+
+    @property
     def has_training(self) -> bool:
         return has_training(self.attack)
 

@@ -149,6 +149,10 @@ class UnderSearch(UnderBounds):
     def cost(self) -> float:
         return 20.0
 
+    @property
+    def plans(self) -> bool:
+        return True
+
     def check(self, job: Job) -> None:
         super().check(job)
         with closing(make_env(job.model.env)) as env:

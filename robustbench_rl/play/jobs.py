@@ -111,6 +111,11 @@ class Method(ABC):
         return False
 
     @property
+    def plans(self) -> bool:
+        """Whether it plays many futures for each episode."""
+        return False
+
+    @property
     def has_training(self) -> bool:
         return False
 
