@@ -1,4 +1,4 @@
-"""Writes the tables that the README and the docs quote from the leaderboard and the benchmark: python results/quote.py"""
+"""Writes the tables that the docs quote from the leaderboard and the benchmark: python results/quote.py"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
