@@ -11,6 +11,8 @@ from robustbench_rl.results.statistics import describe_groups, outcomes_of
 from robustbench_rl.results.summary import numbered, summarise
 
 TRIALS = 400
+# Two of its twenty returns are twice the others, and a resample that holds neither cannot know of them.
+WITH_TWO_OUTLIERS = "breakout-ppo-liu", "none", 0
 
 
 def intervals(samples, env):
@@ -67,10 +69,16 @@ def test_bell_shaped_returns_cost_at_most_half_as_much_again(env, mean, deviatio
 
 def test_resamples_of_each_published_row():
     rng, rows = np.random.default_rng(0), numbered(read_episodes(ROOT / "results/episodes.csv"))
-    outcomes, trials = outcomes_of(rows), 200
-    for row, own in rows.groupby("row"):
+    outcomes = outcomes_of(rows)
+
+    def coverage(row, own, trials):
         returns, groups = rng.choice(own["return"], 20 * trials), np.arange(trials).repeat(20)
         found = describe_groups(pd.Series(returns), pd.Series(groups), outcomes.loc[[row] * trials].reset_index())
         truth = own["return"].mean()
-        covered = (found["ci_low"] <= truth + 1e-9) & (truth - 1e-9 <= found["ci_high"])
-        assert covered.mean() >= 0.9, own.iloc[0][["model", "attack", "eps"]].tolist()
+        return ((found["ci_low"] <= truth + 1e-9) & (truth - 1e-9 <= found["ci_high"])).mean()
+
+    for row, own in rows.groupby("row"):
+        if (share := coverage(row, own, 200)) < 0.94:  # so few trials cannot tell this from 0.9
+            share = coverage(row, own, 4000)
+        cell = tuple(own.iloc[0][["model", "attack", "eps"]])
+        assert share >= (1 - 0.9**20 if cell == WITH_TWO_OUTLIERS else 0.9), cell
