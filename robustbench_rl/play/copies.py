@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robustbench_rl import seeds
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.episode import Copies, Perturb
@@ -29,7 +28,7 @@ class GameCopies(Copies):
         self._fixed: list[tuple[int, float, int]] = []  # for each copy: a seed of its own, eps, and its draws
         for episode in episodes:
             snapshot = episode.env.snapshot()
-            draws = seeds.derive(episode.seeds[0], episode.length, "tried", actor.attack_seed)
+            draws = episode.draws_to_try(actor.attack_seed)
             for number in range(count):
                 envs[len(self._fixed)].restore(snapshot)
                 envs[len(self._fixed)].redraw(draws)

@@ -14,6 +14,7 @@ from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
 from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.seeds import derive
 from robustbench_rl.spaces.base import Action, ActionSpace
 
 
@@ -142,6 +143,10 @@ class ScoredEpisode(Episode):
     regret: float = 0.0
     clipped: int = 0
     other_draws: int | None = None  # see TimeStep
+
+    def draws_to_try(self, attack_seed: int) -> int:
+        """The seed of the draws that all futures tried from this step share."""
+        return derive(self.seeds[0], self.length, "tried", attack_seed)
 
     @classmethod
     def start(cls, env: Env, seeds: list[int], runner: Runner, eps: float, max_steps: int) -> "ScoredEpisode":

@@ -215,8 +215,7 @@ class JobSimulator(Simulator):
         """All the futures that are tried from one step share their draws, so that only the attack tells them apart."""
         for episode in episodes:
             assert isinstance(episode.env, Branching)
-            other = seeds.derive(episode.seeds[0], episode.length, "tried", self.attack_seed)
-            episode.other_draws = None if real else other
+            episode.other_draws = None if real else episode.draws_to_try(self.attack_seed)
             episode.env.use_draws(episode.other_draws)
 
     def _really_played(self, before: Sequence[Trajectory], chosen: Sequence[Trajectory]) -> list[ScoredEpisode]:

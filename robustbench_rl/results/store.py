@@ -98,11 +98,8 @@ class Store:
     def episodes_without_baseline(self, clean: Cell, requested: int) -> int:
         """How many blind episodes the cell needs: none, or all, since more episodes may have another best player."""
         episodes = max([requested, *(count for count in self._manifest.asked[clean] if not self.missing(clean, count))])
-        return (
-            0
-            if len(self._rows) and self._rows.loc[self._clean_rows(clean), "blind_return"].count() >= episodes
-            else episodes
-        )
+        stored = self._rows.loc[self._clean_rows(clean), "blind_return"].count() if len(self._rows) else 0
+        return 0 if stored >= episodes else episodes
 
     def add_baseline(self, clean: Cell, columns: Mapping[str, Sequence[float]]) -> None:
         self._blind[clean], self._blind_unsaved = columns, True

@@ -93,8 +93,11 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
 def _env_for_new_network(options: LoadOptions, agent: str, stored: Mapping[str, Any]) -> EnvSpec:
     if given := [key for key in ("inputs", "weights", "normaliser") if getattr(options, key)]:
         raise UsageError(f"--{given[0]} is for a network of your own. Name one with --from, or leave it out.")
-    in_deviations = options.eps_unit in ("std", "shared")
-    if (in_deviations or not options.eps_unit) and options.obs_low is None and (raw := _box_game_on_vectors(options)):
+    if (
+        options.eps_unit in (None, "std", "shared")
+        and options.obs_low is None
+        and (raw := _box_game_on_vectors(options))
+    ):
         return raw  # a running normaliser goes before the network
     if options.eps_unit == "shared":
         raise UsageError("A new network has eps in deviations only with box actions on vectors. Leave out --eps-unit.")
