@@ -8,6 +8,7 @@ from support import episodes
 from torch import nn
 
 import robustbench_rl as rb
+from robustbench_rl.envs.rewards import least_return
 from robustbench_rl.results.groups import with_returns
 from robustbench_rl.results.manifest import StoredSuite
 from robustbench_rl.results.summary import summarise
@@ -90,3 +91,8 @@ def test_a_search_out_of_budget_still_proves_a_bound_and_tables_show_both_ends()
     worst = rb.evaluate(policy, attack="pgd", out="out", **settings).set_index("attack").loc["worst", "mean"]
     shown = Path("out/leaderboard.md").read_text("utf-8")
     assert f"{short['lower_bound'].mean():.2f} to {worst:.2f}" in shown
+
+
+def test_points_so_far_count_towards_a_bound_only_where_they_cannot_be_lost():
+    games = "FreewayNoFrameskip-v4", "PongNoFrameskip-v4", "EnduroNoFrameskip-v4", "Catch", "Hopper-v5"
+    assert [least_return(env_id, 5) for env_id in games] == [5, -16, 0, -1, -float("inf")]

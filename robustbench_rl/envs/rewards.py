@@ -13,6 +13,10 @@ _ATARI_WITH_PENALTIES = {
     "journeyescape", "miniaturegolf", "othello", "pitfall", "privateeye", "skiing", "surround", "tictactoe3d",
     "videocheckers", "videochess",
 }  # fmt: skip
+# A game whose return stays above 0 may still take points back, so only these count.
+_ONLY_GAINS = {
+    "bankheist", "breakout", "cartpole", "freeway", "mspacman", "qbert", "roadrunner", "seaquest", "spaceinvaders",
+}  # fmt: skip
 
 
 def return_range(env_id: str) -> tuple[float, float]:
@@ -27,4 +31,4 @@ def least_return(env_id: str, so_far: float) -> float:
     least, _ = return_range(env_id)
     if game(env_id) == "pong":  # it ends once 21 points are lost, and points won are kept
         return least + max(so_far, 0)
-    return so_far if least == 0 else least  # the games that we know to stay above 0 never take points back
+    return so_far if least == 0 and game(env_id) in _ONLY_GAINS else least
