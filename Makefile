@@ -16,7 +16,6 @@ results: .venv/.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" results/rebuild
 
 benchmark: .venv/.dev-installed
-	$(INSTALL) --editable '.[benchmarks]'
 	$(BIN)/python benchmarks/speed.py
 
 gpu-check: .venv/.dev-installed

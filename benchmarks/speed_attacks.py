@@ -20,10 +20,10 @@ from robustbench_rl.devices import has_fast_bfloat16, repeatable
 from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
 from robustbench_rl.networks.network import Network, he_initialise
-from robustbench_rl.play.episodes import TimeStep
 from robustbench_rl.play.jobs import Job
 from robustbench_rl.play.rollout import BATCH_EPISODES
 from robustbench_rl.specs.catalogue import ATTACKS
+from robustbench_rl.threats.ledger import TimeStep
 from robustbench_rl.threats.linf import Linf
 
 FRAMES = 64

@@ -12,27 +12,29 @@ from robustbench_rl.attacks.adversary import LearnedAdversary
 from robustbench_rl.attacks.base import AnyAttack
 from robustbench_rl.attacks.registry import NamedAttack, resolve_attacks
 from robustbench_rl.devices import choose_device
-from robustbench_rl.eps import DEFAULT_GRID
+from robustbench_rl.envs.registry import describe
+from robustbench_rl.eps import AUTO
 from robustbench_rl.errors import UsageError, unknown
-from robustbench_rl.evaluation.adversaries import load_adversary
+from robustbench_rl.evaluation.adversaries import load_adversary, with_source
 from robustbench_rl.evaluation.execute import execute
-from robustbench_rl.evaluation.plan import EvaluationPlan, plan_attacks, plan_certificates
+from robustbench_rl.evaluation.plan import EvaluationPlan, Request, plan_attacks, plan_certificates
 from robustbench_rl.play.episodes import EpisodeResult
 from robustbench_rl.results.manifest import Manifest, read_manifest
 from robustbench_rl.schema import Record
 from robustbench_rl.specs.attacks import AttackOptions
-from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.catalogue import CORRUPTION_THREATS, CORRUPTIONS
 from robustbench_rl.specs.evaluation import CertifySettings, EvalSettings, Figure, WatchSettings
 from robustbench_rl.specs.loading import ActOptions, LoadOptions
-from robustbench_rl.threats.base import Threat
 from robustbench_rl.threats.registry import resolve_threat
-from robustbench_rl.user_code.imports import each_file_run_once
+from robustbench_rl.user_code.imports import each_file_run_once, is_reference
 from robustbench_rl.zoo.loading import Source, load, load_models
 from robustbench_rl.zoo.model import Model, with_acting
 from robustbench_rl.zoo.shared_box import in_shared_boxes
 
 Grid = float | str | Iterable[float | str]
 Folder = str | os.PathLike[str]
+
+_QUICK_ATTACKS = ("pgd", "greedy", "fixed", "random")  # watch takes the first that works under the threat
 
 
 def load_model(source: Source, *, name: str | None = None, **options: Any) -> Model:
@@ -59,7 +61,8 @@ def evaluate(
 ) -> pd.DataFrame:
     """Play each model clean, and under each attack at each eps.
 
-    eps is in units of 1/255 unless `eps_unit` or a card says otherwise. It defaults to a card's own, or 10, 20 and 25.
+    eps is in units of 1/255 unless `eps_unit`, a card or the threat says otherwise. It defaults to a card's own, or 10,
+    20 and 25. With "auto", the eps at which each model breaks is searched for.
 
     Returns the rows of leaderboard.csv, or with `per_episode` those of episodes.csv. With `out`,
     results are kept in that folder and a repeated call resumes. `settings` are the other flags of
@@ -68,17 +71,18 @@ def evaluate(
     _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions, ActOptions)
     chosen, grid = _pick(EvalSettings, settings), None if eps is None else _many(eps)
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
-    threat = resolve_threat(chosen.threat)
-    attacks, stored = _attacks(attack, settings, threat.threat), _stored(out)
-    models = _models(model, settings, stored, attacks)
-    return _run(plan_attacks(models, attacks, grid, chosen, device, threat, stored), out, per_episode, progress)
+    if grid is not None and CORRUPTIONS in _threat_names(chosen) and AUTO not in (str(eps).lower() for eps in grid):
+        raise UsageError(f"Each of the {CORRUPTIONS} has its own sizes. Leave out --eps, or name one of them.")
+    stored = _stored(out)
+    models, requests = _models_and_requests(model, attack, chosen, settings, stored)
+    return _run(plan_attacks(models, requests, grid, chosen, device, stored), out, per_episode, progress)
 
 
 @each_file_run_once()
 def certify(
     model: Source | Iterable[Source] | None = None,
     *,
-    figure: str | Iterable[str] = get_args(Figure),
+    figure: str | Iterable[str] | None = None,
     eps: Grid | None = None,
     out: Folder | None = None,
     per_episode: bool = False,
@@ -97,29 +101,56 @@ def certify(
 
 
 @each_file_run_once()
-def watch(model: Source, *, attack: str, out: Path, eps: float | str | None = None, **settings: Any) -> EpisodeResult:
+def watch(
+    model: Source, *, out: Path, attack: str | None = None, eps: float | str | None = None, **settings: Any
+) -> EpisodeResult:
     """Write a GIF of one attacked episode. This serves the `watch` command, and is not exported."""
     from robustbench_rl.evaluation.watch import write_gif
 
-    threat = resolve_threat((chosen := _pick(WatchSettings, settings)).threat)
-    attacks = _attacks(attack, settings, threat.threat)
-    models, jobs = _models(model, settings, None, attacks), []
-    if len(attacks) == len(models) == 1:
-        own = models[0].eps or (() if models[0].env.eps_unit else DEFAULT_GRID)
-        grid = (own[:1] if threat.label == LINF else ()) or None if eps is None else _many(eps)
-        jobs = list(plan_attacks(models, attacks, grid, chosen, choose_device(chosen.device), threat).cells.values())
-    if len(jobs) != 2:  # the first is the clean one
+    chosen, cells = _pick(WatchSettings, settings), {}
+    threat = resolve_threat(chosen.threat).threat
+    models, (request,) = _models_and_requests(model, attack or _QUICK_ATTACKS, chosen, settings, None)
+    if attack is None:
+        space = describe(models[0].env).action_space.name
+        request = request._replace(attacks=[a for a in request.attacks if a.attack._works_under(threat, space)][:1])
+    if len(request.attacks) == len(models) == 1:
+        plan = plan_attacks(
+            models, [request], None if eps is None else _many(eps), chosen, choose_device(chosen.device)
+        )
+        cells = {cell: job for cell, job in plan.cells.items() if cell.eps and not plan.seeks_breaking_eps}
+    if not cells or (eps is not None and len(cells) > 1):
         raise UsageError("watch shows one model under one attack, such as pgd or lookahead, at one eps above 0.")
-    return write_gif(jobs[1], out)
+    return write_gif(cells[min(cells)], out)
 
 
-def _attacks(
-    requests: str | AnyAttack | Iterable[str | AnyAttack], settings: Mapping[str, Any], threat: Threat
-) -> list[NamedAttack]:
-    options = _pick(LoadOptions, settings)
-    return resolve_attacks(
-        [load_adversary(each, options) for each in _many(requests)], _pick(AttackOptions, settings), threat
-    )
+def _threat_names(chosen: EvalSettings) -> list[Any]:
+    return [
+        each.strip().lower() if isinstance(each, str) and not is_reference(each) else each
+        for each in _many(chosen.threat)
+    ]
+
+
+def _models_and_requests(
+    sources: Source | Iterable[Source] | None,
+    attack: str | AnyAttack | Iterable[str | AnyAttack],
+    chosen: EvalSettings,
+    settings: Mapping[str, Any],
+    stored: Manifest | None,
+) -> tuple[list[Model], list[Request]]:
+    options, names, requests = _pick(LoadOptions, settings), _threat_names(chosen), dict[str, Request]()
+    if not names:
+        raise UsageError("Name at least one threat, or leave out --threat.")
+    asked = [load_adversary(each, options) for each in _many(attack)]
+    for name in names:
+        for each in CORRUPTION_THREATS if name == CORRUPTIONS else [name]:
+            threat = resolve_threat(each).with_step_share(chosen.step_share)
+            attacks = resolve_attacks(asked, _pick(AttackOptions, settings), threat.threat)
+            requests[threat.label] = Request(threat, attacks, if_it_fits=name == CORRUPTIONS)
+    models = _models(sources, settings, stored, [each for each in asked if isinstance(each, NamedAttack)])
+    return models, [
+        request._replace(attacks=[with_source(each, models, options) for each in request.attacks])
+        for request in requests.values()
+    ]
 
 
 def _stored(out: Folder | None) -> Manifest | None:

@@ -8,14 +8,18 @@ from support import CPU
 import robustbench_rl as rb
 from robustbench_rl.attacks.registry import resolve_attacks
 from robustbench_rl.evaluation.execute import share_out
-from robustbench_rl.evaluation.plan import plan_attacks
+from robustbench_rl.evaluation.plan import Request, plan_attacks
 from robustbench_rl.specs.evaluation import EvalSettings
 from robustbench_rl.threats.registry import resolve_threat
 
 
 def cells_of(name, grid, **settings):
     return plan_attacks(
-        [rb.load_model(name)], resolve_attacks(["pgd"]), grid, EvalSettings(**settings), CPU, resolve_threat()
+        [rb.load_model(name)],
+        [Request(resolve_threat(), resolve_attacks(["pgd"]))],
+        grid,
+        EvalSettings(**settings),
+        CPU,
     ).cells
 
 

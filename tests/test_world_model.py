@@ -10,10 +10,10 @@ from torch import distributions
 import robustbench_rl as rb
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.networks.world_model import Forecast
-from robustbench_rl.play.episodes import TimeStep
 from robustbench_rl.play.loop import AttackedActor
 from robustbench_rl.play.training_games import VectorEnv
 from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.ledger import TimeStep
 from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training import loop
 from robustbench_rl.training.algorithms.world_model.evolution import play_population

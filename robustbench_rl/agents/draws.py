@@ -34,9 +34,16 @@ class Draws:
 
     def uniform(self, *shape: int) -> Tensor:
         """Values in [0, 1), of shape [B, *shape]."""
+        return self._filled(Tensor.uniform_, shape)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal values, of shape [B, *shape]."""
+        return self._filled(Tensor.normal_, shape)
+
+    def _filled(self, fill: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
         values = torch.empty(len(self._streams), *shape, device=self._device)
         for row, generator in zip(values, self.generators(), strict=True):
-            row.uniform_(generator=generator)
+            fill(row, generator=generator)
         return values
 
     def rows(self, indices: Iterable[int | None]) -> "Draws":

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustbench_rl.attacks.base import per_row
 from robustbench_rl.attacks.restarts import RestartedAttack
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.spaces.base import Loss
 from robustbench_rl.spaces.losses import LogOddsAgainst, margin
-from robustbench_rl.threats.base import Ball
+from robustbench_rl.threats.base import Ball, per_row
 
 ALPHA = 0.75  # share of each move that follows the gradient; the rest repeats the move before
 RHO = 0.75  # share of the steps between two checkpoints that must raise the loss

@@ -11,6 +11,8 @@ from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.spaces.base import SPACES
 from robustbench_rl.threats.base import Ball, Norm, Threat
+from robustbench_rl.threats.choices import Choice
+from robustbench_rl.user_code.imports import is_users_module
 
 _MORE_STEPS = 4
 
@@ -27,6 +29,12 @@ class AnyAttack:
     """The kinds of threat that it works under."""
     spaces: tuple[str, ...] = SPACES
     """The kinds of action that it works on."""
+    _needs_every_step = False  # whether it is of no use where steps or length are rationed
+
+    def _works_under(self, threat: Threat, space: str) -> bool:
+        if isinstance(threat, Choice) and is_users_module(type(self).__module__):  # which answers with observations
+            return False
+        return isinstance(threat, self.threats) and not (self._needs_every_step and threat.is_rationed(space))
 
     def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
         """Any further reason why it cannot attack this agent, with what to use in its place."""
@@ -45,14 +53,12 @@ class Attack(AnyAttack, ABC):
 
 
 class BuiltInAttack(Attack):
-    """One of our attacks, which search the threat's ball. Each is a dataclass whose repr shows all its settings."""
+    """One of our attacks. Each is a dataclass whose repr shows all its settings.
 
-    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-        return self.find(victim, victim._threat.ball(obs, eps), rng)
+    It answers with a point of the threat's ball, which under a Choice is a setting and no observation.
+    """
 
-    @abstractmethod
-    def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
-        """A point of the ball for each row."""
+    aims = True  # if not, it cannot tell what a strike is worth
 
     def with_more_steps(self) -> "BuiltInAttack | None":
         """For a probe of whether it has converged. An attack that is one step by definition has none."""
@@ -61,6 +67,10 @@ class BuiltInAttack(Attack):
         return dataclasses.replace(self, steps=_MORE_STEPS * steps)  # type: ignore[type-var]
 
 
-def per_row(values: Tensor, like: Tensor) -> Tensor:
-    """[B] in the shape that broadcasts against `like`."""
-    return values.view(-1, *[1] * (like.ndim - 1))
+class BallSearch(BuiltInAttack):
+    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
+        return self.find(victim, victim._threat.ball(obs, eps), rng)
+
+    @abstractmethod
+    def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
+        """A point of the ball for each row."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from robustbench_rl.agents.critics import critic_of
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.policy import Policy
-from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.base import BallSearch
 from robustbench_rl.attacks.pgd import pgd
 from robustbench_rl.attacks.victim import Victim, input_gradient
 from robustbench_rl.envs.registry import EnvInfo
@@ -18,7 +18,7 @@ _critic_of = lru_cache(maxsize=1)(critic_of)
 
 
 @dataclass
-class CriticAttack(BuiltInAttack):
+class CriticAttack(BallSearch):
     """Lowers Q(true observation, action taken). Or, if the critic rates only states, V(observation shown)."""
 
     steps: int = 10

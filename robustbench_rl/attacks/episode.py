@@ -15,6 +15,7 @@ from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.base import Observation
 from robustbench_rl.envs.registry import EnvInfo
 from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.threats.base import Threat
 
 Perturb = Callable[[Victim, Tensor, Tensor, Draws], Tensor]  # as `Attack.perturb`
 
@@ -63,6 +64,7 @@ class Copies(ABC):
     obs: Tensor
     scores: Tensor  # the agent's, on `obs`
     total: NDArray[np.float64]  # the return since the start of the episode
+    used: NDArray[np.float64]  # of the threat's ration: the squared length if that is limited, or else the steps
     ended: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
 
@@ -85,6 +87,9 @@ class Simulator(ABC):
     has_snapshots: bool
     """Whether the game can save its state. If not, going back means playing it again from its start."""
     _max_steps: int
+    _threat: Threat
+    _has_boundaries: bool  # see timing.has_boundaries
+    _eps: float  # of the games that `start` begins
     _is_seen_to_draw: bool  # whether the game or the agent is known to draw after the reset
     attack_seed: int
     """Seed with this whatever the attack draws or learns."""

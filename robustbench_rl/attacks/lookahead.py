@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.base import Attack
+from robustbench_rl.attacks.choosing import STEERABLE
 from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.envs.base import Repeats
@@ -21,6 +22,7 @@ class Lookahead(EpisodeAttack):
     deterministic = True
     needs_copies = True
     spaces = ("discrete",)
+    threats = STEERABLE
 
     def __post_init__(self) -> None:
         self.cost = 5.0 * self.steps + 30  # several strategies, each stepping the game

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.base import BallSearch
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.threats.base import Ball, Threat
 
 
 @dataclass
-class UniformNoise(BuiltInAttack):
-    needs_gradients = False
+class RandomChoice(BallSearch):
+    needs_gradients = aims = False
     cost = 0.5
-    threats = (Threat,)  # under a threat that is no norm, only the threat's own disturbances act
+    threats = (Threat,)  # under a threat that leaves no choice, only its own disturbances act
 
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         return ball.sample(rng.uniform(*ball.centre.shape[1:]))

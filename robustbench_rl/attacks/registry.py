@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,11 +21,14 @@ from robustbench_rl.specs.attacks import (
 )
 from robustbench_rl.specs.catalogue import ATTACKS
 from robustbench_rl.threats.base import Threat
+from robustbench_rl.threats.choices import Choice, ObservationChoice
 from robustbench_rl.threats.linf import Linf
 from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint
 from robustbench_rl.user_code.imports import call_factory, is_reference
 
 _PLANNERS = ("beam", "rollout")
+_FOR_SETTINGS = ("greedy", "fixed")
+_SHORT_EPISODE = 64  # steps
 
 
 class GameKind(NamedTuple):
@@ -32,15 +36,18 @@ class GameKind(NamedTuple):
 
     space: str
     planner: str  # which of _PLANNERS suits it, if any
+    is_short: bool = False
 
     @classmethod
     def of(cls, env: EnvInfo) -> "GameKind":
         """Both go back too often for a game without snapshots. On images, beam costs much more and finds no more."""
         planner = "rollout" if len(env.obs_shape) > 1 and env.action_space.choices else "beam"
-        return cls(env.action_space.name, planner if can_be_copied(env.spec) else "")
+        return cls(
+            env.action_space.name, planner if can_be_copied(env.spec) else "", env.typical_steps <= _SHORT_EPISODE
+        )
 
 
-_GAME_KINDS = frozenset(GameKind(space, planner) for space in SPACES for planner in ("", *_PLANNERS))
+_GAME_KINDS = frozenset(starmap(GameKind, product(SPACES, ("", *_PLANNERS), (False, True))))
 
 
 class NamedAttack(NamedTuple):
@@ -111,16 +118,23 @@ def step_attack(request: str) -> Attack:
     attack = _built_in(AttackRequest.parse(split_options(request), f"Attack {request}"), {}).attack
     if not isinstance(attack, Attack):
         raise UsageError(f"{request} attacks whole episodes, so a simulator cannot play it. Name one such as pgd.")
+    if getattr(attack, "source", "") != "":
+        raise UsageError(f"{request} needs another model, which only evaluate and watch can load.")
     return attack
 
 
 def suites_under(threat: Threat, game: GameKind) -> dict[str, tuple[str, ...]]:
-    """Under another threat than L-infinity there is only `standard`, with those of its attacks that apply."""
-    found = suites(game.space)
-    standard = tuple(name for name in found["standard"] if name not in _PLANNERS or name == game.planner)
-    if isinstance(threat, Linf):
+    """Under another threat than L-infinity on every step there is only `standard`, with the attacks that apply."""
+    found, is_rationed = suites(game.space), threat.is_rationed(game.space)
+    # Only beam weighs a strike now against one later, and in a short game it is cheap even on images.
+    planner = "beam" if game.planner and game.is_short and (is_rationed or isinstance(threat, Choice)) else game.planner
+    standard = tuple(name for name in found["standard"] if name not in _PLANNERS or name == planner)
+    if isinstance(threat, Linf) and not is_rationed:
         return found | {"standard": standard}
-    usable = (name for name in standard if isinstance(threat, ATTACKS[name].make().threats))
+    if isinstance(threat, Choice):
+        too_dear = isinstance(threat, ObservationChoice) and planner != "beam"  # to try every setting in every future
+        standard = (*_FOR_SETTINGS, *standard * (not too_dear))
+    usable = (name for name in standard if ATTACKS[name].make()._works_under(threat, game.space))
     return {"standard": tuple(usable) or ("random",)}
 
 
@@ -160,7 +174,8 @@ def _built_in(entry: AttackRequest, overrides: dict[str, Any]) -> NamedAttack:
     if extra := written.keys() - {"name", *settable}:
         raise UsageError(f"The attack {name} has no setting {min(extra)}. Leave it out.")
     values = {key: (overrides | written).get(key, getattr(default, key)) for key in settable}
-    changed = [f"{key}={value:.10g}" for key, value in values.items() if value != getattr(default, key)]
+    texts = {key: value if isinstance(value, str) else f"{value or 0:.10g}" for key, value in values.items()}
+    changed = [f"{key}={texts[key]}" for key, value in values.items() if value != getattr(default, key)]
     return NamedAttack(":".join([name, *changed]), dataclasses.replace(default, **values), values)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robustbench_rl.accel.early_exit import take_rows
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.base import BallSearch
 from robustbench_rl.attacks.victim import Victim, run_search
 from robustbench_rl.threats.base import Ball
 
@@ -18,7 +18,7 @@ _STARTS_AT_ONCE = 64  # of one row, so that fewer rows always need less memory
 
 
 @dataclass(kw_only=True)
-class RestartedAttack(BuiltInAttack):
+class RestartedAttack(BallSearch):
     """Runs every restart, and keeps the first that reaches the most harmful action."""
 
     steps: int

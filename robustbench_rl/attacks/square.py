@@ -12,9 +12,9 @@ from torch import Tensor
 
 from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.base import BuiltInAttack, per_row
+from robustbench_rl.attacks.base import BallSearch
 from robustbench_rl.attacks.victim import Victim, run_search_with_exits
-from robustbench_rl.threats.base import Ball
+from robustbench_rl.threats.base import Ball, per_row
 from robustbench_rl.threats.linf import Linf
 
 Patch = tuple[EllipsisType, slice, slice]
@@ -33,7 +33,7 @@ class _Walk(NamedTuple):
 
 
 @dataclass
-class Square(BuiltInAttack):
+class Square(BallSearch):
     """Starts from stripes, and keeps each patch that does not lower the margin. A vector is one row of pixels.
 
     With box actions the margin is the distance from the clean action, and no margin is enough.

@@ -15,10 +15,12 @@ from robustbench_rl.accel.early_exit import EarlyExit
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.kinds import card_network
 from robustbench_rl.agents.policy import acts_greedily
-from robustbench_rl.attacks.base import BuiltInAttack, per_row
+from robustbench_rl.attacks.base import BallSearch
+from robustbench_rl.attacks.choosing import STEERABLE, Greedy, setting_towards
 from robustbench_rl.attacks.victim import Victim, input_gradient, run_search_with_exits
 from robustbench_rl.spaces.losses import margin
-from robustbench_rl.threats.base import Ball
+from robustbench_rl.threats.base import Ball, per_row
+from robustbench_rl.threats.choices import Choice
 
 _FIRST_STEP, _LAST_STEP = 1.5, 0.2  # in eps
 _MOMENTUM = 0.5
@@ -47,8 +49,8 @@ class _Ascent(NamedTuple):
 
 
 @dataclass
-class Steer(BuiltInAttack):
-    """Sign steps with momentum (Dong et al., 2018) and a shrinking size.
+class Steer(BallSearch):
+    """Steepest steps with momentum (Dong et al., 2018) and a shrinking size.
 
     They lead towards the actions with the effect `target`, or without one, away from the clean action's effect.
     """
@@ -57,9 +59,17 @@ class Steer(BuiltInAttack):
     target: int | None = None
     deterministic = True
     spaces = ("discrete",)
+    threats = STEERABLE
 
     def __post_init__(self) -> None:
         self.cost = self.steps
+
+    def perturb(self, victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
+        if not isinstance(victim._threat, Choice):
+            return super().perturb(victim, obs, eps, rng)
+        if self.target is None:
+            return Greedy().perturb(victim, obs, eps, rng)
+        return setting_towards(victim, obs, self._wanted_actions(victim).float())
 
     def find(self, victim: Victim, ball: Ball, rng: Draws) -> Tensor:
         # Where the best score is the action, reaching the target is all that matters.

@@ -1,7 +1,7 @@
 """The agent as an attack sees it."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,7 +19,8 @@ from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.random_play import effects_of
 from robustbench_rl.spaces.base import ActionSpace, Loss
 from robustbench_rl.spaces.losses import KnownLoss
-from robustbench_rl.threats.base import Ball, Norm
+from robustbench_rl.threats.base import Ball, Searchable
+from robustbench_rl.threats.ledger import TimeStep
 from robustbench_rl.threats.linf import Linf
 
 
@@ -37,9 +38,10 @@ class Victim:
     _runner: Runner
     _state: State
     _env: EnvSpec | None = None
-    _threat: Norm = field(default_factory=Linf)
+    _threat: Searchable = field(default_factory=Linf)
     _attack_seed: int = 0
     _places: Places = None
+    _steps: Sequence[TimeStep] = ()  # only under a Choice, which cannot be applied without them
     # Sums that stay on the device and are looked at after the attack, so that a GPU never has to wait.
     _nan_check: list[Tensor] = field(default_factory=list)
 
@@ -87,11 +89,21 @@ class Victim:
 
     def rows(self, index: Tensor) -> "Victim":
         """The victim for some of the rows. Repeat an index to try several candidates at once."""
-        state, places = None if self._state is None else self._state[index], self._places
-        if places is not None:
-            places = places_of_rows(places, torch.arange(len(places), device=self.possible.device)[index].tolist())
+        state, places, steps = None if self._state is None else self._state[index], self._places, self._steps
+        if places is not None or steps:
+            listed = torch.arange(len(self.possible), device=self.possible.device)[index].tolist()
+            places, steps = places and places_of_rows(places, listed), steps and [steps[row] for row in listed]
         scores, possible = self.clean_scores[index], self.possible[index]
-        return replace(self, clean_scores=scores, possible=possible, _state=state, _places=places)
+        return replace(self, clean_scores=scores, possible=possible, _state=state, _places=places, _steps=steps)
+
+    @property
+    def _is_rationed(self) -> bool:
+        return self._threat.is_rationed(self._space.name)
+
+    @torch.no_grad()
+    def _scores_under(self, obs: Tensor, choice: Tensor) -> Tensor:
+        shown = self._threat.shown(obs, choice, self._steps)
+        return self.clean_scores if shown is obs else self.scores(shown)
 
     def _exact_scores(self, obs: Tensor) -> Tensor:
         return self._runner.scores(obs, self._state, self._places)

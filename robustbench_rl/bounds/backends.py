@@ -12,6 +12,7 @@ from robustbench_rl.bounds.traced import TracedBounds
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.network import Network, ScoreNetwork
 from robustbench_rl.threats.base import Norm
+from robustbench_rl.threats.l2 import L2
 
 
 def builtin_bounds(module: nn.Module, example: Tensor) -> Bounds:
@@ -60,12 +61,12 @@ class TrainingBounds:
         return bounds.scores(region)
 
     def _start(self, obs: Tensor, radius: Tensor | float, first_layer: Tensor | None) -> tuple[Bounds, Interval]:
-        network, bounds = self._network, self._bounds
-        if self._clip_box:
+        network, bounds, is_round = self._network, self._bounds, isinstance(self._threat, L2)
+        if self._clip_box or (is_round and first_layer is None):
             region = Interval.enclosing(self._threat.ball(obs, radius))
         elif first_layer is not None and isinstance(network, Network):
             # An unclipped box is centred on `obs`, so the first layer's bounds cost nothing.
-            region = Interval.around(first_layer, radius * network.first_layer_gain())
+            region = Interval.around(first_layer, radius * network.first_layer_gain(euclidean=is_round))
             bounds = LayerBounds(list(network.decision_layers())[network.first_layer_end :])
         else:
             region = Interval.around(obs, radius)

@@ -11,14 +11,13 @@ from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents.policy import builtin_network, decision_module
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.bounds.backends import builtin_bounds, interval_bounds
-from robustbench_rl.bounds.interval import ROUNDING_MARGIN, Bounds, Interval
+from robustbench_rl.bounds.interval import ROUNDING_MARGIN, Bounds, Interval, region_of
 from robustbench_rl.bounds.lirpa import LirpaBounds
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.spaces.observations import to_tensor
-from robustbench_rl.threats.base import Ball
-from robustbench_rl.threats.linf import Linf
+from robustbench_rl.threats.base import Ball, Norm
 
 LIRPA_METHODS = {"lirpa-ibp": "IBP", "crown-ibp": "CROWN-IBP", "crown": "CROWN"}
 _FRAMES = 4
@@ -60,7 +59,7 @@ class Certifier:
 
         A bound that has overflowed proves nothing.
         """
-        lead = self._batch_sizes.map(self._leads, *Interval.enclosing(ball))
+        lead = self._batch_sizes.map(self._leads, *Interval.enclosing(ball).parts())
         margin = ROUNDING_MARGIN * (1 + scores.abs().amax(1))
         return ~(lead.isfinite() & (lead > margin[:, None, None])).any(1)
 
@@ -69,8 +68,8 @@ def _sizes_for(bound: Callable[[Tensor, Tensor], Tensor], runner: Runner) -> Fix
     return FixedBatchSizes.probe(torch.no_grad()(lambda obs: bound(obs - 0.01, obs + 0.01)), runner.sample)
 
 
-def _least_leads(gaps: Callable[[Interval], Interval], lower: Tensor, upper: Tensor) -> Tensor:
-    return gaps(Interval(lower, upper)).lower
+def _least_leads(gaps: Callable[[Interval], Interval], *region: Tensor) -> Tensor:
+    return gaps(region_of(*region)).lower
 
 
 class ActionRange:
@@ -81,12 +80,12 @@ class ActionRange:
         is_lirpa = isinstance(self.bounds, LirpaBounds)
         self._batch_sizes = FixedBatchSizes((len(runner.sample),)) if is_lirpa else _sizes_for(self._ends, runner)
 
-    def _ends(self, lower: Tensor, upper: Tensor) -> Tensor:
-        return torch.stack(self.bounds.scores(Interval(lower, upper)), 1)
+    def _ends(self, *region: Tensor) -> Tensor:
+        return torch.stack(self.bounds.scores(region_of(*region)), 1)
 
     def farthest(self, ball: Ball, action: Tensor) -> Tensor:
         """[B, A]: in each entry, the end of the possible range that lies farther from `action`."""
-        lower, upper = self._batch_sizes.map(self._ends, *Interval.enclosing(ball)).unbind(1)
+        lower, upper = self._batch_sizes.map(self._ends, *Interval.enclosing(ball).parts()).unbind(1)
         proved = lower.isfinite() & upper.isfinite()  # a bound that has overflowed proves nothing
         lower, upper = lower.where(proved, -torch.inf), upper.where(proved, torch.inf)
         margin = ROUNDING_MARGIN * (1 + action.abs())
@@ -95,19 +94,15 @@ class ActionRange:
 
 
 @torch.no_grad()
-def require_sound(bounds: Bounds, runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> None:
+def require_sound(bounds: Bounds, runner: Runner, spec: EnvSpec, threat: Norm, grid: Sequence[float]) -> None:
     """Raises UnsupportedError if a sampled or an attacked point of a box lies outside the bounds on that box."""
-    threat, frames = Linf().on(spec), to_tensor(random_frames(spec, _FRAMES), runner.device)
+    frames = to_tensor(random_frames(spec, _FRAMES), runner.device)
     by_gaps = bool(runner.action_space.choices)
     bound = bounds.gaps if by_gaps else bounds.scores
     for eps in grid:
-        ends = [
-            bound(Interval.enclosing(threat.ball(frame, threat.obs_range.radius(eps)))) for frame in frames.split(1)
-        ]
+        ends = [bound(Interval.enclosing(threat.ball(frame, threat.radius(eps)))) for frame in frames.split(1)]
         lower, upper = (torch.cat(end).repeat_interleave(_SEARCHES, 0) for end in zip(*ends, strict=True))
-        for scores in _scores_within(
-            threat.ball(frames.repeat_interleave(_SEARCHES, 0), threat.obs_range.radius(eps)), runner
-        ):
+        for scores in _scores_within(threat.ball(frames.repeat_interleave(_SEARCHES, 0), threat.radius(eps)), runner):
             found = scores[:, :, None] - scores[:, None, :] if by_gaps else scores
             excess = torch.maximum(lower - found, found - upper).nan_to_num(0).flatten(1).amax(1)
             if (excess > ROUNDING_MARGIN * (1 + scores.abs().amax(1))).any():
@@ -121,7 +116,7 @@ def _scores_within(ball: Ball, runner: Runner) -> Iterator[Tensor]:
     """Scores at points of the ball: random corners, random points, and searches that raise a random mix of scores."""
     generator = torch.Generator().manual_seed(0)
     uniform = torch.rand(ball.centre.shape, generator=generator).to(runner.device)
-    yield runner.calls.scores(ball.high.where(uniform < 0.5, ball.low), None)
+    yield runner.calls.scores(ball.steepest_step(ball.centre, 0.5 - uniform, ball.radius), None)
     yield (scores := runner.calls.scores(point := ball.project(ball.sample(uniform)), None))
     mix = torch.randn(scores.shape, generator=generator).to(runner.device)
     with suppress(RuntimeError):  # a policy without gradients is tried on the random points alone

@@ -14,6 +14,7 @@ from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.networks.layers import Centre, Gate, MeanOverQuantiles, Quantiles, Rearrange, Residual
 from robustbench_rl.networks.space_to_depth import Conv, convolve
 from robustbench_rl.threats.base import Ball
+from robustbench_rl.threats.l2 import RoundBall
 
 # Bounds and networks both round. A gap counts as proved only beyond this share of the scores' size.
 ROUNDING_MARGIN = 1e-4
@@ -29,11 +30,54 @@ class Interval(NamedTuple):
 
     @classmethod
     def enclosing(cls, ball: Ball) -> "Interval":
-        return cls(ball.low, ball.high)
+        """Of a ball in the L-infinity or the Euclidean norm."""
+        if not isinstance(ball, RoundBall):
+            return Interval(ball.low, ball.high)
+        lower, upper = (ball.centre - ball.radius).maximum(ball.low), (ball.centre + ball.radius).minimum(ball.high)
+        return Ellipsoid(lower, upper, ball.centre, ball.radius.expand_as(ball.centre))
+
+    def parts(self) -> tuple[Tensor, ...]:
+        """What `region_of` takes."""
+        return tuple(self)
 
     def centre_and_radius(self) -> tuple[Tensor, Tensor]:
         centre = torch.lerp(self.lower, self.upper, 0.5)
         return centre, self.upper - centre
+
+
+class Ellipsoid(Interval):
+    """The points of an interval that are also `centre + axes * u`, for some u of Euclidean length at most 1.
+
+    The first layer with weights bounds it exactly. To any rule that does not know it, it is just the interval.
+    """
+
+    centre: Tensor
+    axes: Tensor
+
+    def __new__(cls, lower: Tensor, upper: Tensor, centre: Tensor, axes: Tensor) -> Self:
+        region = tuple.__new__(cls, (lower, upper))
+        region.centre, region.axes = centre, axes
+        return region
+
+    def parts(self) -> tuple[Tensor, ...]:
+        return *self, self.centre, self.axes
+
+
+def region_of(*parts: Tensor) -> Interval:
+    return Interval(*parts) if len(parts) == len(Interval._fields) else Ellipsoid(*parts)
+
+
+def carried(affine: Callable[[Tensor], Tensor], region: Interval, after: Interval) -> Interval:
+    """Keeps an ellipsoid through a function that only reorders values, or scales and shifts each by itself."""
+    if not isinstance(region, Ellipsoid) or after.lower.numel() != region.lower.numel():
+        return after
+    centre = affine(region.centre)
+    return Ellipsoid(*after, centre, (affine(region.centre + region.axes) - centre).abs())
+
+
+def _narrowed(after: Interval, middle: Tensor, squared_spread: Tensor) -> Interval:
+    spread = (squared_spread.clamp(min=0) + 1e-20).sqrt()
+    return Interval(after.lower.maximum(middle - spread), after.upper.minimum(middle + spread))
 
 
 def score_bounds(layers: Iterable[nn.Module], region: Interval) -> Interval:
@@ -52,11 +96,18 @@ def gap_bounds(layers: Iterable[nn.Module], region: Interval) -> Interval:
     *body, last = layers
     if type(last) is not nn.Linear:
         return gaps_between(score_bounds([*body, last], region))
-    centre, radius = score_bounds(body, region).centre_and_radius()
-    middle = last(centre)
-    spread = F.linear(radius, (last.weight[:, None] - last.weight[None]).abs().flatten(0, 1))
-    gaps = middle[:, :, None] - middle[:, None, :]
-    return Interval.around(gaps, spread.view_as(gaps))
+    region, rows = score_bounds(body, region), (last.weight[:, None] - last.weight[None]).flatten(0, 1)
+
+    def gaps_at(point: Tensor) -> Tensor:
+        scores: Tensor = last(point)
+        return scores[:, :, None] - scores[:, None, :]
+
+    centre, radius = region.centre_and_radius()
+    gaps = gaps_at(centre)
+    found = Interval.around(gaps, F.linear(radius, rows.abs()).view_as(gaps))
+    if not isinstance(region, Ellipsoid):
+        return found
+    return _narrowed(found, gaps_at(region.centre), F.linear(region.axes.square(), rows.square()).view_as(gaps))
 
 
 def gaps_between(scores: Interval) -> Interval:
@@ -109,14 +160,30 @@ class LayerBounds(Bounds):
 
 def _linear(layer: nn.Linear, region: Interval) -> Interval:
     centre, radius = region.centre_and_radius()
-    return Interval.around(layer(centre), F.linear(radius, layer.weight.abs()))
+    after = Interval.around(layer(centre), F.linear(radius, layer.weight.abs()))
+    if not isinstance(region, Ellipsoid):
+        return after
+    return _narrowed(after, layer(region.centre), F.linear(region.axes.square(), layer.weight.square()))
 
 
 def _conv(layer: nn.Conv2d, region: Interval) -> Interval:
     centre, radius = region.centre_and_radius()
-    return Interval.around(
+    after = Interval.around(
         convolve(layer, centre, layer.weight, layer.bias), convolve(layer, radius, layer.weight.abs(), None)
     )
+    if not isinstance(region, Ellipsoid) or layer.padding_mode != "zeros":  # other paddings read a pixel twice
+        return after
+    return _narrowed(after, layer(region.centre), convolve(layer, region.axes.square(), layer.weight.square(), None))
+
+
+def _reordering(layer: nn.Module, region: Interval) -> Interval:
+    return carried(layer, region, _rising(layer, region))
+
+
+def _clipping(layer: nn.Hardtanh, region: Interval) -> Interval:
+    """It moves no two values farther apart."""
+    after = _rising(layer, region)
+    return Ellipsoid(*after, layer(region.centre.clone()), region.axes) if isinstance(region, Ellipsoid) else after
 
 
 def _rising(layer: nn.Module, region: Interval) -> Interval:
@@ -129,13 +196,13 @@ def _rising(layer: nn.Module, region: Interval) -> Interval:
 def _centre(layer: Centre, region: Interval) -> Interval:
     ends = layer(region.lower), layer(region.upper)
     rising = layer.scale.is_cpu and (layer.scale >= 0).all()  # a GPU would have to stop to find out
-    return Interval(*ends) if rising else Interval(torch.minimum(*ends), torch.maximum(*ends))
+    return carried(layer, region, Interval(*ends) if rising else Interval(torch.minimum(*ends), torch.maximum(*ends)))
 
 
 def _batch_norm(layer: nn.BatchNorm2d, region: Interval) -> Interval:
     """With stored statistics it scales and shifts each input, perhaps by a negative factor."""
     ends = layer(region.lower), layer(region.upper)
-    return Interval(torch.minimum(*ends), torch.maximum(*ends))
+    return carried(layer, region, Interval(torch.minimum(*ends), torch.maximum(*ends)))
 
 
 def _residual(layer: Residual, region: Interval) -> Interval:
@@ -149,12 +216,14 @@ _RULES: dict[type, Callable[[Any, Interval], Interval]] = {
     nn.Conv2d: _conv,
     Conv: _conv,
     Centre: _centre,
-    **dict.fromkeys((Gate, Quantiles, MeanOverQuantiles, Rearrange), _rising),
+    **dict.fromkeys((Gate, Quantiles, MeanOverQuantiles), _rising),
+    **dict.fromkeys((Rearrange, nn.Flatten, nn.Unflatten, nn.Identity), _reordering),
+    nn.Hardtanh: _clipping,
     Residual: _residual,
     nn.Sequential: score_bounds,
-    **dict.fromkeys((nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d, nn.AvgPool2d, nn.Flatten, nn.Identity), _rising),
+    **dict.fromkeys((nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d, nn.AvgPool2d), _rising),
     **dict.fromkeys((nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.ZeroPad2d, nn.Dropout, nn.Dropout2d), _rising),
-    **dict.fromkeys((nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Hardtanh, nn.Softplus, nn.SELU, nn.Unflatten), _rising),
+    **dict.fromkeys((nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Softplus, nn.SELU), _rising),
     **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d), _batch_norm),
 }
 

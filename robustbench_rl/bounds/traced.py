@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from robustbench_rl.bounds.interval import (
     Bounds,
     Interval,
+    carried,
     gap_bounds,
     gaps_between,
     knows,
@@ -75,6 +76,22 @@ def _rising_unless_set(operation: Callable[..., Tensor], value: Interval, *args:
     return _rising(operation, value, *args, **kwargs)
 
 
+def _affine(rule: Rule) -> Rule:
+    """For an operation that reorders one argument, or scales or shifts it by constants."""
+
+    def keeping_an_ellipsoid(operation: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Interval:
+        after: Interval = rule(operation, *args, **kwargs)
+        varying = [each for each in (*args, *kwargs.values()) if isinstance(each, Interval)]
+
+        def at(values: Tensor) -> Tensor:
+            return operation(*(values if each is varying[0] else each for each in args), **kwargs)
+
+        is_simple = len(varying) == 1 and any(each is varying[0] for each in args)
+        return carried(at, varying[0], after) if is_simple else after
+
+    return keeping_an_ellipsoid
+
+
 def _shape(operation: Callable[..., Any], value: Interval, *args: Any) -> Any:
     if operation is getattr and args[0] not in ("shape", "ndim", "device", "dtype"):
         raise TypeError(f"it reads .{args[0]}")
@@ -85,16 +102,17 @@ def _shape(operation: Callable[..., Any], value: Interval, *args: Any) -> Any:
 _RULES: dict[Any, Rule] = {
     **dict.fromkeys((F.relu, F.dropout, torch.relu, F.tanh, torch.tanh, F.sigmoid, torch.sigmoid), _rising),
     **dict.fromkeys((F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d, F.pad), _rising),
-    **dict.fromkeys((torch.flatten, torch.reshape, torch.cat, torch.mean, torch.sum, operator.getitem), _rising),
-    **dict.fromkeys(("relu", "tanh", "sigmoid", "mean", "sum", "amax", "float", "contiguous", "clone"), _rising),
-    **dict.fromkeys(("view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze"), _rising),
+    **dict.fromkeys((torch.cat, torch.mean, torch.sum, operator.getitem), _rising),
+    **dict.fromkeys(("relu", "tanh", "sigmoid", "mean", "sum", "amax"), _rising),
+    **dict.fromkeys((torch.flatten, torch.reshape, "float", "contiguous", "clone"), _affine(_rising)),
+    **dict.fromkeys(("view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze"), _affine(_rising)),
     **dict.fromkeys(("expand", "expand_as", torch.exp, "exp", torch.log, "log", torch.clamp, "clamp"), _rising),
     **dict.fromkeys((F.leaky_relu, F.elu), _rising_unless_set),
     **dict.fromkeys((operator.neg, torch.neg, "neg"), _negate),
-    **dict.fromkeys((operator.add, torch.add, "add"), _add),
-    **dict.fromkeys((operator.sub, torch.sub, "sub"), _subtract),
-    **dict.fromkeys((operator.mul, torch.mul, "mul"), _multiply),
-    **dict.fromkeys((operator.truediv, torch.div, "div"), _divide),
+    **dict.fromkeys((operator.add, torch.add, "add"), _affine(_add)),
+    **dict.fromkeys((operator.sub, torch.sub, "sub"), _affine(_subtract)),
+    **dict.fromkeys((operator.mul, torch.mul, "mul"), _affine(_multiply)),
+    **dict.fromkeys((operator.truediv, torch.div, "div"), _affine(_divide)),
     **dict.fromkeys((getattr, "size", "dim"), _shape),
 }
 
@@ -138,7 +156,8 @@ class TracedBounds(Bounds):
             values[node] = region if node.op == "placeholder" else self._evaluate(node, values)
             if node is wanted:
                 break
-        return Interval(*_ends(values[wanted]))
+        found = values[wanted]
+        return found if isinstance(found, Interval) else Interval(found, found)
 
     def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         """An Interval, or a plain value where the observation plays no part."""

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, get_args
 
 from robustbench_rl.cli import bcl_flags
 from robustbench_rl.cli.flags import Arguments, Parser
-from robustbench_rl.eps import DEFAULT_GRID
+from robustbench_rl.eps import AUTO, DEFAULT_GRID
 from robustbench_rl.processes import importing_libraries
 from robustbench_rl.specs.attacks import AttackOptions, bundled_suites
-from robustbench_rl.specs.catalogue import ATTACKS, help_for
+from robustbench_rl.specs.catalogue import ATTACKS, CORRUPTION_THREATS, CORRUPTIONS, LINF, help_for
 from robustbench_rl.specs.evaluation import CertifySettings, EvalSettings, Figure, PlaySettings, WatchSettings
 from robustbench_rl.specs.loading import ActOptions, LoadOptions
+from robustbench_rl.specs.threats import THREAT_HELP
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,7 +28,8 @@ def add_shared_flags(parser: Parser) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--eps", nargs="+", action="extend", metavar="X",
-        help=f"Perturbation sizes; see --eps-unit. Default: a card's own, or {' '.join(map(str, DEFAULT_GRID))}.",
+        help=f"Perturbation sizes; see --eps-unit and --threat. Default: a card's own, or "
+        f"{' '.join(map(str, DEFAULT_GRID))}. With evaluate, {AUTO} finds the eps at which each model breaks.",
     )  # fmt: skip
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"Output folder. Default: {DEFAULT_OUT}.")
     parser.add_record("loading models", LoadOptions)
@@ -42,7 +44,12 @@ def configure_evaluate(parser: Parser) -> None:
         f"{help_for(ATTACKS)}",
     )  # fmt: skip
     add_shared_flags(parser)
-    parser.add_record("playing", EvalSettings)
+    parser.add_argument(
+        "--threat", nargs="+", action="extend", metavar="T",
+        help=f"{THREAT_HELP} {CORRUPTIONS} stands for those of {', '.join(CORRUPTION_THREATS)} that fit the game. "
+        f"Default: {LINF}.",
+    )  # fmt: skip
+    parser.add_record("playing", EvalSettings, without=["threat"])
     parser.add_record("attack settings (or for one attack: pgd:steps=10:restarts=5)", AttackOptions)
     bcl_flags.add_aliases(parser, "evaluate")
 
@@ -58,6 +65,8 @@ def run_evaluate(arguments: Arguments) -> None:
     if figures := arguments.pop("figure", None):
         shared = {"model", "eps", "out"}.union(*(kind.model_fields for kind in (PlaySettings, LoadOptions, ActOptions)))
         for_bounds = {key: value for key, value in arguments.items() if key in shared} | {"figure": figures}
+        if "threat" in for_bounds:
+            for_bounds["threat"] = for_bounds["threat"][-1]
         if procgen:
             for_bounds.setdefault("eps", [1])
         if "attack" not in arguments:
@@ -88,7 +97,11 @@ def show(leaderboard: "pd.DataFrame", out: Path) -> None:
 
 def configure_certify(parser: Parser) -> None:
     parser.add_argument(
-        "--figure", nargs="+", action="extend", metavar="F", help=f"Any of {', '.join(get_args(Figure))}. Default: all."
+        "--figure",
+        nargs="+",
+        action="extend",
+        metavar="F",
+        help=f"Any of {', '.join(get_args(Figure))}. Default: all that apply.",
     )
     add_shared_flags(parser)
     parser.add_record("playing", CertifySettings)
@@ -104,8 +117,8 @@ def run_certify(arguments: Arguments) -> None:
 
 def configure_watch(parser: Parser) -> None:
     parser.add_argument("--model", required=True, metavar="M", help="One model, as for evaluate.")
-    parser.add_argument("--attack", default="pgd", metavar="A", help="One attack. Default: pgd.")
-    parser.add_argument("--eps", metavar="X", help="See --eps-unit. Default: the card's own, or 10.")
+    parser.add_argument("--attack", metavar="A", help="One attack. Default: pgd, or a quick one that suits the threat.")
+    parser.add_argument("--eps", metavar="X", help="See --eps-unit. Default: the least that evaluate would take.")
     parser.add_argument("--out", type=Path, default=Path("watch.gif"), metavar="FILE", help="Default: watch.gif.")
     parser.add_record("loading models", LoadOptions)
     parser.add_record("ways to act", ActOptions)

@@ -70,7 +70,7 @@ def run_train(arguments: Arguments) -> None:
     if verdict := Verdict.read(job.folder):
         print(verdict)
     in_own_box = wants_normaliser(job.env) and not job.env.eps_scale
-    check = check_command(job.folder, job.settings.eps, "std" if in_own_box else job.env.eps_unit)
+    check = check_command(job.folder, job.settings.eps, "std" if in_own_box else job.env.eps_unit, job.threat.label)
     print(f"Wrote the model and curve.csv to {job.folder}. To check it: {check}")
 
 

@@ -21,11 +21,13 @@ from robustbench_rl.specs.curriculum import CurriculumMachine, Recipe, Stage
 from robustbench_rl.specs.defaults import resolve_settings
 from robustbench_rl.specs.learners import LEARNER_SETTINGS
 from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.defences.user import DefenceNetworks
 from robustbench_rl.training.estimate import duration, training_seconds
 from robustbench_rl.training.manifest import as_stored
 from robustbench_rl.training.run import TrainingRun
+from robustbench_rl.training.threats import threat_of
 from robustbench_rl.zoo.model import Model
 
 _TIMED_EPISODES, _TIMED_STEPS = 8, 12
@@ -39,6 +41,7 @@ class CurriculumPlan:
     stages: list[Stage]
     methods: list[Method]  # by which runs are scored
     defence: Defence | None  # the user's own
+    user_threat: NamedThreat | None
     folder: Path
     command: str  # for the cards
     machine: CurriculumMachine
@@ -47,6 +50,10 @@ class CurriculumPlan:
     defaults: dict[str, dict[str, Any]]  # of the training settings, for each loss
     name: str | None  # of the recipe, if it is a bundled one
     chosen: set[str]  # the keys of the recipe that the user gave
+
+    @property
+    def threat(self) -> NamedThreat:
+        return threat_of(self.recipe, self.user_threat)
 
     def settings(self, phase: Phase, run: int) -> Settings:
         recipe, chosen = self.recipe, dict(self.recipe.train)
@@ -59,6 +66,7 @@ class CurriculumPlan:
         chosen |= recipe.by_loss.get(phase.loss, {})
         seed = seeds.derive(recipe.seed, phase.number, run) % 2**31
         chosen |= {"robust": phase.loss, "eps_start": phase.eps_before, "eps": phase.eps, "seed": seed}
+        chosen |= {"threat": recipe.threat, "step_share": recipe.step_share}
         return resolve_settings(self.agent, self.parent.env, chosen, self.parent.history, self.defaults.get(phase.loss))
 
     def typical_settings(self, loss: str) -> Settings:
@@ -76,6 +84,7 @@ class CurriculumPlan:
             self.command,
             self.device,
             defence=copy_of(self.defence) if learns else self.defence,
+            user_threat=self.user_threat,
             tensorboard=self.machine.tensorboard,
         )
 

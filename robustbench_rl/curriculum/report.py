@@ -53,7 +53,7 @@ def conclusion(curriculum: Curriculum, plan: CurriculumPlan) -> str:
     return (
         f"{phases} phases trained, {failed} failed. The best model is {curriculum.best}, saved in {folder}.\n"
         f"Its clean return is {best:.2f}, its parent's {parent:.2f} and blind play's {curriculum.blind:.2f}.\n"
-        f"{verdict}\nTo check it: {check_command(folder, target, plan.parent.env.eps_unit)}"
+        f"{verdict}\nTo check it: {check_command(folder, target, plan.parent.env.eps_unit, plan.threat.label)}"
     )
 
 

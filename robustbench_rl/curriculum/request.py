@@ -10,24 +10,27 @@ from robustbench_rl.curriculum.plan import CurriculumPlan
 from robustbench_rl.curriculum.run import CURRICULUM_MANIFEST
 from robustbench_rl.devices import choose_device, repeatable
 from robustbench_rl.envs.names import game
-from robustbench_rl.eps import parse_grid
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.selection import attack_methods, distinct_starts
 from robustbench_rl.evaluation.under_bounds import UnderBounds
 from robustbench_rl.play.jobs import Job, Method
 from robustbench_rl.results.schema import GREEDY_WORST_CASE
 from robustbench_rl.schema import take
-from robustbench_rl.specs.catalogue import dedicated_learner
+from robustbench_rl.specs.catalogue import LINF, dedicated_learner
 from robustbench_rl.specs.command_lines import command_line
 from robustbench_rl.specs.curriculum import CurriculumMachine, Recipe, Stage, bundled_recipes, recipe_values, stages_of
 from robustbench_rl.specs.defaults import default_settings
 from robustbench_rl.specs.loading import LoadOptions
 from robustbench_rl.specs.presets import PRESETS
 from robustbench_rl.specs.stored import read_json
+from robustbench_rl.specs.threats import parse_sizes
+from robustbench_rl.threats.base import Norm
+from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training.defences.user import resolve_defence
 from robustbench_rl.training.loop import require_tensorboard
 from robustbench_rl.training.manifest import resumed
 from robustbench_rl.training.parents import agent_for, parent_network
+from robustbench_rl.training.threats import refuse_misfit, resolve_for_training, threat_of
 from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.loading import load
 from robustbench_rl.zoo.model import Model
@@ -64,16 +67,20 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     agent = agent_for(parent, asked and str(asked))
     parent_network(parent, agent)
 
-    if not reference:
+    threat = resolve_for_training(flags.get("threat", values.get("threat", LINF)))
+    flags |= {"threat": threat.setting} if "threat" in flags else {}
+    if not reference and threat.setting == LINF:
         values = _default_values(f"{game(parent.env.id)}-{agent}", flags)
     typed = flags.get("eps", values.get("eps", values.get("grid")))
     if typed is not None:
-        parse_grid(typed if isinstance(typed, list) else [typed], parent.env.eps_unit)
+        parse_sizes(typed if isinstance(typed, list) else [typed], threat.setting, parent.env.eps_unit)
     if named_robust := "robust" in flags:
         flags["loss"] = flags.pop("robust")
     loss = resolve_defence(flags.get("loss", values.get("loss", "at")))
     recipe = Recipe.with_flags(
-        values, flags | {"loss": loss.setting}, f"Recipe {reference}" if reference else "Curriculum"
+        values,
+        flags | {"loss": loss.setting, "threat": threat.setting},
+        f"Recipe {reference}" if reference else "Curriculum",
     )
     if named_robust and not loss.user_defence and recipe.variant != "ncl":
         raise UsageError(
@@ -83,27 +90,35 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
     # Names in place of paths, since a card travels to other machines.
     named = {"from": parent.name_in_commands, **options.as_flags(parent.env.id), **flags}
     named |= {"loss": loss.flag} if "loss" in flags else {}
+    named |= {"threat": threat.flag} if "threat" in flags else {}
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})
     name = reference.lower() if reference and reference.lower() in bundled_recipes() else None
-    chosen = {"loss", *flags} | ({"by_loss", *recipe.model_fields_set} if reference and not name else set())
+    chosen = {"loss", "threat", *flags} | ({"by_loss", *recipe.model_fields_set} if reference and not name else set())
     if stored:
         recipe = Recipe.parse(
             resumed(stored["recipe"], recipe.plain(), {*chosen, *stored["chosen"]}), CURRICULUM_MANIFEST
         )
     stages = stages_of(recipe)
     seeds = stored.get("seeds") or distinct_starts(parent.env, recipe.score.episodes)
-    defaults = stored.get("defaults") or _phase_defaults(agent, parent, stages, stored.get("presets", PRESETS))
+    defaults = stored.get("defaults") or _phase_defaults(
+        agent, parent, stages, stored.get("presets", PRESETS), recipe.threat
+    )
+    methods = _methods(recipe, parent, threat_of(recipe, threat.user_threat))
     plan = CurriculumPlan(
-        recipe, parent, agent, stages, _methods(recipe, parent), loss.user_defence, folder, command, machine, device,
+        recipe, parent, agent, stages, methods, loss.user_defence, threat.user_threat, folder, command, machine, device,
         tuple(seeds), defaults, name, chosen,
     )  # fmt: skip
     for name in {*recipe.by_loss, *defaults}:  # so that a misspelt key is refused now, not hours later
-        plan.typical_settings(name)
+        refuse_misfit(plan.threat, plan.typical_settings(name), parent.env)
     return plan
 
 
-def _phase_defaults(agent: str, parent: Model, stages: list[Stage], presets: Mapping[str, Any]) -> dict[str, Values]:
-    found = {stage.loss: default_settings(agent, parent.env, stage.loss, parent.history, presets) for stage in stages}
+def _phase_defaults(
+    agent: str, parent: Model, stages: list[Stage], presets: Mapping[str, Any], threat: str
+) -> dict[str, Values]:
+    found = {
+        stage.loss: default_settings(agent, parent.env, stage.loss, parent.history, presets, threat) for stage in stages
+    }
     return {
         loss: values | ({"steps": _DISTILLATION_STEPS} if dedicated_learner(loss) else {})
         for loss, values in found.items()
@@ -120,11 +135,17 @@ def _default_values(name: str, flags: Values) -> Values:
     return values
 
 
-def _methods(recipe: Recipe, parent: Model) -> list[Method]:
+def _methods(recipe: Recipe, parent: Model, threat: NamedThreat) -> list[Method]:
     names = [name for name in recipe.score.attacks if name != GREEDY_WORST_CASE]
-    methods = attack_methods(parent.env, names)
+    if not isinstance(threat.threat, Norm):  # which leaves pgd, the default, nothing to do
+        names = ["standard" if name == "pgd" else name for name in names]
+    methods = attack_methods(parent.env, names, threat)
     if GREEDY_WORST_CASE in recipe.score.attacks:
-        methods.append(UnderBounds(GREEDY_WORST_CASE, "interval", worst=True))
+        if not (threat.threat.has_bounds and isinstance(threat.threat, Norm)):
+            raise UsageError(
+                f"Bounds do not cover the threat {threat.label}. Remove {GREEDY_WORST_CASE} from score.attacks."
+            )
+        methods.append(UnderBounds(GREEDY_WORST_CASE, "interval", worst=True, threat=threat.threat))
     if not methods:
         raise UsageError("score.attacks names no attack. Add one, such as pgd.")
     for method in methods:

@@ -18,7 +18,7 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.blind import blind_returns
 from robustbench_rl.files import claim_folder
 from robustbench_rl.results.noise import standard_error
-from robustbench_rl.specs.catalogue import adds_to_standard_loss, worst_case_from
+from robustbench_rl.specs.catalogue import LINF, adds_to_standard_loss, worst_case_from
 from robustbench_rl.specs.curriculum import Recipe
 from robustbench_rl.specs.stored import read_json, write_json
 from robustbench_rl.training.hardening.verdict import Verdict, warn_if_undefended, warn_of_blind_parent
@@ -80,6 +80,8 @@ def follow_plan(plan: CurriculumPlan, show_progress: bool) -> Curriculum:
 def check_presumption(plan: CurriculumPlan) -> None:
     """The paper starts RADIAL phases, and any curriculum above eps 0, from a RADIAL agent."""
     first = plan.stages[0].loss
+    if plan.recipe.threat != LINF:
+        return
     if plan.recipe.start and adds_to_standard_loss(first):
         warn_if_undefended(plan.parent, f"This recipe starts at eps {plan.recipe.start:g}, which", torch.device("cpu"))
     elif (
@@ -109,7 +111,7 @@ def _record_request(plan: CurriculumPlan, folder: Path) -> None:
         "defaults": plan.defaults,
         "seeds": plan.seeds,
         "fingerprints": fingerprints(
-            plan.parent.env, plan.typical_settings(plan.stages[0].loss), plan.parent, plan.defence
+            plan.parent.env, plan.typical_settings(plan.stages[0].loss), plan.parent, plan.defence, plan.user_threat
         ),
     }
     if stored := read_json("curriculum", folder / CURRICULUM_MANIFEST):

@@ -17,6 +17,7 @@ from robustbench_rl.evaluation.selection import selection_score, standard_score
 from robustbench_rl.files import write_atomically
 from robustbench_rl.play.jobs import Method
 from robustbench_rl.specs.stored import read_json, write_json
+from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training.loop import CHECKPOINT_FILE
 from robustbench_rl.training.parents import trained_model
 from robustbench_rl.training.run import TrainingRun
@@ -52,8 +53,10 @@ class _Score:
         yield min(selection_score(self.model, self.seeds, self.device, method, self.eps) for method in methods)
 
 
-def _standard_score(model: Model, seeds: Sequence[int], device: torch.device, eps: float) -> Iterator[float]:
-    yield standard_score(model, seeds, device, eps)
+def _standard_score(
+    model: Model, seeds: Sequence[int], device: torch.device, eps: float, threat: NamedThreat
+) -> Iterator[float]:
+    yield standard_score(model, seeds, device, eps, threat)
 
 
 def run_name(phase: int, run: int) -> str:
@@ -114,7 +117,9 @@ class FolderTrainer:
     def score_under_standard(self, name: str, eps: float) -> float:
         known = self._under_standard.setdefault(name, {})
         if format_eps(eps) not in known:
-            job = partial(_standard_score, self.model(name), self._plan.seeds, self._plan.device, eps)
+            job = partial(
+                _standard_score, self.model(name), self._plan.seeds, self._plan.device, eps, self._plan.threat
+            )
             for _, value in self._workers.run([job]):
                 known[format_eps(eps)] = value
             self._save_scores()

@@ -72,6 +72,7 @@ class Atari(Env):
         self.actions = spec.actions or self._pipeline.actions.get(self._rom, len(self._buttons))
         self.action_names = tuple(button.name.lower() for button in self._buttons)
         self.obs_shape = (spec.frames or self._pipeline.obs_shape[0], *self._pipeline.obs_shape[1:])
+        self.stacked = self.obs_shape[0]
 
     def reset(self, seed: int) -> Observation:
         self._rng = np.random.default_rng(seed)

@@ -114,6 +114,8 @@ class Env(ABC):
     shares_steps: bool = False  # whether they then have equal snapshots, and one may be played for all
     may_draw: bool = False  # whether a step may draw random numbers that `redraw` can replace
     side_by_side: int = 1  # how many games it is worth making for `step_all`, where no policy needs a batch
+    stacked: int = 1  # how many frames an observation holds, one after another along its first axis
+    has_physics: bool = False  # whether `change_physics` works
     action_names: tuple[str, ...] = ()
     encoding = Encoding.to_unit((0.0,), (255.0,))  # from the game's own values to those that are attacked
 
@@ -187,6 +189,10 @@ class Env(ABC):
     def potential(self) -> float:
         """How promising the state is. Training may add its changes to the reward; evaluation never does."""
         raise UnsupportedError(f"{self.spec.id} has no potential to shape rewards with. Leave out --shaping.")
+
+    def change_physics(self, mass: float, friction: float) -> None:
+        """Multiply a robot's masses and its sliding friction by these factors, until the next reset."""
+        raise UnsupportedError(f"{self.spec.id} does not run on MuJoCo.")
 
     def snapshot(self) -> Any:
         """The game's state, for `restore`. States that will play out alike may compare equal."""

@@ -57,6 +57,9 @@ class Gym(Env):
         self._in_bytes = self._is_image and self.space.dtype == np.uint8 and self.encoding == Env.encoding
         self.obs_shape = self._convert(self.space.sample()).shape if self._is_image else (spaces.flatdim(self.space),)
         self._is_plain_vector = type(self.space) is spaces.Box and not (self._is_image or self._frames or spec.masks)
+        self.has_physics = robots.simulation_of(env.unwrapped) is not None
+        if self._frames and not spec.masks and self._frames.stacks_whole(self._is_image, self.raw.channels_last):
+            self.stacked = spec.frames or 1
         if spec.masks:
             if self._is_image or not self._action_space.choices:
                 raise UsageError(
@@ -180,6 +183,9 @@ class Gym(Env):
 
     def reward_to_learn_from(self, reward: float) -> float:
         return self._game.wrapped_reward
+
+    def change_physics(self, mass: float, friction: float) -> None:
+        self._game.change_physics(mass, friction)
 
     def redraw(self, seed: int) -> None:
         self._game.redraw(seed)

@@ -47,6 +47,10 @@ class Frames:
         low, high = (np.concatenate([end] * self._count, self._axis).astype(space.dtype) for end in (low, high))
         self.space = spaces.Box(low, high, dtype=low.dtype)
 
+    def stacks_whole(self, is_image: bool, channels_last: bool) -> bool:
+        """Whether the frames lie one after another in the form that we give observations, and are not interleaved."""
+        return self._blank.ndim == 1 or (is_image and self._blank.ndim == 3 and channels_last == (self._axis == -1))
+
     def first(self, obs: Any) -> NDArray[Any]:
         self._steps, self._frames = -1, [self._blank] * self._count
         return self.next(obs)

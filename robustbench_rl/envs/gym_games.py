@@ -92,13 +92,13 @@ class SeededGame:
             ant.drop_contact_forces()
         if self.source.has_known_rules:
             self.robot = Robot(env)
-        self._is_new = True
+        self._is_new, self._has_other_physics = True, False
         return env
 
     def reset(self, seed: int) -> Any:
         if self.source.repeats != Repeats.AS_IT_IS:
             self.generators = GlobalGenerators(derive(seed, "game"))
-        if self.source.repeats == Repeats.IF_MADE_ANEW:
+        if self.source.repeats == Repeats.IF_MADE_ANEW or self._has_other_physics:
             self.env.close()
             self.env = self._new_env()
         if self._is_new:  # only now, so that a fingerprint is of the game as the user made it
@@ -139,6 +139,11 @@ class SeededGame:
         if not abs(reward) + abs(self.wrapped_reward) < 1e100:
             raise UsageError(f"{self._name} gave a reward that is not a finite number: {self.wrapped_reward}.")
         return obs, reward, bool(terminated), bool(truncated)
+
+    def change_physics(self, mass: float, friction: float) -> None:
+        if (mass, friction) != (1, 1):
+            robots.scale_physics(self.env.unwrapped, mass, friction)
+            self._has_other_physics = True
 
     def refuse_instability(self, counters: NDArray[np.int32] | None) -> None:
         if counters is not None and counters.any():

@@ -43,6 +43,8 @@ class EnvInfo(NamedTuple):
     has_few_starts: bool
     side_by_side: int
     extra_inputs: int
+    stacked: int
+    has_physics: bool
     in_bytes: bool  # whether observations are whole pixel values
 
 

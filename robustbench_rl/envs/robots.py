@@ -61,6 +61,15 @@ def outline(game: Any) -> list[tuple[float, float, float, float, float]]:
     return strokes
 
 
+def scale_physics(game: Any, mass: float, friction: float) -> None:
+    mujoco, model = sys.modules["mujoco"], game.model
+    model.body_mass[:] *= mass
+    model.body_inertia[:] *= mass
+    model.geom_friction[:, 0] *= friction
+    model.pair_friction[:, :2] *= friction
+    mujoco.mj_setConst(model, mujoco.MjData(model))  # it overwrites the state that it is given
+
+
 Physics = tuple[NDArray[np.float64], ...]
 
 

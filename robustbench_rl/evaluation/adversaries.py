@@ -1,21 +1,31 @@
-"""Other people's learned adversaries, from a file or by the name of the agent that they were trained against."""
+"""Attacks that bring weights: other people's learned adversaries, and the source of a transfer attack."""
 
 import hashlib
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from robustbench_rl.agents.kinds import policy_of
 from robustbench_rl.attacks.adversary import LearnedAdversary
 from robustbench_rl.attacks.base import AnyAttack
 from robustbench_rl.attacks.registry import NamedAttack
+from robustbench_rl.attacks.transfer import Transfer, view_of
+from robustbench_rl.envs.base import EnvSpec
+from robustbench_rl.envs.names import game
+from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
 from robustbench_rl.specs.cards import read_card, zoo_cards
 from robustbench_rl.specs.loading import LoadOptions
 from robustbench_rl.zoo.checkpoints import read_contents, read_file
 from robustbench_rl.zoo.downloads import downloaded
 from robustbench_rl.zoo.importers import atla
+from robustbench_rl.zoo.loading import load
+from robustbench_rl.zoo.model import Model
+from robustbench_rl.zoo.user_policies import with_game_variant
 
 _SUFFIX = "-adversary"
+_OF_ONE_AGENT = {"weights", "normaliser", "eps_unit", "eps_scale"}
 
 
 def load_adversary(request: str | AnyAttack, options: LoadOptions) -> str | AnyAttack | NamedAttack:
@@ -40,3 +50,30 @@ def _from_file(path: Path, label: str, options: LoadOptions) -> NamedAttack:
     network = atla.adversary_in(contents, source, LoadOptions(library="atla") if is_published else options)
     attack = LearnedAdversary(policy_of(network), network.architecture.actions, atla.game_in(contents))
     return NamedAttack(label, attack, {"weights": sha256})
+
+
+def with_source(named: NamedAttack, victims: Sequence[Model], options: LoadOptions) -> NamedAttack:
+    """A transfer attack with its source loaded, to take what each victim sees. Any other is returned as it is."""
+    if not isinstance(named.attack, Transfer):
+        return named
+    if not (request := named.attack.source):
+        raise UsageError("Say whose gradients to follow, as in --attack transfer:source=pong-dqn.")
+    alike = {"checkpoints"} if request.lower() in zoo_cards() else LoadOptions.model_fields.keys() - _OF_ONE_AGENT
+    source = load(request, LoadOptions(**{key: getattr(options, key) for key in alike}))
+    if not source.policy.stateless:
+        raise UsageError(
+            f"{source.name} has a memory, which another agent's episode cannot fill. Choose another source."
+        )
+    stand_ins = {
+        view_of(victim.env): with_game_variant(replace(source, smooth=0), victim.env).policy
+        for victim in victims
+        if _senses(victim.env) == _senses(source.env)
+    }
+    attack = replace(named.attack, stand_ins=stand_ins)
+    return named._replace(attack=attack, definition=named.definition | {"weights": source.sha256})
+
+
+def _senses(spec: EnvSpec) -> object:
+    """Equal for agents whose observations and actions differ at most in their scale."""
+    env = describe(spec)
+    return game(spec.id), spec.preprocessing, spec.masks, env.obs_shape, env.actions

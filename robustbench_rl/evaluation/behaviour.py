@@ -18,10 +18,10 @@ from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.under_attack import UnderAttack
-from robustbench_rl.play.episodes import TimeStep
 from robustbench_rl.play.jobs import Job
 from robustbench_rl.spaces.observations import to_tensor
-from robustbench_rl.threats.linf import Linf
+from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.threats.ledger import TimeStep
 from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint, with_probe
 from robustbench_rl.user_code.generators import GlobalGenerators
 from robustbench_rl.zoo.model import Model
@@ -53,7 +53,7 @@ def model_fingerprint(model: Model) -> Fingerprint:
 def attack_fingerprint(job: Job) -> Fingerprint | None:
     """A fingerprint of what a user's step attack does to a few frames. It is comparable on CPUs that round alike."""
     method = job.method
-    if not (isinstance(method, UnderAttack) and isinstance(method.attack, Attack) and isinstance(method.threat, Linf)):
+    if not (isinstance(method, UnderAttack) and isinstance(method.attack, Attack) and method.threat_label == LINF):
         return None
     try:
         attack = copy_of(method.attack)

@@ -18,6 +18,7 @@ from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import FalseCertificateError
 from robustbench_rl.evaluation.attack_training import with_trained_attacks
 from robustbench_rl.evaluation.blind import BlindPlay
+from robustbench_rl.evaluation.breaking import with_next_eps
 from robustbench_rl.evaluation.plan import EvaluationPlan
 from robustbench_rl.evaluation.progress import ProgressBar
 from robustbench_rl.files import claim_folder
@@ -50,18 +51,12 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
         claim_folder(folder, RUN_MANIFEST),
     ):
         store, machine = Store(folder, report), pool.ask(partial(describe_machine, plan.device))
-        precisions = _precisions(plan, store, pool.ask(partial(has_fast_bfloat16, plan.device)))
-        with_chance = [cell for cell, job in plan.cells.items() if job.method.could_foresee(job)]
-        store.admit(replace(plan.manifest, precisions=precisions, machines=[machine]), with_chance)
+        _admit(plan, store, pool, machine)
         try:
-            missing = dict(_missing(plan, store, precisions))
-            learning = {cell: job for cell, job in missing.items() if job.method.has_training}
-            ready = {cell: job for cell, job in missing.items() if cell not in learning}
-            _play(plan, ready, store, pool, show_progress)
-            if learning:
-                store.save()  # before the long training, and so that no baseline is played twice
-                trained = with_trained_attacks(learning, plan, folder, pool, show_progress)
-                _play(plan, trained, store, pool, show_progress)
+            _complete(plan, store, pool, show_progress)
+            while plan.seeks_breaking_eps and (larger := with_next_eps(plan, store.results().leaderboard())):
+                _admit(plan := larger, store, pool, machine)
+                _complete(plan, store, pool, show_progress)
         finally:
             pool.close()
             store.save()
@@ -83,6 +78,22 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
         return leaderboard, results.episodes
 
 
+def _admit(plan: EvaluationPlan, store: Store, pool: Pool, machine: dict[str, Any]) -> None:
+    precisions = _precisions(plan, store, pool.ask(partial(has_fast_bfloat16, plan.device)))
+    with_chance = [cell for cell, job in plan.cells.items() if job.method.could_foresee(job)]
+    store.admit(replace(plan.manifest, precisions=precisions, machines=[machine]), with_chance)
+
+
+def _complete(plan: EvaluationPlan, store: Store, pool: Pool, show_progress: bool) -> None:
+    missing = dict(_missing(plan, store))
+    learning = {cell: job for cell, job in missing.items() if job.method.has_training}
+    _play(plan, {cell: job for cell, job in missing.items() if cell not in learning}, store, pool, show_progress)
+    store.save()  # before any long training, and so that no baseline is played twice
+    if learning:
+        _play(plan, with_trained_attacks(learning, plan, store.folder, pool, show_progress), store, pool, show_progress)
+        store.save()
+
+
 def _precisions(plan: EvaluationPlan, store: Store, fast_bfloat16: bool) -> dict[Cell, str]:
     """The precision of each cell's search. With `auto`, a cell keeps the one that it began with."""
     found, asked = {}, getattr(plan.settings, "precision", None)
@@ -93,10 +104,10 @@ def _precisions(plan: EvaluationPlan, store: Store, fast_bfloat16: bool) -> dict
     return found
 
 
-def _missing(plan: EvaluationPlan, store: Store, precisions: dict[Cell, str]) -> Iterator[tuple[Cell, Job]]:
+def _missing(plan: EvaluationPlan, store: Store) -> Iterator[tuple[Cell, Job]]:
     for cell, job in plan.cells.items():
         if seeds := tuple(job.seeds[index] for index in store.missing(cell, len(job.seeds))):
-            precision = precisions.get(cell, UNRECORDED)
+            precision = store.precision(cell) or UNRECORDED
             method = job.method if precision == UNRECORDED else job.method.in_precision(precision)
             yield cell, replace(job, seeds=seeds, method=method)
 
@@ -116,7 +127,9 @@ def _missing_baselines(plan: EvaluationPlan, store: Store) -> dict[BlindPlay, li
 
 
 def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Pool, show_progress: bool) -> None:
-    pending, baselines = share_out(missing.items(), pool.count), _missing_baselines(plan, store)
+    twins = _twins(missing)
+    pending = share_out([(cell, missing[cell]) for cell in twins], pool.count)
+    baselines = _missing_baselines(plan, store)
     # A CPU's workers take every core. A GPU's leave most of them to the games.
     spare_cores = max(pool.ask(count_cores) // pool.count - 1, 1) if plan.device.type == "cuda" else 0
     jobs = [replace(job, emulator_processes=spare_cores) for _, job in pending]
@@ -132,13 +145,23 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
                 continue
             cell, job = pending[index]
             if isinstance(event, EpisodeResult):
-                cell = cell._replace(eps=event.eps)
-                row = _row(job, event) | {"protocol": protocols[cell.env]}
-                store.add(cell, event.seed - plan.cells[cell].seeds[0], row)
+                for twin in twins[cell if job.method.plays_clean else cell._replace(eps=event.eps)]:
+                    row = _row(missing[twin], event) | {"protocol": protocols[cell.env]}
+                    store.add(twin, event.seed - plan.cells[twin].seeds[0], row)
             for finished in store.save_if_due():
                 progress.show_row(*finished)
             progress.report(index, event)
         progress.show_status()
+
+
+def _twins(missing: dict[Cell, Job]) -> dict[Cell, list[Cell]]:
+    """The cells to play, each with all that take its episodes. A model's clean play is the same under every threat."""
+    twins, firsts = defaultdict[Cell, list[Cell]](list), dict[Hashable, Cell]()
+    for cell, job in missing.items():
+        twins[firsts.setdefault((cell.env, cell.model, job.seeds) if job.method.plays_clean else cell, cell)].append(
+            cell
+        )
+    return dict(twins)
 
 
 def _row(job: Job, result: EpisodeResult) -> dict[str, Any]:

@@ -9,17 +9,19 @@ from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.base import Attack, BuiltInAttack
 from robustbench_rl.attacks.victim import input_gradient
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.random_play import random_frames
 from robustbench_rl.errors import UnsupportedError
-from robustbench_rl.play.episodes import TimeStep
 from robustbench_rl.play.loop import AttackedActor
 from robustbench_rl.results.schema import UNAVERAGED, ZERO_GRADIENTS
 from robustbench_rl.spaces.losses import log_odds_against
 from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.threats.base import Norm, Threat
+from robustbench_rl.threats.l2 import L2
+from robustbench_rl.threats.ledger import TimeStep
 from robustbench_rl.threats.linf import Linf
 
 _FRAMES = 32
@@ -29,14 +31,15 @@ _EFFORT_FRAMES, _CLEAR_GAIN = 8, 0.25
 
 def has_converged(actor: AttackedActor, eps: float) -> bool:
     """False if more steps change the action on a quarter more of the frames, or move a box action a quarter further."""
-    if not (isinstance(actor.attack, BuiltInAttack) and (stronger := actor.attack.with_more_steps())):
+    stronger = isinstance(actor.attack, BuiltInAttack) and actor.attack.with_more_steps()
+    if not stronger or actor.is_rationed or not isinstance(actor.threat, Norm):
         return True
     obs = to_tensor(random_frames(actor.env, _FRAMES)[:: _FRAMES // _EFFORT_FRAMES], actor.runner.device)
     steps = [TimeStep(seed, 0, eps) for seed in range(len(obs))]
     is_discrete = bool(actor.runner.action_space.choices)
 
     @torch.no_grad()
-    def harm(attack: BuiltInAttack | None, obs: Tensor, steps: list[TimeStep]) -> Tensor:
+    def harm(attack: Attack | None, obs: Tensor, steps: list[TimeStep]) -> Tensor:
         try:
             trial = replace(actor, attack=attack, recorder=None)
             decisions, _ = trial.decide(obs, actor.runner.initial_state(len(obs)), steps)
@@ -53,9 +56,9 @@ def has_converged(actor: AttackedActor, eps: float) -> bool:
     return len(held) < enough or bool(harm(stronger, obs[held], [steps[row] for row in held]).sum() < enough)
 
 
-def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict[float, str]:
+def gradient_flags(runner: Runner, spec: EnvSpec, threat: Threat, grid: Sequence[float]) -> dict[float, str]:
     """What may mislead a gradient attack on this policy at each eps, judged on frames of random play."""
-    obs, threat = to_tensor(random_frames(spec, _FRAMES), runner.device), Linf().on(spec)
+    obs = to_tensor(random_frames(spec, _FRAMES), runner.device)
     state, rng = runner.initial_state(len(obs)), Draws.keyed([(row,) for row in range(len(obs))], runner.device)
     with torch.no_grad():
         scores, _, _ = runner.act(obs, state, rng)
@@ -63,7 +66,7 @@ def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict
         lambda x: runner.search_scores(x, state), lambda z: log_odds_against(z, scores.argmax(1)), obs
     )
     flat, certifier = ~gradient.flatten(1).any(1), None
-    if flat.any():
+    if flat.any() and isinstance(threat, Linf | L2):
         with suppress(UnsupportedError):
             certifier = Certifier(runner)
 
@@ -71,8 +74,8 @@ def gradient_flags(runner: Runner, spec: EnvSpec, grid: Sequence[float]) -> dict
     def flags(eps: float) -> str:
         # Where bounds prove safety, nothing is hidden.
         hidden = (
-            flat & (certifier.possible(threat.ball(obs, threat.obs_range.radius(eps)), scores).sum(1) > 1)
-            if certifier
+            flat & (certifier.possible(threat.ball(obs, threat.radius(eps)), scores).sum(1) > 1)
+            if certifier and isinstance(threat, Norm)
             else flat
         )
         unaveraged = rng._used and not runner.policy.averaged

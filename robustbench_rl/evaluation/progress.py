@@ -14,7 +14,7 @@ from robustbench_rl.eps import format_eps
 from robustbench_rl.evaluation.blind import BlindPlay
 from robustbench_rl.play.episodes import EpisodeResult, InPlay
 from robustbench_rl.play.jobs import GAME_STEP_COST, Job
-from robustbench_rl.results.schema import Cell
+from robustbench_rl.results.schema import CERTIFIED_RETURN, Cell
 
 _SECONDS_BEFORE_ESTIMATE = 5
 _LEAST_GROWTH = 1.3  # of the length of an episode that has outlasted the others
@@ -77,7 +77,7 @@ class ProgressBar(tqdm):  # type: ignore[misc]
         self._baselines.discard(play)
 
     def show_row(self, cell: Cell, returns: "pd.Series[float]") -> None:
-        if not self.disable:
+        if not self.disable and cell.attack != CERTIFIED_RETURN:  # whose figure is not their mean
             error = f" ± {returns.sem():.2f}" if len(returns) > 1 else ""
             what = f"{cell.model:{self._widths[0]}}  {cell.attack:{self._widths[1]}}  eps {format_eps(cell.eps):5}"
             self.write(f"{what} {returns.mean():8.2f}{error}", file=sys.stderr)

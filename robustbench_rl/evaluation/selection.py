@@ -16,6 +16,7 @@ from robustbench_rl.errors import UnsupportedError
 from robustbench_rl.evaluation.under_attack import UnderAttack, under_attack
 from robustbench_rl.play.episodes import EpisodeResult
 from robustbench_rl.play.jobs import Job, Method
+from robustbench_rl.threats.registry import NamedThreat, resolve_threat
 from robustbench_rl.zoo.model import Model
 
 _SEEDS_TRIED = 20  # for each start that is wanted
@@ -52,18 +53,24 @@ def selection_score(model: Model, chosen: Sequence[int], device: torch.device, m
     return statistics.fmean(episode.total for episode in played)
 
 
-def attack_methods(spec: EnvSpec, names: Sequence[str]) -> list[Method]:
+def attack_methods(spec: EnvSpec, names: Sequence[str], threat: NamedThreat | None = None) -> list[Method]:
     """The methods for these attacks and suites, without those for another kind of game."""
-    attacks = [named for named in resolve_attacks(names) if named.is_for(describe(spec))]
-    return [under_attack(named.label, named.attack) for named in attacks]
+    label, within, _ = threat or resolve_threat()
+    attacks = [named for named in resolve_attacks(names, threat=within) if named.is_for(describe(spec))]
+    return [under_attack(named.label, named.attack, threat=within, threat_label=label) for named in attacks]
 
 
 def standard_score(
-    model: Model, chosen: Sequence[int], device: torch.device, eps: float, max_steps: int | None = None
+    model: Model,
+    chosen: Sequence[int],
+    device: torch.device,
+    eps: float,
+    threat: NamedThreat,
+    max_steps: int | None = None,
 ) -> float:
     """`standard`'s figure, under those of its attacks that the model can meet."""
     played = []
-    for method in attack_methods(model.env, ["standard"]):
+    for method in attack_methods(model.env, ["standard"], threat):
         with suppress(UnsupportedError):
             with repeatable():
                 method.check(Job(model, method, (eps,), chosen, 1, device))

@@ -1,5 +1,6 @@
 """The methods that play clean, or under an attack."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from robustbench_rl.agents.policy import builtin_network
-from robustbench_rl.attacks.base import AnyAttack, Attack, BuiltInAttack
+from robustbench_rl.attacks.base import AnyAttack, Attack
 from robustbench_rl.attacks.episode import EpisodeAttack, has_training
 from robustbench_rl.bounds.certifier import Certifier, require_sound
 from robustbench_rl.devices import has_fast_bfloat16
@@ -22,7 +23,8 @@ from robustbench_rl.play.rollout import roll_out
 from robustbench_rl.play.simulator import JobSimulator
 from robustbench_rl.results.schema import CLEAN, NO_GRADIENTS, NOT_CONVERGED
 from robustbench_rl.spaces.observations import ObservationRange
-from robustbench_rl.threats.base import Threat
+from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.threats.base import Norm, Threat
 from robustbench_rl.threats.linf import Linf
 from robustbench_rl.user_code.imports import is_users_module, user_code
 
@@ -48,6 +50,7 @@ class UnderAttack(Method):
     recorder: Recorder | None = None
     attack_seed: int = 0
     threat: Threat = field(default_factory=Linf)
+    threat_label: str = LINF
     probes: bool = False  # whether it looks for signs that the attack has not converged
 
     @property
@@ -56,12 +59,21 @@ class UnderAttack(Method):
 
     @property
     def deterministic(self) -> bool:
-        return isinstance(self.attack, Attack) and self.attack.deterministic and not self.threat.disturbs
+        varies = self.threat.disturbs or self.threat.keeps_ledger or self.threat.is_rationed("discrete")
+        return isinstance(self.attack, Attack) and self.attack.deterministic and not varies
+
+    @property
+    def plays_clean(self) -> bool:
+        return self.attack is None
+
+    @property
+    def uses_gradients(self) -> bool:
+        return bool(self.attack and self.attack.needs_gradients and isinstance(self.threat, Norm))
 
     def check(self, job: Job) -> None:
         if self.attack and (why := self._refusal(self.attack, job)):
             raise UnsupportedError(why)
-        if self.attack and self.attack.needs_gradients:
+        if self.uses_gradients:
             runner = job.runner()
             obs = runner.sample.clone().requires_grad_()
             try:
@@ -77,52 +89,60 @@ class UnderAttack(Method):
 
     def _refusal(self, attack: AnyAttack, job: Job) -> str | None:
         env = describe(job.model.env)
+        if why := self.threat.misfit(env):
+            return f"The threat {self.threat_label} does not fit. {why}"
         if env.action_space.name not in attack.spaces:
             has = f"{env.spec.id} has {env.action_space.name} ones"
             return f"It needs {' or '.join(attack.spaces)} actions, and {has}. Use --attack standard."
-        if not isinstance(self.threat, attack.threats):
-            return f"It does not work under the threat {type(self.threat).__name__}. Use --attack standard."
+        if not attack._works_under(self.threat, env.action_space.name):
+            return f"It does not work under the threat {self.threat_label}. Use --attack standard."
         return attack.refusal(job.model.policy, env)
 
     def precision_used(self, job: Job, fast_bfloat16: bool) -> str | None:
         if self.attack is None:
             return None
         network = builtin_network(job.model.policy)
-        if not (self.attack.needs_gradients and network) or network.log_std is not None:
+        if not (self.uses_gradients and network) or network.log_std is not None:
             return "fp32"
         # On a CPU, bfloat16's single batch size costs a small network more than its arithmetic saves.
         large_enough = job.device.type != "cpu" or network.architecture.is_large
-        worthwhile = fast_bfloat16 and large_enough and _suits_bfloat16(job)
+        worthwhile = fast_bfloat16 and large_enough and self._suits_bfloat16(job)
         return self.precision if self.precision != "auto" else "bf16" if worthwhile else "fp32"
 
     def in_precision(self, precision: str) -> Method:
         return replace(self, precision=precision)
 
     def batch_key(self, job: Job) -> Hashable:
-        return _suits_bfloat16(job) if self.precision == "auto" else self.precision
+        if not self.threat.mixes_eps:
+            return job.eps
+        return self._suits_bfloat16(job) if self.precision == "auto" else self.precision
+
+    def _suits_bfloat16(self, job: Job) -> bool:
+        threat, values = self.threat.on(job.model.env), math.prod(describe(job.model.env).obs_shape)
+        return isinstance(threat, Norm) and threat.usual_change(job.eps, values) >= MIN_BFLOAT16_RADIUS
 
     def actor(self, job: Job) -> AttackedActor:
         """An episode attack brings its step attacks later."""
         reduced = self.precision_used(job, has_fast_bfloat16(job.device)) == "bf16"
-        if is_users_module(type(self.threat).__module__):  # its code may do what a CUDA graph cannot
+        if isinstance(self.threat, Norm) and not self.threat.fits_graphs:
             job = replace(job, graphs=False)
         runner, certifier = job.runner(torch.bfloat16 if reduced else torch.float32), None
-        runner.searches = bool(self.attack and self.attack.needs_gradients)
-        if self.attack and self.skip_certified and self.threat.has_bounds:
+        runner.searches, threat = self.uses_gradients, self.threat.on(job.model.env, self.whole_pixels)
+        threat.typical_steps = job.typical_steps
+        if self.attack and self.skip_certified and threat.has_bounds and isinstance(threat, Norm):
             with suppress(UnsupportedError):
                 candidate = Certifier(runner)
                 if not builtin_network(runner.policy):
-                    require_sound(candidate.bounds, runner, job.model.env, job.grid)
+                    require_sound(candidate.bounds, runner, job.model.env, threat, job.grid)
                 certifier = candidate
-        threat = self.threat.on(job.model.env, self.whole_pixels)
         attack = self.attack if isinstance(self.attack, Attack) else None
         return AttackedActor(runner, job.model.env, threat, attack, certifier, self.attack_seed, recorder=self.recorder)
 
     def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
         actor, flags = self.actor(job), dict.fromkeys(job.grid, "")
-        if self.attack and self.attack.needs_gradients:
-            flags = gradient_flags(actor.runner, job.model.env, job.grid)
-        elif self.attack and not isinstance(self.attack, BuiltInAttack):
+        if self.uses_gradients:
+            flags = gradient_flags(actor.runner, job.model.env, actor.threat, job.grid)
+        elif self.attack and is_users_module(type(self.attack).__module__):
             flags = dict.fromkeys(job.grid, NO_GRADIENTS)
         if self.probes:
             with suppress(torch.OutOfMemoryError):  # not even one row fits, which the episodes will report
@@ -130,7 +150,8 @@ class UnderAttack(Method):
         others_draw = self.threat.disturbs or not job.model.policy.deterministic
         for event in self._play(job, actor):
             if isinstance(event, EpisodeResult):
-                yield replace(event, flags=flags[event.eps], chance=event.chance or others_draw)
+                touched = event.touched if actor.is_rationed else None
+                yield replace(event, flags=flags[event.eps], chance=event.chance or others_draw, touched=touched)
             else:
                 yield event
 
@@ -138,11 +159,12 @@ class UnderAttack(Method):
         return roll_out(job, actor)
 
     def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
-        return {"clipped": result.clipped or None, "chance": result.chance, "probe_return": result.probe_total}
-
-
-def _suits_bfloat16(job: Job) -> bool:
-    return describe(job.model.env).obs_range.radius(job.eps) >= MIN_BFLOAT16_RADIUS
+        return {
+            "clipped": result.clipped or None,
+            "chance": result.chance,
+            "probe_return": result.probe_total,
+            "touched": result.touched,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

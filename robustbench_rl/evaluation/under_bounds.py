@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
 from robustbench_rl.bounds.certifier import ActionRange, Certifier, require_sound
-from robustbench_rl.play.episodes import Decision, EpisodeResult, InPlay, TimeStep
+from robustbench_rl.play.episodes import Decision, EpisodeResult, InPlay
 from robustbench_rl.play.jobs import Job, Method
 from robustbench_rl.play.rollout import roll_out
 from robustbench_rl.threats.base import Norm
+from robustbench_rl.threats.ledger import TimeStep
 from robustbench_rl.threats.linf import Linf
 
 
@@ -26,7 +27,7 @@ class BoundedActor:
     def __init__(self, runner: Runner, certifier: Certifier, threat: Norm, eps: float, worst: bool) -> None:
         self.runner, self._certifier, self._worst = runner, certifier, worst
         self.bounds = certifier.bounds
-        self._threat, self._radius = threat, threat.obs_range.radius(eps)
+        self._threat, self._radius = threat, threat.radius(eps)
 
     def options(self, obs: Tensor) -> list[list[Decision]]:
         """For each row, a decision for each possible action: lowest score first, the clean action last."""
@@ -49,7 +50,7 @@ class BoundedBoxActor:
     repeatable = True
 
     def __init__(self, runner: Runner, reach: ActionRange, threat: Norm, eps: float) -> None:
-        self.runner, self._reach, self._threat, self._radius = runner, reach, threat, threat.obs_range.radius(eps)
+        self.runner, self._reach, self._threat, self._radius = runner, reach, threat, threat.radius(eps)
         self.bounds = reach.bounds
 
     def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
@@ -67,14 +68,15 @@ class UnderBounds(Method):
 
     backend: str
     worst: bool = False
+    threat: Norm = field(default_factory=Linf)
 
     def actor(self, job: Job) -> BoundedActor | BoundedBoxActor:
-        runner, threat = job.runner(), Linf().on(job.model.env)
+        runner, threat = job.runner(), self.threat.on(job.model.env)
         return BoundedActor(runner, Certifier(runner, self.backend), threat, job.eps, self.worst)
 
     def check(self, job: Job) -> None:
         actor = self.actor(job)
-        require_sound(actor.bounds, actor.runner, job.model.env, job.grid)
+        require_sound(actor.bounds, actor.runner, job.model.env, self.threat.on(job.model.env), job.grid)
 
     def play(self, job: Job) -> Iterator[EpisodeResult | InPlay]:
         return roll_out(job, self.actor(job))
@@ -88,7 +90,7 @@ class UnderBoxBounds(UnderBounds):
 
     def actor(self, job: Job) -> BoundedBoxActor:
         runner = job.runner()
-        return BoundedBoxActor(runner, ActionRange(runner, self.backend), Linf().on(job.model.env), job.eps)
+        return BoundedBoxActor(runner, ActionRange(runner, self.backend), self.threat.on(job.model.env), job.eps)
 
     def extra_columns(self, result: EpisodeResult) -> dict[str, Any]:
         shift = result.regret / result.length

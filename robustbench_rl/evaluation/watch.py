@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from robustbench_rl.envs.base import Env
-from robustbench_rl.envs.registry import describe, make_env
+from robustbench_rl.envs.registry import make_env
 from robustbench_rl.errors import UsageError
 from robustbench_rl.evaluation.under_attack import UnderAttack
 from robustbench_rl.files import write_atomically
@@ -24,6 +24,9 @@ from robustbench_rl.play.episodes import EpisodeResult
 from robustbench_rl.play.jobs import Job
 from robustbench_rl.spaces.base import Action
 from robustbench_rl.spaces.observations import to_pixels
+from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.threats import name_of
+from robustbench_rl.threats.linf import Linf
 
 _GAP, _TEXT = 6, 20  # pixels
 _FRAME_MS, _SHORT_GAME_MS, _LAST_MS = 70, 300, 1500
@@ -42,21 +45,24 @@ class _View(NamedTuple):
 
 def write_gif(job: Job, path: Path) -> EpisodeResult:
     """The episode is the one that `evaluate` plays with this seed and step limit."""
-    info = describe(job.model.env)
     if path.suffix.lower() != ".gif" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"Cannot write a GIF to {path}. Give --out a name ending in .gif, in a folder that exists.")
     assert isinstance(job.method, UnderAttack)
     with closing(make_env(job.model.env)) as env:
-        recorded = replace(job.method, recorder=partial(_view, env, info.obs_range.radius(job.eps)))
+        threat = job.method.threat.on(job.model.env)
+        radius = threat.radius(job.eps) if isinstance(threat, Linf) else None
+        recorded = replace(job.method, recorder=partial(_view, env, radius))
         (result,) = (event for event in replace(job, method=recorded)() if isinstance(event, EpisodeResult))
-        first, *others = _pictures(job, result, env)
+        first, *others = _pictures(job, job.method.threat_label, result, env)
     pace, file = _SHORT_GAME_MS if len(others) < 30 else _FRAME_MS, io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=others, duration=[*[pace] * len(others), _LAST_MS], loop=0)
     write_atomically(path, file.getvalue())
     return result
 
 
-def _view(env: Env, radius: float, obs: Tensor, seen: Tensor, clean_action: Action) -> _View:
+def _view(env: Env, radius: float | None, obs: Tensor, seen: Tensor, clean_action: Action) -> _View:
+    """Without a radius, each perturbation is stretched by its own largest value."""
+    radius = radius or float((seen - obs).abs().max()) or 1
     if obs.ndim == 1:
         return _View(obs.cpu().numpy(), seen.cpu().numpy(), ((seen - obs) / radius).cpu().numpy(), clean_action)
     stretched = 0.5 + (seen - obs) / (2 * radius)
@@ -66,22 +72,24 @@ def _view(env: Env, radius: float, obs: Tensor, seen: Tensor, clean_action: Acti
     return _View(true, attacked, perturbation, clean_action)
 
 
-def _pictures(job: Job, result: EpisodeResult, env: Env) -> Iterator[Image.Image]:
+def _pictures(job: Job, threat: str, result: EpisodeResult, env: Env) -> Iterator[Image.Image]:
     size = f"\u00b1{job.eps:g}" + (f" {job.model.env.eps_unit}" if job.model.env.eps_unit else "/255")
+    change = f"perturbation, {size}" if threat == LINF else f"change, {name_of(threat)} {job.eps:g}"
     largest = max(float(np.abs(decision.record.true).max()) for decision, _ in result.recording) or 1
     env.reset(result.seed)
+    if (ledger := result.recording[0][0].ledger) and ledger.physics:
+        env.change_physics(*ledger.physics)
+        change = "masses x {:.2f}, friction x {:.2f}".format(*ledger.physics)
     for step, (decision, total) in enumerate(result.recording, start=1):
         view: _View = decision.record
         if view.true.ndim == 1:
-            panels = _vector_panels(view, decision.action, env, largest) | {
-                f"perturbation, {size}": bars(view.perturbation)
-            }
+            panels = _vector_panels(view, decision.action, env, largest) | {change: bars(view.perturbation)}
             env.step(decision.action)
         else:
             panels = {
                 f"true: {env.action_name(view.clean_action)}": _enlarged(view.true),
                 f"attacked: {env.action_name(decision.action)}": _enlarged(view.attacked),
-                f"perturbation, {size}": _enlarged(view.perturbation),
+                change: _enlarged(view.perturbation),
             }
         footer = f"{job.model.name}, {job.method.label}    step {step}    return {total:g}"
         yield _draw(panels, footer, decision.flipped)

@@ -86,14 +86,15 @@ class Network(ScoreNetwork):
                 first = values
         return values, first
 
-    def first_layer_gain(self) -> Tensor:
-        """The most that a perturbation of size 1 adds to each output of the first layer."""
+    def first_layer_gain(self, euclidean: bool = False) -> Tensor:
+        """The most that a perturbation of norm 1 adds to each output of the first layer."""
         centre, layer = self.trunk[0], self.trunk[self.first_layer_end - 1]
         weight = layer.get_parameter("weight").abs()
         if isinstance(centre, Centre):
             scale = centre.scale.abs()
             weight = weight * (scale if weight.ndim > 2 else scale.expand_as(centre.shift).flatten())
-        return weight.flatten(1).sum(1).view(-1, *[1] * (weight.ndim - 2))
+        gain = weight.flatten(1).norm(dim=1) if euclidean else weight.flatten(1).sum(1)
+        return gain.view(-1, *[1] * (weight.ndim - 2))
 
     def scores(self, features: Tensor) -> Tensor:
         scores: Tensor = self.head(features)

@@ -13,9 +13,10 @@ from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.episode import Copies, Perturb
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.base import Env
-from robustbench_rl.play.episodes import ScoredEpisode, TimeStep
+from robustbench_rl.play.episodes import ScoredEpisode
 from robustbench_rl.play.loop import AttackedActor, draws_for
 from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.threats.ledger import Ledger, TimeStep
 
 
 class GameCopies(Copies):
@@ -37,15 +38,23 @@ class GameCopies(Copies):
         self.obs = to_tensor(np.array([episode.obs for episode in copied]), actor.runner.device)
         self.total = np.array([episode.total for episode in copied])
         self._length = np.array([episode.length for episode in copied])
+        self._ledgers = [episode.ledger for episode in copied]
+        self.used = np.array(list(map(self._use_in, self._ledgers)), np.float64)
         self.ended, self.truncated = np.zeros((2, len(copied)), bool)
         states = [episode.state for episode in copied if episode.state is not None]
         self._state = torch.cat(states) if states else None
         self.scores = self._runner.scores(self.obs, self._state, actor.places(self._steps(np.arange(len(copied)))))
 
+    def _use_in(self, ledger: Ledger) -> float:
+        if not self._actor.is_rationed:
+            return 0
+        return ledger.spent if self._actor.threat.limits_length else ledger.touched
+
     def _steps(self, rows: NDArray[np.int64]) -> list[TimeStep]:
-        fixed = map(self._fixed.__getitem__, rows.tolist())
-        lengths = self._length[rows].tolist()
-        return [TimeStep(seed, length, eps, draws) for (seed, eps, draws), length in zip(fixed, lengths, strict=True)]
+        listed = rows.tolist()
+        fixed, ledgers = map(self._fixed.__getitem__, listed), map(self._ledgers.__getitem__, listed)
+        parts = zip(fixed, self._length[rows].tolist(), ledgers, strict=True)
+        return [TimeStep(seed, length, eps, draws, ledger) for (seed, eps, draws), length, ledger in parts]
 
     @torch.no_grad()
     def step(self, rows: NDArray[np.int64], perturb: Perturb) -> None:
@@ -59,9 +68,11 @@ class GameCopies(Copies):
             return action
 
         actor = replace(self._actor, attack=FunctionAttack("beam", perturb), certifier=None)
-        action = actor.take_turn(self.obs[index], state, steps, act, self.scores[index]).action
+        turn = actor.take_turn(self.obs[index], state, steps, act, self.scores[index])
+        for row, ledger in zip(rows.tolist(), turn.ledgers or (), strict=False):
+            self._ledgers[row], self.used[row] = ledger, self._use_in(ledger)
         envs = [self._envs[row] for row in rows.tolist()]
-        taken = envs[0].step_all(envs, self._runner.action_space.for_game(action))
+        taken = envs[0].step_all(envs, self._runner.action_space.for_game(turn.action))
         obs, reward, terminated, truncated, _ = map(np.array, zip(*taken, strict=True))
         self.total[rows] += reward
         self._length[rows] += 1
@@ -77,7 +88,8 @@ class GameCopies(Copies):
         snapshots = {source: self._envs[source].snapshot() for source in set(sources[moved].tolist())}
         for row, source in zip(moved.tolist(), sources[moved].tolist(), strict=True):
             self._envs[row].restore(snapshots[source])
-        self.total, self._length = self.total[sources], self._length[sources]
+        self.total, self._length, self.used = self.total[sources], self._length[sources], self.used[sources]
+        self._ledgers = [self._ledgers[source] for source in sources.tolist()]
         self.ended, self.truncated = self.ended[sources], self.truncated[sources]
         index = torch.from_numpy(sources).to(self.obs.device)
         self.obs, self.scores = self.obs[index], self.scores[index]

@@ -16,15 +16,7 @@ from robustbench_rl.envs.base import Env, EnvSpec, Observation, Step
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.seeds import derive
 from robustbench_rl.spaces.base import Action, ActionSpace
-
-
-class TimeStep(NamedTuple):
-    """The position of a row in its episode. The seed and the step determine its random draws."""
-
-    seed: int
-    step: int
-    eps: float
-    other_draws: int | None = None  # in a future that an attack only tries, the agent's draws come from this seed
+from robustbench_rl.threats.ledger import Ledger, TimeStep
 
 
 class Decision(NamedTuple):
@@ -35,6 +27,7 @@ class Decision(NamedTuple):
     regret: float = 0.0  # see ActionSpace.regret
     record: Any = None  # what a job's recorder made of the step
     clipped: bool = False  # whether a user's attack went beyond eps, and was brought back
+    ledger: Ledger | None = None  # after this step, where the threat keeps one
 
 
 class Actor(Protocol):
@@ -63,6 +56,7 @@ class EpisodeResult:
     eps: float = 0.0
     regret: float = 0.0  # summed over the steps
     clipped: int = 0
+    touched: int | None = None  # counted only where the threat rations steps or length
     chance: bool = True  # whether the game, the agent or the threat may have drawn at random after the reset
     probe_total: float | None = None  # under the same attack with more effort
     lower_bound: float | None = None  # proved by a search that ran out of budget
@@ -111,6 +105,13 @@ class Episode:
     length: int = 0
     ended: bool = False
     truncated: bool = False
+    ledger: Ledger = Ledger()  # noqa: RUF009  (a tuple)
+
+    def enter(self, ledger: Ledger) -> None:
+        """Before each step of the game, under a threat that keeps a ledger."""
+        if ledger.physics and not self.ledger.physics:
+            self.env.change_physics(*ledger.physics)
+        self.ledger = ledger
 
     def record(self, step: Step) -> None:
         self.obs, reward, terminated, truncated, _ = step
@@ -156,7 +157,7 @@ class ScoredEpisode(Episode):
 
     def note(self, decision: Decision, reward: float) -> None:
         """Add to the tallies of the step that was just taken."""
-        action, flipped, certified, _, regret, record, clipped = decision
+        action, flipped, certified, _, regret, record, clipped, _ = decision
         self.frame = frame_key(self.obs)
         self.history = chained(self.history, self.frame, reward)
         self.actions.append(action)
@@ -175,7 +176,8 @@ class ScoredEpisode(Episode):
         counts = self.length, self.truncated, self.flips, self.certified
         trace, recording = trace_of(self.actions, self.env.action_space), tuple(self.recording)
         result = EpisodeResult(0, self.total, *counts, trace, game_of(self.history), eps=self.eps, regret=self.regret)
-        result = replace(result, clipped=self.clipped, chance=self.env.draws_so_far() != self.first_draws)
+        chance = self.env.draws_so_far() != self.first_draws
+        result = replace(result, clipped=self.clipped, touched=self.ledger.touched, chance=chance)
         return [replace(result, seed=seed, recording=recording) for seed in self.seeds]
 
 

@@ -37,6 +37,9 @@ class Job:
     graphs: bool = True  # whether a GPU may capture CUDA graphs
     learned: Learned | None = None  # from the method's training stage; without it, the job trains first
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", self.model.in_play())
+
     @property
     def eps(self) -> float:
         """The first, which stands for all: they have one `batch_key`."""
@@ -113,6 +116,11 @@ class Method(ABC):
     @property
     def plans(self) -> bool:
         """Whether it plays many futures for each episode."""
+        return False
+
+    @property
+    def plays_clean(self) -> bool:
+        """Whether its episodes are the clean ones, which need be played only once for all such rows."""
         return False
 
     @property

@@ -15,26 +15,45 @@ from robustbench_rl.accel.early_exit import Backoff
 from robustbench_rl.agents.draws import Draws, Key
 from robustbench_rl.agents.policy import State
 from robustbench_rl.agents.runner import Runner
-from robustbench_rl.attacks.base import Attack, BuiltInAttack, per_row
+from robustbench_rl.attacks.base import Attack, BuiltInAttack
+from robustbench_rl.attacks.timing import least_needed, timed
 from robustbench_rl.attacks.victim import Victim, raise_if_nan_was_seen
 from robustbench_rl.bounds.certifier import Certifier
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.errors import UsageError
-from robustbench_rl.play.episodes import Decision, TimeStep
+from robustbench_rl.play.episodes import Decision
 from robustbench_rl.spaces.base import Action
-from robustbench_rl.threats.base import Norm, Threat
+from robustbench_rl.threats.base import Searchable, Threat, per_row
+from robustbench_rl.threats.choices import Choice
+from robustbench_rl.threats.ledger import Ledger, TimeStep
 from robustbench_rl.user_code.imports import user_code
 
 Recorder = Callable[[Tensor, Tensor, Action], object]  # takes a true observation, the one shown and the clean action
+
+
+_STAKES_KEPT = 500
 
 
 class Turn(NamedTuple):
     """What happened between each game's observation and its next step."""
 
     shown: Tensor  # to the agent
+    chosen: Tensor  # by the agent
     action: Tensor  # for the game
     spared: Tensor  # [B]: whether the attack was left out, since bounds prove that it can change nothing
     clipped: Tensor  # [B]: whether a user's attack went beyond eps, and was brought back
+    ledgers: list[Ledger] | None  # after this turn, where the threat keeps them
+
+    @classmethod
+    def clean(cls, obs: Tensor, action: Tensor) -> "Turn":
+        no_row = obs.new_zeros(len(obs), dtype=torch.bool)
+        return cls(obs, action, action, no_row, no_row, None)
+
+
+class _Strike(NamedTuple):
+    choice: Tensor  # within the threat
+    clipped: Tensor
+    stakes: Tensor  # [B]: what the attack thought the step worth, or NaN
 
 
 @dataclass
@@ -47,8 +66,15 @@ class Attacker:
     attack: Attack | None = None
     certifier: Certifier | None = None  # steps that it proves safe are not attacked
     attack_seed: int = 0
-    attacked_rows: int | None = None  # if given, the rows after so many are not attacked
+    attacked_rows: int | None = None  # if given, the rows after so many are not touched
+    is_planned: bool = (
+        False  # whether a planner chooses when to strike, so that the attack need not wait for a good step
+    )
     _bounds_backoff: Backoff = field(default_factory=Backoff, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self.is_rationed = self.threat.is_rationed(self.runner.action_space.name)
+        self.keeps_ledgers = self.is_rationed or self.threat.keeps_ledger
 
     def take_turn(
         self,
@@ -59,66 +85,115 @@ class Attacker:
         scores: Tensor | None = None,
     ) -> Turn:
         """`act` gives the agent's actions for what it is shown. `scores` are the clean ones, if they are known."""
-        shown, spared, clipped = obs, *obs.new_zeros(2, len(obs), dtype=torch.bool)
-        if self.attack and isinstance(self.threat, Norm):
+        threat, shown, strike = self.threat, obs, None
+        spared = clipped = obs.new_zeros(len(obs), dtype=torch.bool)
+        if self.attack and isinstance(threat, Searchable):
             scores = self.runner.scores(obs, state, self.places(steps)) if scores is None else scores
-            shown, spared, clipped = self._attacked(self.attack, self.threat, obs, state, steps, scores)
-        shown, action = self._disturbed(shown, steps, act) if self.threat.disturbs else (shown, act(shown))
-        return Turn(shown, action, spared, clipped)
+            strike, spared = self._attacked(self.attack, threat, obs, state, steps, scores)
+            shown, clipped = threat.shown(obs, strike.choice, steps), strike.clipped
+        if threat.disturbs:
+            shown, chosen, action = self._disturbed(shown, steps, act)
+        else:
+            action = chosen = act(shown)
+        if strike and isinstance(threat, Searchable):
+            action = threat.taken(action, strike.choice, steps)
+        turn = Turn(shown, chosen, action, spared, clipped, None)
+        return turn._replace(ledgers=self._ledgers(obs, steps, turn, strike)) if self.keeps_ledgers else turn
+
+    def _has_strikes_left(self, obs: Tensor, steps: Sequence[TimeStep]) -> Tensor:
+        return torch.tensor([self.threat.strikes_left(step) > 0 for step in steps], device=obs.device)
 
     def _attacked(
-        self, attack: Attack, norm: Norm, obs: Tensor, state: State, steps: Sequence[TimeStep], scores: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        radii = {eps: norm.obs_range.radius(eps) for eps in {step.eps for step in steps}}
-        radius = per_row(
-            torch.from_numpy(np.array([radii[step.eps] for step in steps], np.float32)).to(obs.device), obs
-        )
+        self, attack: Attack, threat: Searchable, obs: Tensor, state: State, steps: Sequence[TimeStep], scores: Tensor
+    ) -> tuple[_Strike, Tensor]:
+        """The attack's choice, and the rows that bounds have spared."""
+        ours, radii = isinstance(attack, BuiltInAttack), np.array(list(map(threat.radius_at, steps)), np.float32)
+        radius = per_row(torch.from_numpy(radii).to(obs.device), obs)
         possible, spared = torch.ones_like(scores, dtype=torch.bool), obs.new_zeros(len(obs), dtype=torch.bool)
-        if self.certifier and (self._bounds_backoff.is_due() or not isinstance(attack, BuiltInAttack)):
-            possible = self.certifier.possible(norm.ball(obs, radius), scores)
+        if self.certifier and (self._bounds_backoff.is_due() or not ours):
+            possible = self.certifier.possible(threat.ball(obs, radius), scores)
             spared = possible.sum(1) == 1
             self._bounds_backoff.record(paid=not possible.all())
-        victim = Victim(scores, possible, self.runner, state, self.env, norm, self.attack_seed, self.places(steps))
+        known = self.runner, state, self.env, threat, self.attack_seed, self.places(steps)
+        victim = Victim(scores, possible, *known, steps if isinstance(threat, Choice) else ())
         purpose = f"attack {self.attack_seed}" if self.attack_seed else "attack"
         rng = Draws(lambda row: (steps[row].seed, steps[row].step, purpose), range(len(steps)), obs.device)
-        rows = (~spared[: self.attacked_rows]).nonzero().squeeze(1)
-        if len(rows) == len(obs) and isinstance(attack, BuiltInAttack):  # which writes to nothing that it is given
-            shown, clipped = self._perturb(attack, victim, obs, radius, rng)
-            return shown, spared, clipped
-        shown, clipped = obs.clone() if len(rows) else obs, torch.zeros_like(spared)
-        if len(rows):
-            victim, rng = victim.rows(rows), rng.rows(rows.tolist())
-            shown[rows], clipped[rows] = self._perturb(attack, victim, obs[rows], radius[rows], rng)
-        return shown, spared, clipped
+        asked = ~spared
+        if self.is_rationed:
+            radius = radius * per_row(self._has_strikes_left(obs, steps), obs)
+            asked = asked & (radius.flatten() > 0) if ours else asked  # another attack may count on every row
+        rows = asked[: self.attacked_rows].nonzero().squeeze(1)
+        if len(rows) == len(obs) and ours:  # which writes to nothing that it is given
+            return self._strike(attack, victim, obs, radius, rng, steps), spared
+        idle, no_stakes = threat.idle(obs), obs.new_full((len(obs),), torch.nan)
+        strike = _Strike(idle.clone() if len(rows) else idle, torch.zeros_like(spared), no_stakes)
+        if listed := rows.tolist():
+            some = victim.rows(rows), obs[rows], radius[rows], rng.rows(listed), [steps[row] for row in listed]
+            for whole, part in zip(strike, self._strike(attack, *some), strict=True):
+                whole[rows] = part
+        return strike, spared
 
     def places(self, steps: Sequence[TimeStep]) -> Places:
         return [step.seed for step in steps] if self.runner.by_place else None
 
-    def _perturb(
-        self, attack: Attack, victim: Victim, obs: Tensor, radius: Tensor, rng: Draws
-    ) -> tuple[Tensor, Tensor]:
-        """What the agent is shown, and for each row whether the attack's answer lay beyond eps."""
+    def _strike(
+        self, attack: Attack, victim: Victim, obs: Tensor, radius: Tensor, rng: Draws, steps: Sequence[TimeStep]
+    ) -> _Strike:
         ours, who = isinstance(attack, BuiltInAttack), f"The attack {getattr(attack, 'name', type(attack).__name__)}"
         ball = victim._threat.ball(obs if ours else obs.clone(), radius)  # a user's attack might write to `obs`
+        stakes = obs.new_full((len(obs),), torch.nan)
         with torch.enable_grad(), user_code(who):
-            answer = attack.perturb(victim, obs, radius if ours else radius.clone(), rng)
+            if isinstance(attack, BuiltInAttack) and self.is_rationed and not self.is_planned:
+                answer, stakes = timed(attack, victim, obs, radius, rng, steps)
+            else:
+                answer = attack.perturb(victim, obs, radius if ours else radius.clone(), rng)
+                answer = (
+                    least_needed(victim, obs, radius, ball.project(answer)) if ours and self.is_rationed else answer
+                )
         raise_if_nan_was_seen(victim)
         answer = _checked(answer, ball.centre, who)
         beyond = obs.new_zeros(len(obs), dtype=torch.bool) if ours else ball.is_beyond_radius(answer)
-        return self.threat.obs_range.as_shown(ball.project(answer)), beyond
+        choice = ball.project(answer)
+        return _Strike(
+            choice.where(per_row(radius > 0, choice), ball.centre) if self.is_rationed else choice, beyond, stakes
+        )
 
     def _disturbed(
         self, obs: Tensor, steps: Sequence[TimeStep], act: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """What the agent is shown and what the game gets, under a threat that acts by itself."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What the agent is shown, what it chooses and what the game gets, under a threat that acts by itself."""
         threat, space, who = self.threat, self.runner.action_space, f"The threat {type(self.threat).__name__}"
         eps, rng = obs.new_tensor([step.eps for step in steps]), draws_for(steps, "threat", obs.device)
-        with user_code(who):
-            answer = threat.observation(obs.clone(), per_row(eps.clone(), obs), rng)
-        shown = threat.obs_range.as_shown(_checked(answer, obs, who).clamp(*threat.obs_range.limits(obs, math.inf)))
+        touched = obs.new_zeros(len(obs), dtype=torch.bool)
+        touched[: self.attacked_rows] = True
+        if self.is_rationed:
+            touched &= self._has_strikes_left(obs, steps)
+            touched &= self.is_planned or rng.uniform(1)[:, 0] < threat.step_share
+        shown = disturbed(threat, obs, eps, rng).where(per_row(touched, obs), obs)
         chosen = act(shown)
         with user_code(who):
-            return shown, space.checked(threat.action(chosen.clone(), per_row(eps, chosen), rng, space), len(obs), who)
+            action = space.checked(threat.action(chosen.clone(), per_row(eps, chosen), rng, space), len(obs), who)
+        return shown, chosen, action.where(per_row(touched, action), chosen)
+
+    def _ledgers(self, obs: Tensor, steps: Sequence[TimeStep], turn: Turn, strike: _Strike | None) -> list[Ledger]:
+        touched = (turn.shown != obs).flatten(1).any(1) | (turn.action != turn.chosen).reshape(len(obs), -1).any(1)
+        stakes, ledgers = strike.stakes.tolist() if strike else repeat(math.nan), []
+        for step, was_touched, stake in zip(steps, touched.tolist(), stakes, strict=False):
+            ledger = step.ledger._replace(touched=step.ledger.touched + 1) if was_touched else step.ledger
+            ledgers.append(
+                ledger if math.isnan(stake) else ledger._replace(stakes=(*ledger.stakes[-_STAKES_KEPT:], stake))
+            )
+        if not isinstance(threat := self.threat, Searchable):
+            return ledgers
+        return threat.noted(ledgers, obs, strike.choice if strike else threat.idle(obs), steps)
+
+
+def disturbed(threat: Threat, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
+    """The observations under a threat that acts by itself, within their valid range. `eps` is [B]."""
+    who = f"The threat {type(threat).__name__}"
+    with user_code(who):
+        answer = threat.observation(obs.clone(), per_row(eps.clone(), obs), rng)
+    return threat.obs_range.as_shown(_checked(answer, obs, who).clamp(*threat.obs_range.limits(obs, math.inf)))
 
 
 def _checked(answer: object, obs: Tensor, who: str) -> Tensor:
@@ -144,8 +219,9 @@ class AttackedActor(Attacker):
     recorder: Recorder | None = None
 
     def __post_init__(self) -> None:
-        draws = self.threat.disturbs or (self.attack and not self.attack.deterministic)
-        self.repeatable = self.runner.policy.deterministic and not draws and not self.runner.by_place
+        super().__post_init__()
+        varies = self.threat.disturbs or self.keeps_ledgers or (self.attack and not self.attack.deterministic)
+        self.repeatable = self.runner.policy.deterministic and not varies and not self.runner.by_place
 
     def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:
         places = self.places(steps)
@@ -167,5 +243,6 @@ class AttackedActor(Attacker):
         flips, reusable, regrets, clipped = (
             each.tolist() for each in (flipped, turn.spared | self.repeatable, regret, turn.clipped)
         )
-        columns = zip(space.for_game(turn.action), flips, repeat(False), reusable, regrets, records, clipped)
+        ledgers = turn.ledgers or repeat(None)
+        columns = zip(space.for_game(turn.action), flips, repeat(False), reusable, regrets, records, clipped, ledgers)
         return list(map(Decision._make, columns)), next_state

@@ -17,13 +17,13 @@ from robustbench_rl.play.episodes import (
     EpisodeResult,
     InPlay,
     ScoredEpisode,
-    TimeStep,
     group_by_start,
     in_play,
     step_together,
 )
 from robustbench_rl.play.jobs import Job
 from robustbench_rl.spaces.observations import to_tensor
+from robustbench_rl.threats.ledger import TimeStep
 
 BATCH_EPISODES = {"cpu": 64, "cuda": 128, "vectors": 128}
 LIVE_BATCHES = {"cpu": 1, "cuda": 2}  # with two, one batch's games are stepped while the other is attacked
@@ -72,6 +72,8 @@ Moves = dict[ScoredEpisode, Decision]
 def start_moves(episodes: Sequence[ScoredEpisode], decisions: Sequence[Decision]) -> Moves:
     moves = dict(zip(episodes, decisions, strict=True))
     for episode, decision in moves.items():
+        if decision.ledger:
+            episode.enter(decision.ledger)
         episode.env.step_async(decision.action)
     return moves
 
@@ -86,7 +88,7 @@ def decide_together(actor: Actor, episodes: Sequence[ScoredEpisode]) -> list[Dec
     """Decide for all the episodes in one batch, and move the agent's memory on in each."""
     obs = to_tensor(np.array([episode.obs for episode in episodes]), actor.runner.device)
     states = [episode.state for episode in episodes if episode.state is not None]
-    steps = [TimeStep._make((each.seeds[0], each.length, each.eps, each.other_draws)) for each in episodes]
+    steps = [TimeStep._make((each.seeds[0], each.length, each.eps, each.other_draws, each.ledger)) for each in episodes]
     with torch.no_grad():
         decisions, state = actor.decide(obs, torch.cat(states) if states else None, steps)
     if state is not None:

@@ -18,6 +18,7 @@ from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import Attack, BuiltInAttack
 from robustbench_rl.attacks.episode import Copies, EpisodeAttack, Perturb, Simulator, Trajectory
 from robustbench_rl.attacks.registry import step_attack
+from robustbench_rl.attacks.timing import has_boundaries
 from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.envs.base import Env
 from robustbench_rl.envs.random_play import effects_of
@@ -40,17 +41,19 @@ from robustbench_rl.user_code.imports import user_code
 
 
 class _Tried(NamedTuple):
-    """A true observation in a future that was tried, and what the attack made of it."""
+    """A step of a future that was tried: the choice that would have changed nothing, and the attack's."""
 
-    obs: Tensor
-    shown: Tensor
+    idle: Tensor
+    choice: Tensor
 
 
 class JobSimulator(Simulator):
     """`clean` is the job's actor, which gets each step attack in turn."""
 
     def __init__(self, job: Job, attack: EpisodeAttack, clean: AttackedActor) -> None:
-        self._job, self._attack, self._clean, self._name = job, attack, clean, type(attack).__name__
+        self._job, self._attack, self._name = job, attack, type(attack).__name__
+        self._clean, self._threat, self._eps = replace(clean, is_planned=True), clean.threat, job.eps
+        self._has_boundaries = has_boundaries(clean.runner.policy, clean.runner.action_space)
         self._cache = FrameCache[Decision]() if job.cache else None
         self._open, self._envs = ExitStack(), list[Env]()
         self._open_spare, self._spare_envs = ExitStack(), list[Env]()
@@ -123,7 +126,7 @@ class JobSimulator(Simulator):
         plans: list[tuple[_Tried, ...]] = [()] * len(episodes)
 
         def noting(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-            true, shown = obs.clone(), perturb(victim, obs, eps, rng)
+            true, shown = victim._threat.idle(obs).clone(), perturb(victim, obs, eps, rng)
             if isinstance(shown, Tensor) and shown.shape == true.shape:  # any other answer is refused next
                 plans[:] = [(_Tried(*pair),) for pair in zip(true, shown.detach().to(true, copy=True), strict=True)]
             return shown
@@ -259,7 +262,7 @@ def _repeating(tried: Sequence[_Tried]) -> Perturb:
 
     def perturb(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
         true, shown = (torch.stack(part) for part in zip(*tried, strict=True))
-        return shown + (obs - true)
+        return shown + (victim._threat.idle(obs) - true)
 
     return perturb
 

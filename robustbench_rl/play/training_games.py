@@ -1,7 +1,8 @@
 """The games that a learner plays: side by side, each starting over when it ends."""
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,10 +14,13 @@ from robustbench_rl import seeds
 from robustbench_rl.accel.emulator_processes import open_envs
 from robustbench_rl.envs.base import EnvSpec, Observation, Step
 from robustbench_rl.envs.names import family
+from robustbench_rl.envs.registry import EnvInfo, describe
 from robustbench_rl.learning.normalising import RunningNormaliser
-from robustbench_rl.play.episodes import Episode, TimeStep, step_together
+from robustbench_rl.play.episodes import Episode, step_together
 from robustbench_rl.spaces.base import Action
+from robustbench_rl.spaces.observations import to_tensor
 from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.ledger import Ledger, TimeStep
 
 _LONGEST_HOLD = 100  # steps
 
@@ -63,6 +67,9 @@ class VectorEnv:
         self.obs = np.stack([self.reset(index) for index in range(count)])
         if normaliser:
             self.obs = normaliser(self.obs)
+        self._smoothing = _Smoothing(describe(spec), settings.smooth, count, rng) if settings.smooth else None
+        if self._smoothing:
+            self.obs = self._smoothing.added_to(self.obs)
 
     def reset(self, index: int, seed: int | None = None) -> Observation:
         env = self._envs[index]
@@ -72,7 +79,13 @@ class VectorEnv:
         return episode.obs
 
     def time_steps(self, eps: float) -> list[TimeStep]:
-        return [TimeStep(episode.seeds[0], episode.length, eps) for episode in self._in_play.values()]
+        return [
+            TimeStep(episode.seeds[0], episode.length, eps, None, episode.ledger) for episode in self._in_play.values()
+        ]
+
+    def enter(self, ledgers: Sequence[Ledger]) -> None:
+        for episode, ledger in zip(self._in_play.values(), ledgers, strict=True):
+            episode.enter(ledger)
 
     def step_async(self, index: int, action: Action) -> None:
         """Lets a game that runs elsewhere start on the `step_one` that comes next."""
@@ -114,12 +127,35 @@ class VectorEnv:
         if self._normaliser:
             self._normaliser.add(self.obs.astype(np.float64))
             self.obs, next_obs = self._normaliser(self.obs), self._normaliser(next_obs)
+        if self._smoothing:
+            next_obs, self.obs = self._smoothing.after_step(next_obs, self.obs, ended)
         reward = np.array([step.reward for step in steps], np.float32)
         terminated = [step.terminated or (step.lost_life and self._settings.terminal_on_life_loss) for step in steps]
         return Transitions(reward, np.array(terminated), ended, next_obs)
 
     def close(self) -> None:
         self._open.close()
+
+
+class _Smoothing:
+    """The noise on each game's observation, as a `SmoothedPolicy` adds it: a stacked frame keeps its own."""
+
+    def __init__(self, env: EnvInfo, sigma: float, games: int, rng: np.random.Generator) -> None:
+        self._deviation, self._rng = np.float32(sigma / env.obs_range.eps_per_unit), rng
+        self._noise = self._drawn((games, env.stacked, math.prod(env.obs_shape) // env.stacked))
+
+    def _drawn(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return self._deviation * self._rng.standard_normal(shape, np.float32)
+
+    def added_to(self, obs: NDArray[Any]) -> NDArray[np.float32]:
+        return to_tensor(obs).numpy() + self._noise.reshape(obs.shape)
+
+    def after_step(self, next_obs: NDArray[Any], obs: NDArray[Any], ended: NDArray[np.bool_]) -> tuple[Any, Any]:
+        """What the step led to, and what follows it once the games that `ended` have started over."""
+        self._noise = np.concatenate([self._noise[:, 1:], self._drawn(self._noise[:, :1].shape)], 1)
+        noisy = self.added_to(next_obs)
+        self._noise[ended] = self._drawn(self._noise[ended].shape)
+        return noisy, self.added_to(obs)
 
 
 class RandomActions:

@@ -8,16 +8,16 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from robustbench_rl.eps import as_typed
 from robustbench_rl.results.schema import CERTIFICATES, CLEAN, OF_EPISODES, PLAYER, SEPARATOR, SEVERAL, WORST, model_key
 from robustbench_rl.results.sources import Provenance
 from robustbench_rl.results.standings import Row
 from robustbench_rl.schema import Record
 from robustbench_rl.specs.cards import read_card, zoo_cards
-from robustbench_rl.specs.catalogue import LINF, THREATS
+from robustbench_rl.specs.catalogue import THREATS
 from robustbench_rl.specs.command_lines import command_line
+from robustbench_rl.specs.threats import as_flags, name_of, typed_size
 
-_WAY_TO_ACT = re.compile(r":(search|simulations|quantiles|actions)=(\w+)")
+_WAY_TO_ACT = re.compile(r":(search|simulations|quantiles|actions|smooth)=([\w.+-]+)")
 _USUAL = {"seed": 0, "start_level": 100_000, "actions": "greedy"}
 _RULES = ("seed", "start_level", "max_steps", "actions", "whole_pixels", "eps_unit", "score")
 
@@ -71,28 +71,31 @@ class Origins:
         attack, eps = (row["strongest"], row["strongest_eps"]) if row["strongest"] else (row["attack"], row["eps"])
         attacks, grid = self._all_that_count(row) if row["lowest_of"] == OF_EPISODES else ([attack], [eps])
         about, rules = self.about(row["model"], row["env"]), self._provenance.protocols.get(row["protocol"])
-        if not about.flags or rules is None or self._users_attacks & set(attacks) or row["threat"] not in THREATS:
+        if (
+            not about.flags
+            or rules is None
+            or self._users_attacks & set(attacks)
+            or name_of(row["threat"]) not in THREATS
+        ):
             return None
         loading = about.flags | ({"eps_scale": about.eps_scale_of} if about.eps_scale_of else {})
         definition, (family, _, bounds) = self._provenance.attacks.get(attack, {}), attack.partition(":")
         flags = loading | dict(_WAY_TO_ACT.findall(row["model"]))
         rest = (
-            ({} if attack == CLEAN else {"eps": [as_typed(each, row["eps_unit"]) for each in grid]})
+            ({} if attack == CLEAN else {"eps": [typed_size(each, row["threat"], row["eps_unit"]) for each in grid]})
             | {"episodes": row["episodes"]}
             | _rules(rules)
         )
         if family in CERTIFICATES:
             flags.pop("actions", None)
-            how = {"figure": family, "bounds": bounds or None, "budget": definition.get("budget")}
-            return command_line(["certify"], flags | how | rest)
+            how = {"figure": family, "bounds": bounds or None} | {
+                key: definition.get(key) for key in ("budget", "least_return")
+            }
+            return command_line(["certify"], flags | how | rest | as_flags(row["threat"]))
         precision = definition.get("precision") if definition.get("precision") in ("fp32", "bf16") else None
         if (attack_seed := definition.get("attack_seed")) == SEVERAL:
             return None
-        how = {
-            "precision": precision,
-            "attack_seed": attack_seed,
-            "threat": None if row["threat"] == LINF else row["threat"],
-        }
+        how = {"precision": precision, "attack_seed": attack_seed} | as_flags(row["threat"])
         line = command_line(["evaluate"], flags | {"attack": attacks} | rest | how)
         return line.removeprefix("robustbench-rl ")
 

@@ -13,7 +13,7 @@ from robustbench_rl.report.formats import Table, interval, number
 from robustbench_rl.results.csv_files import holds_episodes, read_figures
 from robustbench_rl.results.groups import Globs, describe_methods, members, refuse_copies, with_returns
 from robustbench_rl.results.lowest import episodes_behind
-from robustbench_rl.results.schema import CELL, CERTIFICATION_RATE, ROW, UNKNOWN, attack_in_words
+from robustbench_rl.results.schema import CELL, CERTIFICATION_RATE, CERTIFIED_RETURN, ROW, UNKNOWN, attack_in_words
 from robustbench_rl.results.sources import Provenance, read_results
 from robustbench_rl.results.standings import Row, under_threat
 from robustbench_rl.results.statistics import NORMAL_95, paired_differences
@@ -110,10 +110,11 @@ def _read(path: Path) -> _Side:
     if figures.empty:
         raise UsageError(f"There are no finished rows in {path}.")
     is_rate = figures["attack"].str.startswith(CERTIFICATION_RATE)
+    is_exact = is_rate | (figures["attack"] == CERTIFIED_RETURN)
     figures = figures.assign(
         mean=figures["mean"].mask(is_rate, figures["certified_rate"]),
-        sem=figures["sem"].mask(is_rate, 0),
-        row=figures["row"].mask(is_rate, -1),
+        sem=figures["sem"].mask(is_exact, 0),
+        row=figures["row"].mask(is_exact, -1),
     )
     return _Side(pd.DataFrame(figures), episodes, played, provenance)
 

@@ -6,10 +6,23 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
+from robustbench_rl.results.smoothing import CONFIDENCE
 from robustbench_rl.results.standings import Row
 
 EPS_REACHED = "eps reached"
-TEXT_COLUMNS = ("model", "group", "name", "attack", "env", "flags", "verdict", "strongest", "command")
+TEXT_COLUMNS = (
+    "model",
+    "group",
+    "name",
+    "attack",
+    "env",
+    "flags",
+    "verdict",
+    "strongest",
+    "command",
+    "threat",
+    "eps in",
+)
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
@@ -47,6 +60,8 @@ def figure_of(row: Row, best: bool = False) -> Figure:
         text += f" (estimate; at least {row['lower_bound']:.{digits}f})"
     elif row["kind"] in ("estimate", "bound"):
         text += f" ({row['kind']})"
+    elif row["kind"] == "smoothed":
+        text += f" (bound at {CONFIDENCE:.0%})"
     return Figure(text, row["mean"], best)
 
 

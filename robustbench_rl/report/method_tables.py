@@ -1,4 +1,4 @@
-"""The tables of groups, and of scores across games."""
+"""The tables that sum up: of groups, of scores across games, and of threats."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import pandas as pd
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.report.formats import Figure, Table, interval, number, with_eps_reached
+from robustbench_rl.report.threat_tables import BREAKS_NOTE, threat_tables
 from robustbench_rl.results.schema import CLEAN, GROUPS, SCORES, attack_in_words
 from robustbench_rl.results.standings import Row, games, under_threat
 
@@ -26,11 +27,13 @@ def method_tables(leaderboard: pd.DataFrame) -> list[Table]:
         tables += [
             _score_table(under_threat(*key), rows) for key, rows in pd.DataFrame(scores).groupby(["envs", "threat"])
         ]
-    return tables
+    return [*tables, *threat_tables(leaderboard)]
 
 
 def method_notes(leaderboard: pd.DataFrame) -> Iterator[str]:
     yield from (note for key, note in ((GROUPS, _GROUP_NOTE), (SCORES, _SCORE_NOTE)) if leaderboard.attrs.get(key))
+    if next(threat_tables(leaderboard), None):
+        yield BREAKS_NOTE
 
 
 def _in_order(rows: pd.DataFrame, figure: str) -> list[Row]:

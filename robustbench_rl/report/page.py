@@ -11,11 +11,12 @@ from robustbench_rl.report.about import Origins
 from robustbench_rl.report.formats import TEXT_COLUMNS, Figure, Table, interval, number, rank_of, with_eps_reached
 from robustbench_rl.report.plots import Panel
 from robustbench_rl.report.tables import ALL_TIED, OTHER_BOXES, TRUE_WORST, Game, overview
+from robustbench_rl.report.threat_tables import BREAKS_AT
 from robustbench_rl.results.checks import FLAGS
 from robustbench_rl.results.schema import attack_in_words
 from robustbench_rl.results.sources import Provenance
 from robustbench_rl.results.standings import Row
-from robustbench_rl.specs.catalogue import ATTACKS
+from robustbench_rl.specs.catalogue import ATTACKS, THREATS
 
 _DETAILS = [
     "model", "attack", "eps", "episodes", "distinct", "mean", "95% interval", "IQM", "kept", "AUC", "flip rate", "rank",
@@ -35,7 +36,8 @@ _COLUMNS = {
     "attack can lower on these episodes. A percentage is the share of steps at which none can change the action. "
     "An estimate proves nothing.",
     "eps": "The most that the attacker may change each number that the agent sees, at every step. "
-    "On pixels, which run from 0 to 255, eps 10 is 10 levels of brightness.",
+    "On pixels, which run from 0 to 255, eps 10 is 10 levels of brightness. "
+    "Under another threat, the notes say what it limits.",
     "episodes": "How many were played. Several numbers are those of the line's figures, from left to right.",
     "distinct": "How many different games those episodes were. Some games have few starts.",
     "mean": "The mean return.",
@@ -49,6 +51,10 @@ _COLUMNS = {
     "entry has moved by a twentieth of its range.",
     "strongest": "The attack that gave the lowest mean.",
     "flags": "Automatic reasons to doubt a figure. Select one to see its meaning.",
+    "threat": "What the attacker may do. Select one to see its meaning.",
+    BREAKS_AT: "The least eps at which the agent loses half its lead over blind play, under the attacks that were run.",
+    "eps in": "What eps counts under this threat.",
+    "return there": "The worst return at that eps, or at the highest that was tried if the agent did not break.",
     "group": "Several training runs of one method.",
     "runs": "How many training runs the figure rests on. Across games, the fewest on any game.",
     "score": "The mean over the games of the return, scaled so that blind play is 0 and the best clean return on this "
@@ -61,6 +67,8 @@ _ROWS = {
     "certification-rate": "The share of clean steps at which no attack can change the action.",
     "greedy-worst-case": "The return when the lowest rated action that bounds allow is taken at each step.",
     "absolute-worst-case": "The lowest return over all the sequences of actions that bounds allow.",
+    "certified-return": "With 95% confidence, no attack of that total length lowers a smoothed agent's "
+    "expected return below it.",
 }
 _ADVERSARY = "An adversary that the agent's authors trained against it."
 
@@ -99,7 +107,9 @@ def as_html(
             return f'<td class="text flags">{" ".join(map(explained, text.split()))}</td>'
         if column == "command" and text:
             return f'<td class="text"><code>{escape(text)}</code></td>'
-        return f'<td class="text">{explained(text) if column in ("attack", "strongest") else escape(text)}</td>'
+        return (
+            f'<td class="text">{explained(text) if column in ("attack", "strongest", "threat") else escape(text)}</td>'
+        )
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -141,7 +151,7 @@ def _details(row: Row, origins: Origins) -> list[str]:
 
 def terms() -> dict[str, str]:
     """The meaning of each heading, attack and flag."""
-    attacks = {name: entry.help for name, entry in ATTACKS.items()}
+    attacks = {name: entry.help for name, entry in (ATTACKS | THREATS).items()}
     return _COLUMNS | _ROWS | attacks | {"adversary": _ADVERSARY} | _FLAGS
 
 

@@ -1,6 +1,7 @@
 """Return against eps. Lines differ in width, dashes and marker, so that those which coincide all show, in grey too."""
 
 import io
+import re
 import textwrap
 import warnings
 from collections import defaultdict
@@ -14,9 +15,10 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.text import Text
 
 from robustbench_rl.report.tables import Game
-from robustbench_rl.results.schema import CLEAN, SEPARATOR, UNITS, WORST, attack_in_words
+from robustbench_rl.results.schema import CLEAN, SEPARATOR, WORST, attack_in_words, unit_in_words
 from robustbench_rl.results.standings import Row
 from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.threats import name_of
 
 MOST_PANELS = 6  # for a game
 _LABEL_WIDTH = 28  # characters in a line
@@ -59,7 +61,7 @@ def _curves(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
 
 
 def _split(title: str, eps_unit: str, curves: dict[str, list[Row]]) -> Iterator[Panel]:
-    names, title = list(curves), title.replace(f", eps in {UNITS[eps_unit]}", "")
+    names, title = list(curves), re.sub(", eps in [^:]*", "", title)
     for start in range(0, len(names), len(LINES)):
         yield Panel(title, eps_unit, {name: curves[name] for name in names[start : start + len(LINES)]})
 
@@ -104,7 +106,10 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     worst = attack_in_words(WORST, SEPARATOR.join(met))
     under = "the worst attack" if worst == WORST else met[0] if len(met) == 1 else f"the {worst}"
     threat = next(iter(panel.curves.values()))[0]["threat"]
-    axes.set_xlabel(f"eps, in {UNITS[panel.eps_unit]}" if threat == LINF else f"eps of {threat}")
+    unit = unit_in_words(threat, panel.eps_unit)
+    axes.set_xlabel(
+        textwrap.fill("eps" + f" of {name_of(threat)}" * (threat != LINF) + f", in {unit}" * bool(unit), 70)
+    )
     axes.set_ylabel(textwrap.fill(f"return under {under}", 42), fontsize=10 if len(under) < 30 else 8)
     axes.set_title(textwrap.shorten(panel.title, 50, placeholder="..."), fontsize=10)
     labels = [textwrap.fill(name, _LABEL_WIDTH) for name in panel.curves]

@@ -13,6 +13,7 @@ from robustbench_rl.results.schema import (
     ABSOLUTE_WORST_CASE,
     BOX_MARK,
     CERTIFICATES,
+    CERTIFIED_RETURN,
     CLEAN,
     INAPPLICABLE,
     OF_EPISODES,
@@ -23,8 +24,11 @@ from robustbench_rl.results.schema import (
     Inapplicable,
     attack_in_words,
 )
+from robustbench_rl.results.smoothing import CONFIDENCE
 from robustbench_rl.results.standings import Agent, Row, Section, games, sections
 from robustbench_rl.specs.attacks import suites
+from robustbench_rl.specs.catalogue import LINF, THREATS
+from robustbench_rl.specs.threats import as_flags, name_of
 
 _LEGEND = (
     "Mean return ± standard error. eps is in 1/255 of the range, unless a title names another unit or threat. "
@@ -44,6 +48,8 @@ _KIND_NOTES = {
     "rate": "certification-rate: the share of clean steps at which no attack can change the action (a lower bound).",
     "estimate": "(estimate): the return of one possible sequence of actions. Another may score lower.",
     "bound": "(bound): no attack within eps can score lower on these episodes.",
+    "smoothed": f"{CERTIFIED_RETURN}: with {CONFIDENCE:.0%} confidence, no attack of that total length lowers the "
+    "expected return below this. It says nothing of any other threat.",
 }
 ALL_TIED = "These agents cannot be ranked: every interval overlaps every other."
 
@@ -115,7 +121,7 @@ def _both_ends(worst: Row | None, certificate: Row | None) -> Figure:
     if not (worst and certificate and certificate["eps"] >= worst["eps"]):
         return Figure("-")
     least, most = certificate["lower_bound"], worst["mean"]
-    if pd.isna(least) or certificate["episodes"] != worst["episodes"]:
+    if pd.isna(least) or (certificate["episodes"] != worst["episodes"] and certificate["kind"] != "smoothed"):
         return Figure("-")
     style = ".0f" if max(abs(least), abs(most)) >= 1000 else ".2f"
     return Figure(f"{least:{style}} to {most:{style}}", least)
@@ -212,10 +218,19 @@ def _lowest_note(name: str, attacks: str, rows: pd.DataFrame) -> str:
     return f"{note} {_BY_CHANCE}" if len(ways) > 1 else note
 
 
+def _threat_note(threat: str) -> str:
+    share = as_flags(threat)["step_share"]
+    limit = f" At most {share} of an episode's steps so far may be touched." if share else ""
+    return f"The threat {threat}: {THREATS[name_of(threat)].help}{limit}"
+
+
 def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
     table = pd.DataFrame(leaderboard)
     attacks, kinds = set(table["attack"]), set(table["kind"])
     yield _LEGEND
+    yield from map(
+        _threat_note, sorted(threat for threat in set(table["threat"]) - {LINF} if name_of(threat) in THREATS)
+    )
     if WORST in attacks:
         yield _lowest_note(WORST, "every attack at that eps or below", table[table["attack"] == WORST])
         yield from [_TRUE_WORST_NOTE] * bool(table["lower_bound"].notna().any())

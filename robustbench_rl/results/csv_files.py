@@ -14,6 +14,7 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.files import write_atomically
 from robustbench_rl.results.schema import EPISODE_COLUMNS, EPISODE_DEFAULTS, ROW, UNITS, UNKNOWN
 from robustbench_rl.specs.catalogue import LINF, THREATS
+from robustbench_rl.specs.threats import name_of
 
 MAX_CSV_BYTES = 1 << 30
 _NAME_COLUMNS = (
@@ -115,7 +116,7 @@ def _read(path: Path, kinds: Mapping[str, str], defaults: Mapping[str, str]) -> 
         **{name: text for name, text in defaults.items() if name not in header}
     )
     rows = pd.DataFrame({name: _typed(cells[name], kind, path) for name, kind in kinds.items()})
-    ours = {name: name.lower() for name in rows["threat"].unique() if name.lower() in THREATS}
+    ours = {name: name.lower() for name in rows["threat"].unique() if name_of(name.lower()) in THREATS}
     return rows.assign(threat=rows["threat"].replace(ours))
 
 

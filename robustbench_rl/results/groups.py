@@ -11,7 +11,7 @@ import pandas as pd
 from robustbench_rl.envs.rewards import return_range
 from robustbench_rl.errors import UsageError
 from robustbench_rl.results.lowest import episodes_behind
-from robustbench_rl.results.schema import model_key, without_box
+from robustbench_rl.results.schema import NOT_MEANS, model_key, without_box
 from robustbench_rl.results.sources import Provenance
 from robustbench_rl.results.standings import listed
 from robustbench_rl.results.statistics import (
@@ -69,7 +69,7 @@ def _pairs(globs: Globs) -> Iterator[tuple[str, str]]:
 
 def with_returns(leaderboard: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
     """The rows that are returns, each with its episodes' in the order of their seeds."""
-    rows = pd.DataFrame(leaderboard).query("kind != 'rate'")
+    rows = pd.DataFrame(leaderboard)[~leaderboard["kind"].isin(NOT_MEANS)]
     behind = episodes_behind(rows, episodes)
     returns, places = behind["return"].to_numpy(), behind.groupby("row").indices
     return rows.assign(returns=[returns[places[row]] for row in rows.index])

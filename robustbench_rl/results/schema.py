@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from robustbench_rl.specs.catalogue import ATTACKS, LINF
+from robustbench_rl.specs.threats import eps_rule
 
 CLEAN = "none"
 WORST, STANDARD = "worst", "standard"
@@ -11,7 +12,10 @@ SEVERAL = "several"  # an attack's seed, where merged sources differ in it
 CERTIFICATION_RATE = "certification-rate"
 GREEDY_WORST_CASE = "greedy-worst-case"
 ABSOLUTE_WORST_CASE = "absolute-worst-case"
-CERTIFICATES = (CERTIFICATION_RATE, GREEDY_WORST_CASE, ABSOLUTE_WORST_CASE)
+CERTIFIED_RETURN = "certified-return"
+BY_BOUNDS = (CERTIFICATION_RATE, GREEDY_WORST_CASE, ABSOLUTE_WORST_CASE)
+CERTIFICATES = (*BY_BOUNDS, CERTIFIED_RETURN)
+NOT_MEANS = ("rate", "smoothed")  # the kinds of row whose figure is not the mean of their episodes' returns
 ZERO_GRADIENTS, UNAVERAGED, IGNORES_SEED = "zero-gradients", "unaveraged", "ignores-seed"  # flags that episodes carry
 NOT_CONVERGED = "not-converged"  # and so is this, under a step attack
 NO_GRADIENTS = "no-gradients"  # not a doubt: it marks the episodes of a user's attack that reads only scores
@@ -53,12 +57,14 @@ EPISODE_COLUMNS = {
     "threat": "str",
     "chance": "boolean",  # clean and attacked episodes only
     "probe_return": "Float64",  # a few episodes of beam only
-    "lower_bound": "Float64",  # the absolute worst case only
+    "lower_bound": "Float64",  # the absolute worst case and the certified return only
+    "touched": "Int64",  # only where the threat rations steps or length
+    "smooth": "Float64",  # the certified return only
 }
 # What a file without the column is taken to hold.
 EPISODE_DEFAULTS = {
     **dict.fromkeys(("certified", "complete", "random_return", "blind_return", "action_shift", "clipped"), ""),
-    **dict.fromkeys(("chance", "probe_return", "lower_bound"), ""),
+    **dict.fromkeys(("chance", "probe_return", "lower_bound", "touched", "smooth"), ""),
     "flags": "",
     "trace": UNKNOWN,
     "protocol": UNKNOWN,
@@ -70,7 +76,7 @@ LEADERBOARD_COLUMNS = (
     "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
     "rank_high", "flags", "eps_unit", "blind", "action_shift", "cut_off", "strongest_eps", "attacks", "cohort",
-    "clipped_rate", "eps_reached", "threat", "lowest_of", "lower_bound",
+    "clipped_rate", "eps_reached", "threat", "lowest_of", "lower_bound", "touched_rate", "breaking_eps",
 )  # fmt: skip
 
 
@@ -96,6 +102,11 @@ def attack_in_words(attack: str, attacks: str) -> str:
     if attack != WORST or not names or any(name.split(":")[0] in on_return for name in names):
         return attack
     return f"{WORST} of {attacks}"
+
+
+def unit_in_words(threat: str, eps_unit: str) -> str:
+    """What eps counts. It is empty under a user's threat."""
+    return UNITS[eps_unit] if (unit := eps_rule(threat).unit) is None else unit
 
 
 def without_box(cohort: str) -> str:

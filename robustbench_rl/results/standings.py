@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from robustbench_rl.eps import format_eps
-from robustbench_rl.results.schema import CERTIFICATES, CLEAN, DEFAULT_UNIT, UNITS, WORST, without_box
+from robustbench_rl.results.schema import CERTIFICATES, CLEAN, DEFAULT_UNIT, UNITS, WORST, unit_in_words, without_box
 from robustbench_rl.specs.catalogue import LINF
 
 Row = dict[str, Any]
@@ -56,9 +56,9 @@ def games(leaderboard: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     plain = pd.DataFrame(leaderboard)  # without attrs, which pandas would copy for every group
     protocols = plain.groupby(["env", "threat"])["protocol"].nunique()
     for (env, threat, protocol), rows in plain.groupby(["env", "threat", "protocol"]):
-        title, unit = under_threat(str(env), str(threat)), rows["eps_unit"].iloc[0]
+        title, unit = under_threat(str(env), str(threat)), unit_in_words(str(threat), rows["eps_unit"].iloc[0])
         title += f", protocol {protocol}" if protocols[env, threat] > 1 else ""
-        yield title if unit == DEFAULT_UNIT else f"{title}, eps in {UNITS[unit]}", rows
+        yield title if unit in ("", UNITS[DEFAULT_UNIT]) else f"{title}, eps in {unit}", rows
 
 
 def under_threat(title: str, threat: str) -> str:

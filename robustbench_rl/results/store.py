@@ -23,7 +23,7 @@ class Store:
     """The caller must hold the folder's lock. With `report`, leaderboard.csv gets each row as it finishes."""
 
     def __init__(self, folder: Path, report: bool) -> None:
-        self._folder, self._path, self._report = folder, folder / EPISODES, report
+        self.folder, self._path, self._report = folder, folder / EPISODES, report
         stored = read_manifest(folder)
         if stored is None and self._path.exists():
             raise UsageError(
@@ -68,7 +68,7 @@ class Store:
         if changes := changes or changes_between(manifest.fingerprints, request.fingerprints):
             named = "; ".join(dict.fromkeys(changes))
             raise UsageError(
-                f"{self._folder} holds results that these would not be comparable with ({named}). Choose another --out."
+                f"{self.folder} holds results that these would not be comparable with ({named}). Choose another --out."
             )
         for section, entries in request.identity.items():
             manifest.identity[section] |= entries
@@ -81,7 +81,7 @@ class Store:
         manifest.suites = sorted({*manifest.suites, *request.suites})
         manifest.about |= request.about
         manifest.machines += [machine for machine in request.machines if machine not in manifest.machines]
-        write_json("evaluation", self._folder / RUN_MANIFEST, manifest.plain())
+        write_json("evaluation", self.folder / RUN_MANIFEST, manifest.plain())
 
     def missing(self, cell: Cell, episodes: int) -> list[int]:
         played = self._played.get(cell, set())
@@ -117,7 +117,7 @@ class Store:
         self.save()
         results, finished, self._finished = self.results(), self._finished, []
         if self._report:
-            write_table(self._folder / "leaderboard.csv", results.leaderboard())
+            write_table(self.folder / "leaderboard.csv", results.leaderboard())
         returns = results.episodes.groupby(CELL)["return"]
         self._next_report = _next_after(started)
         return [(cell, returns.get_group(cell)) for cell in finished]
@@ -135,7 +135,7 @@ class Store:
 
     def results(self) -> Results:
         """The episodes that are saved, in whole sets."""
-        return of_run(str(self._folder), self._rows, self._manifest)
+        return of_run(str(self.folder), self._rows, self._manifest)
 
 
 def _next_after(started: float) -> float:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from robustbench_rl.errors import UsageError
+from robustbench_rl.results.breaking import brackets
 from robustbench_rl.results.checks import FLAGS, no_better_than_blind, refuse_contradictions, run_checks
 from robustbench_rl.results.lowest import episodes_behind, lowest_rows
 from robustbench_rl.results.manifest import StoredSuite, for_every_game
@@ -14,10 +16,12 @@ from robustbench_rl.results.schema import (
     ABSOLUTE_WORST_CASE,
     BOX_MARK,
     CERTIFICATION_RATE,
+    CERTIFIED_RETURN,
     CLEAN,
     GREEDY_WORST_CASE,
     LEADERBOARD_COLUMNS,
     NO_BETTER_THAN_BLIND,
+    NOT_MEANS,
     OF_EPISODES,
     PLAYER,
     ROW,
@@ -26,7 +30,9 @@ from robustbench_rl.results.schema import (
     UNKNOWN,
     model_key,
 )
+from robustbench_rl.results.smoothing import certified_return
 from robustbench_rl.results.statistics import describe_groups, outcomes_of, rank_range
+from robustbench_rl.specs.threats import eps_rule
 
 # What a row's figure is: see docs/results.md.
 _KINDS = {
@@ -34,8 +40,12 @@ _KINDS = {
     CERTIFICATION_RATE: "rate",
     GREEDY_WORST_CASE: "estimate",
     ABSOLUTE_WORST_CASE: "estimate",
+    CERTIFIED_RETURN: "smoothed",
 }
-_FIGURES = ["mean", "sem", "ci_low", "ci_high", "iqm", "distinct", "flip_rate", "truncated", "cut_off", "clipped_rate"]
+_FIGURES = [
+    "mean", "sem", "ci_low", "ci_high", "iqm", "distinct", "flip_rate", "truncated", "cut_off", "clipped_rate",
+    "touched_rate",
+]  # fmt: skip
 _ROUNDING = 1e-9
 
 
@@ -55,7 +65,7 @@ def summarise(
         return pd.DataFrame(columns=list(LEADERBOARD_COLUMNS))
     refuse_contradictions(episodes)
     episodes = _with_blind_returns(numbered(episodes))
-    table = _measured(episodes)
+    table = _with_certified_returns(_measured(episodes), episodes)
     table = table.join(run_checks(table, episodes))
     lowest = lowest_rows(table, for_every_game(table["env"].unique(), suites))
     table = pd.concat([table, _with_lowest_episodes(lowest, episodes)], ignore_index=True)
@@ -66,7 +76,21 @@ def summarise(
     table = _ranked(_with_own_boxes(table, about or {}))
     reached = {key: facts["eps_reached"] for key, facts in (about or {}).items() if "eps_reached" in facts}
     table["eps_reached"] = [reached.get(key, np.nan) for key in map(model_key, table["model"], table["env"])]
+    table["breaking_eps"] = brackets(table)["breaking_eps"]
     return table[list(LEADERBOARD_COLUMNS)]
+
+
+def _with_certified_returns(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
+    """Such a row's figure is the bound that its episodes give, and has no interval."""
+    for row in table.index[table["kind"] == "smoothed"]:
+        own = episodes[episodes["row"] == row]
+        if own[["smooth", "lower_bound"]].isna().any(axis=None) or not (own["smooth"] > 0).all():
+            raise UsageError(f"The rows of {CERTIFIED_RETURN} need the columns smooth and lower_bound. Restore them.")
+        ratio = own["eps"].iloc[0] / own["smooth"].min()
+        bound = round(certified_return(own["return"].to_numpy(), own["lower_bound"].min(), ratio), 9)
+        table.loc[row, ["mean", "lower_bound"]] = bound
+        table.loc[row, ["sem", "ci_low", "ci_high", "iqm"]] = np.nan
+    return table
 
 
 def _with_lowest_episodes(lowest: pd.DataFrame, episodes: pd.DataFrame) -> pd.DataFrame:
@@ -89,7 +113,8 @@ def _with_lowest_episodes(lowest: pd.DataFrame, episodes: pd.DataFrame) -> pd.Da
 
 def _with_own_boxes(table: pd.DataFrame, about: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     """In the unit `std`, only agents with one normaliser are peers. Where results do not tell, each has its own."""
-    own = table[(table["eps_unit"] == "std") & (table["kind"] != "clean")]
+    in_that_unit = table["threat"].isin([threat for threat in table["threat"].unique() if not eps_rule(threat).unit])
+    own = table[(table["eps_unit"] == "std") & (table["kind"] != "clean") & in_that_unit]
     keys = map(model_key, own["model"], own["env"])
     boxes = [about.get(key, {}).get("box") or hashlib.sha256(key.encode()).hexdigest()[:8] for key in keys]
     table.loc[own.index, "cohort"] += pd.Series([BOX_MARK + box for box in boxes], own.index, "str")
@@ -112,7 +137,7 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
     figures = describe_groups(episodes["return"], episodes["row"], outcomes_of(episodes))
     table = rows[[*ROW, "eps_unit", "knows_games"]].first().join(figures)
     sums, counts = (
-        rows[["length", "flips", "truncated", "certified", "complete", "clipped"]].sum(),
+        rows[["length", "flips", "truncated", "certified", "complete", "clipped", "touched"]].sum(),
         rows["certified"].count(),
     )
     steps_shift = episodes["action_shift"] * episodes["length"]
@@ -127,6 +152,7 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         flip_rate=sums["flips"] / sums["length"],
         truncated=sums["truncated"],
         clipped_rate=(sums["clipped"] / sums["length"]).astype("float64"),
+        touched_rate=(sums["touched"] / sums["length"]).where(rows["touched"].count() > 0).astype("float64"),
         cut_off=rows["cut_off"].sum(),
         certified_rate=(sums["certified"] / sums["length"]).where(counts == table["episodes"]).astype("float64"),
         random_return=rows["random_return"].mean().astype("float64"),
@@ -171,7 +197,7 @@ def _ranked(table: pd.DataFrame) -> pd.DataFrame:
     figure = table["mean"].mask(is_rate, table["certified_rate"].fillna(0)).round(9)
     # One episode has no interval, so it is tied with everything.
     low, high = (
-        table[end].mask(is_rate, figure).fillna(unknown).to_numpy()
+        table[end].mask(table["kind"].isin(NOT_MEANS), figure).fillna(unknown).to_numpy()
         for end, unknown in (("ci_low", -np.inf), ("ci_high", np.inf))
     )
     best, worst = rank_range(low, high, peers.to_numpy())

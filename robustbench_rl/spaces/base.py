@@ -74,6 +74,14 @@ class ActionSpace(ABC):
         """[B]: how much worse `action` is than `clean_action`, as far as the agent's own output tells."""
 
     @abstractmethod
+    def changed(self, action: Tensor, setting: Tensor, share: float) -> Tensor:
+        """The actions after an attacker's `setting` [B, A], whose values are from -1 to 1. Zeros change nothing."""
+
+    @abstractmethod
+    def setting_towards(self, direction: Tensor) -> Tensor:
+        """The setting that moves an action farthest in `direction` [B, A]."""
+
+    @abstractmethod
     def for_game(self, action: Tensor) -> list[Action]: ...
 
     @abstractmethod

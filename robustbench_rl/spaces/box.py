@@ -96,6 +96,16 @@ class Box(ActionSpace):
         """The output tells only how far the action has moved."""
         return (action - clean_action).abs().amax(1)
 
+    def changed(self, action: Tensor, setting: Tensor, share: float) -> Tensor:
+        """Each entry moves by up to `share` of its range. One beyond a bound moves from there, as a motor's would."""
+        low, high, widths = (constant_like(action, values) for values in (self.low, self.high, self.widths))
+        applied = action.clamp(low, high)
+        moved = (applied + share * widths * setting).clamp(low, high)
+        return moved.where(moved != applied, action)
+
+    def setting_towards(self, direction: Tensor) -> Tensor:
+        return direction.sign()
+
     def for_game(self, action: Tensor) -> list[Action]:
         return list(map(tuple, action.tolist()))
 

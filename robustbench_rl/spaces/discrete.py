@@ -64,6 +64,13 @@ class Discrete(ActionSpace):
     def regret(self, clean_scores: Tensor, clean_action: Tensor, action: Tensor) -> Tensor:
         return (clean_scores.gather(1, clean_action[:, None]) - clean_scores.gather(1, action[:, None])).squeeze(1)
 
+    def changed(self, action: Tensor, setting: Tensor, share: float) -> Tensor:
+        """The action whose entry is largest takes its place."""
+        return setting.argmax(1).where(setting.any(1), action)
+
+    def setting_towards(self, direction: Tensor) -> Tensor:
+        return direction.new_zeros(direction.shape).scatter_(1, direction.argmax(1, keepdim=True), 1.0)
+
     def for_game(self, action: Tensor) -> list[Action]:
         return action.tolist()
 

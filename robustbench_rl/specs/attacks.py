@@ -1,5 +1,6 @@
 """What users can set on an attack, and the suite files that list attacks. Imports no torch."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,9 +25,11 @@ class AttackOptions(Record):
     horizon: UpToAMillion | None = None
     """Game steps for which lookahead holds to one way of steering."""
     train_steps: UpToABillion | None = None
-    """Game steps in which director and beam learn, for each agent and eps."""
+    """Game steps in which director, beam, universal and fixed learn, for each agent and eps."""
     width: Annotated[int, Field(ge=2, le=MAX_WIDTH)] | None = None
     """Copies of each episode that beam searches in."""
+    source: str | None = None
+    """The model whose gradients transfer follows."""
 
 
 class AttackRequest(AttackOptions):
@@ -37,7 +40,11 @@ def split_options(text: Any) -> Any:
     """Read a request such as `pgd:steps=10` as a table with the keys `name` and `steps`."""
     if not isinstance(text, str):
         return text
+    text, has_source, source = text.partition(":source=")
     name, *pairs = (part.strip() for part in text.split(":"))
+    if has_source:  # a model's name may have colons of its own
+        source, *others = re.split(r":(?=(?:steps|step.size)=)", source)
+        pairs += [f"source={source.strip()}", *others]
     if not all("=" in pair for pair in pairs):
         raise UsageError(f"Cannot read the attack '{text}'. Write settings as pgd:steps=10:restarts=5.")
     settings = (pair.split("=", 1) for pair in pairs)

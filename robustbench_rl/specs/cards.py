@@ -75,6 +75,8 @@ class Card(Record):
     """How it plays by default, if not greedily."""
     eps: tuple[PositiveFloat, ...] | None = None
     """What it was published at, in the unit of `env`. Evaluation takes these by default."""
+    smooth: PositiveFloat | None = None
+    """The deviation of the Gaussian noise that it adds to each new observation, in that unit."""
     env: EnvSpec
     architecture: Architecture
     download: Download | None = None

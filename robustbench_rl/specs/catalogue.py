@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
+from robustbench_rl.eps import DEFAULT_GRID, EpsRule
 from robustbench_rl.errors import unknown
 
 LINF, NO_DEFENCE = "linf", "none"
@@ -16,6 +17,8 @@ class Entry(NamedTuple):
     on_return: bool = False  # an attack that goes after the return, and not after each step's action
     worst_case: Literal["attack", "bounds"] | None = None  # where a defence gets it from
     learner: str | None = None  # a defence that needs no rewards has its own learner, in place of the agent's
+    eps: EpsRule = EpsRule("")  # of a threat
+    in_play: bool = False  # a threat that no stored observation can show, so that training meets it only in its games
 
     def make(self, settings: object = None) -> Any:
         """A dataclass gets each of its fields that `settings` has."""
@@ -24,7 +27,81 @@ class Entry(NamedTuple):
         return found(**{name: getattr(settings, name) for name in names}) if isinstance(found, type) else found
 
 
-THREATS = {LINF: Entry("threats.linf:Linf", "Each value of every observation may move by up to eps.")}
+_SHARES, _PIXELS = (0.1, 0.25, 0.5), (1, 2, 4)
+THREATS = {
+    LINF: Entry(
+        "threats.linf:Linf",
+        "Each value of every observation may move by up to eps.",
+        eps=EpsRule(None, 255, DEFAULT_GRID),
+    ),
+    "l2": Entry(
+        "threats.l2:L2",
+        "The change to each observation may have a Euclidean length of up to eps.",
+        eps=EpsRule(usual=(50, 100, 255)),
+    ),
+    "l2-episode": Entry(
+        "threats.l2:L2Episode",
+        "All the changes of an episode together may have a Euclidean length of up to eps.",
+        eps=EpsRule(usual=(100, 255, 500)),
+    ),
+    "l0": Entry(
+        "threats.l0:L0",
+        "Up to eps pixels or entries of each observation may take any valid value.",
+        eps=EpsRule("pixels or entries", 10_000, _PIXELS, whole=True),
+    ),
+    "action": Entry(
+        "threats.actions:ActionChange",
+        "Each entry of a box action may move by eps of its range. "
+        "A discrete action may be replaced at a share eps of the steps.",
+        eps=EpsRule("shares of the steps, or of a box action's range", 1, (0.05, 0.1, 0.2)),
+        in_play=True,
+    ),
+    "delay": Entry(
+        "threats.delay:Delay",
+        "Each observation may be late by up to eps steps.",
+        eps=EpsRule("steps", 100, (1, 2, 4), whole=True),
+        in_play=True,
+    ),
+    "noise": Entry(
+        "threats.corruptions:Noise",
+        "Gaussian noise of deviation eps is added to each observation.",
+        eps=EpsRule(None, 255, (5, 10, 20), (0.05, 0.1, 0.2)),
+    ),
+    "brightness": Entry(
+        "threats.corruptions:Brightness",
+        "Each image may be brighter or darker by up to eps.",
+        eps=EpsRule(None, 255, (10, 20, 40), (10, 20, 40)),
+    ),
+    "blur": Entry(
+        "threats.corruptions:Blur",
+        "Each image may be blurred by a Gaussian with a deviation of up to eps pixels.",
+        eps=EpsRule("pixels", 16, (0.5, 1, 2)),
+    ),
+    "shift": Entry(
+        "threats.corruptions:Shift",
+        "Each image may be moved by up to eps pixels, across and down.",
+        eps=EpsRule("pixels", 64, _PIXELS, whole=True),
+    ),
+    "rotation": Entry(
+        "threats.corruptions:Rotation",
+        "Each image may be turned by up to eps degrees.",
+        eps=EpsRule("degrees", 180, (1, 2, 5)),
+    ),
+    "mass": Entry(
+        "threats.physics:Mass",
+        "A robot's masses may differ by up to eps of their values, for a whole episode.",
+        eps=EpsRule("shares of the masses", 0.9, _SHARES),
+        in_play=True,
+    ),
+    "friction": Entry(
+        "threats.physics:Friction",
+        "A robot's sliding friction may differ by up to eps of its value, for a whole episode.",
+        eps=EpsRule("shares of the friction", 0.9, _SHARES),
+        in_play=True,
+    ),
+}
+CORRUPTIONS = "corruptions"  # stands for those of these threats that fit the game
+CORRUPTION_THREATS = ("noise", "brightness", "blur", "shift", "rotation", "mass", "friction")
 
 ATTACKS = {
     "fgsm": Entry("attacks.pgd:FGSM", "One gradient step that tries to change the action."),
@@ -34,7 +111,9 @@ ATTACKS = {
     "ri-fgsm-multi-t": Entry(
         "attacks.pgd:RI_FGSM_MULTI_T", "Of 1000 tries of ri-fgsm, the one whose action the agent rates lowest."
     ),
-    "random": Entry("attacks.noise:UniformNoise", "Uniform noise.", black_box=True),
+    "random": Entry(
+        "attacks.noise:RandomChoice", "A random choice within the threat: the average case.", black_box=True
+    ),
     "apgd-ce": Entry("attacks.apgd:APGD_CE", "Gradient steps of an adaptive size, against the action's probability."),
     "apgd-margin": Entry("attacks.apgd:APGD_MARGIN", "Gradient steps of an adaptive size, against the action's lead."),
     "apgd-t": Entry(
@@ -68,6 +147,21 @@ ATTACKS = {
     "beam": Entry(
         "attacks.beam.attack:Beam",
         "Pushes many copies of each episode in different ways, and plays the pushes that did the most harm.",
+        on_return=True,
+    ),
+    "transfer": Entry(
+        "attacks.transfer:Transfer", "The steps of pgd, on the gradients of another agent: transfer:source=MODEL."
+    ),
+    "universal": Entry(
+        "attacks.universal:Universal", "One perturbation for all steps, learnt on other seeds.", on_return=True
+    ),
+    "greedy": Entry(
+        "attacks.choosing:Greedy",
+        "For corruptions, delays and actions: at each step, the choice whose action the agent rates lowest.",
+    ),
+    "fixed": Entry(
+        "attacks.fixed:Fixed",
+        "For corruptions, delays and physics: the setting that did most harm on other seeds, held throughout.",
         on_return=True,
     ),
 }

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from robustbench_rl.eps import as_typed
+from robustbench_rl.specs.catalogue import LINF, THREATS
+from robustbench_rl.specs.threats import as_flags, name_of, typed_size
 
 
 def flag(name: str) -> str:
@@ -23,8 +24,12 @@ def command_line(words: Iterable[str], values: Mapping[str, Any]) -> str:
     return shlex.join(line)
 
 
-def check_command(folder: Path, eps: float, unit: str | None) -> str:
+def check_command(folder: Path, eps: float, unit: str | None, threat: str = LINF) -> str:
     """The command that evaluates a run's model, under `standard` if it was trained for an eps."""
-    attack = ["--attack", "standard", "--eps", as_typed(eps, unit)] if eps else []
+    attack = ["--attack", "standard", "--eps", typed_size(eps, threat, unit)] if eps else []
+    if name_of(threat) in THREATS:
+        attack += [word for name, value in as_flags(threat).items() if value for word in (flag(name), value)]
+    else:
+        attack += ["--threat", f"FILE.py:{threat.partition('(')[0]}"]
     attack += ["--eps-unit", "std"] if eps and unit == "std" else []
     return shlex.join(["evaluate", "--model", str(folder / "model.toml"), *attack])

@@ -1,5 +1,6 @@
 """Recipes, each a whole curriculum as one TOML file, and the stages of each variant."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -12,13 +13,14 @@ from robustbench_rl import seeds
 from robustbench_rl.eps import Eps
 from robustbench_rl.errors import UsageError
 from robustbench_rl.schema import Record, UpToAThousand, UpToATrillion, bundled_files
-from robustbench_rl.specs.catalogue import DEFENCES, adds_to_standard_loss
+from robustbench_rl.specs.catalogue import DEFENCES, LINF, adds_to_standard_loss
 from robustbench_rl.specs.evaluation import Hardware
 from robustbench_rl.specs.stored import read_recipe
-from robustbench_rl.specs.training import Reporting, Robust
+from robustbench_rl.specs.threats import StepShare, eps_rule
+from robustbench_rl.specs.training import KnownThreat, Reporting, Robust
 
 Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-distill", "bcl-radial-distill"]
-_SET_BY_THE_CURRICULUM = ("robust", "eps", "eps_start", "seed")
+_SET_BY_THE_CURRICULUM = ("robust", "threat", "step_share", "eps", "eps_start", "seed")
 
 
 class CurriculumMachine(Reporting, Hardware):
@@ -50,12 +52,15 @@ class Schedule(Record):
 
     variant: Variant = "bcl-mos"
     """Which curriculum to follow."""
+    threat: KnownThreat = LINF
+    """The threat that the phases train against and are scored under, as for evaluate."""
+    step_share: StepShare = 1
     eps: Eps | None = None
-    """The eps to reach, in 1/255 or in the parent's own unit."""
+    """The eps to reach: in 1/255, or in the parent's or the threat's own unit."""
     start: Eps = 0
     """The eps that the parent is already trained for."""
     increment: Annotated[Eps, Field(ge=0.01)] = 5
-    """Spacing of the eps grid, beyond any `grid` that the recipe lists (default: 5)."""
+    """Spacing of the eps grid, beyond any `grid` that the recipe lists (default: 5; under other threats, eps / 2)."""
     switch_at: Eps | None = None
     """Two-stage variants: leave RADIAL after this eps even if it has not failed."""
     loss: Robust = "at"
@@ -109,6 +114,9 @@ class Recipe(Schedule):
             both_tables = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if both_tables else value
         recipe = cls.parse(values | dict(flags), source)
+        if recipe.threat != LINF and "increment" not in recipe.model_fields_set:
+            half = math.ceil(recipe.target / 2) if eps_rule(recipe.threat).whole else recipe.target / 2
+            recipe = recipe.model_copy(update={"increment": max(half, 0.01)})
         if "phase_steps" not in flags:
             return recipe
         # The flag is for every kind of phase, whatever the recipe gives each.

@@ -10,27 +10,47 @@ from robustbench_rl.envs.registry import EnvInfo, describe
 from robustbench_rl.eps import parse_eps
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.specs.cards import Training
-from robustbench_rl.specs.catalogue import NO_DEFENCE, adds_to_standard_loss, dedicated_learner, known_defence
+from robustbench_rl.specs.catalogue import (
+    LINF,
+    NO_DEFENCE,
+    THREATS,
+    adds_to_standard_loss,
+    dedicated_learner,
+    known_defence,
+)
 from robustbench_rl.specs.learners import AGENTS, LEARNER_SETTINGS, learner_name
 from robustbench_rl.specs.presets import PRESETS, Values
+from robustbench_rl.specs.threats import known_threat
 from robustbench_rl.specs.training import Settings
 
 _STARTS_FROM = {"iqn": "dqn", "rnd-ppo": "ppo"}  # learners whose presets add to another's
+_USUAL_RISE = 10  # a phase under another threat is as long as one in which L-infinity's eps rises by this much
 
 
 def default_settings(
-    agent: str, env: EnvSpec, robust: str, history: Sequence[Training] | None, presets: Values = PRESETS
+    agent: str,
+    env: EnvSpec,
+    robust: str,
+    history: Sequence[Training] | None,
+    presets: Values = PRESETS,
+    threat: str = LINF,
 ) -> dict[str, Any]:
     """A value for every setting, and the rules for a phase's length. `history` is the parent's, if there is one."""
     learner, info = learner_name(agent, robust), describe(env)
     fields, learners = LEARNER_SETTINGS[learner].model_fields, ["any", _STARTS_FROM.get(learner, learner), learner]
     kind = family(env.id)
     games = ["any", kind, f"{kind} {info.action_space.name}", game(env.id), robust, f"{kind} {robust}"]
+    if threat in THREATS and threat != LINF:
+        names = ["in play", threat] if THREATS[threat].in_play else [threat]
+        games += [
+            f"{prefix}{name}" for name in names for prefix in ("", f"{kind} ", f"{kind} {info.action_space.name} ")
+        ]
     values = {name: field.default for name, field in fields.items()}
     for name in ("any", learner):
         values |= presets.get("settings", {}).get(name, {})
     has_parent = history is not None
-    for section in ("new", "from_parent", "phase")[: 1 + has_parent + (has_parent and adds_to_standard_loss(robust))]:
+    sections = ["new", "from_parent", "phase"][: 1 + has_parent + (has_parent and adds_to_standard_loss(robust))]
+    for section in sections + ["threats"] * (threat != LINF):
         for name, key in product(learners, games):
             values |= presets[section].get(name, {}).get(key, {})
     if len(info.obs_shape) != 3:
@@ -58,8 +78,10 @@ def resolve_settings(
     robust = known_defence(str(chosen.get("robust", NO_DEFENCE)))
     learner = learner_name(agent, robust)
     _refuse_misfits(learner, describe(env), chosen, has_parent=history is not None)
-    values = dict(defaults or default_settings(agent, env, robust, history))
+    threat = known_threat(str(chosen.get("threat", LINF)))
+    values = dict(defaults or default_settings(agent, env, robust, history, threat=threat))
     rise = parse_eps(chosen.get("eps", 0)) - parse_eps(chosen.get("eps_start", 0))
+    rise = rise if threat == LINF else _USUAL_RISE
     values["steps"] += round(values.pop("steps_per_eps", 0) * max(rise, 0))
     if spacing := values.pop("steps_per_guard_episode", None):
         values["guard_episodes"] = min(max(values["steps"] // spacing, 5), 30)

@@ -2,17 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, StringConstraints, model_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, StringConstraints, model_validator
 
 from robustbench_rl import seeds
 from robustbench_rl.envs.names import family
 from robustbench_rl.schema import Record, UpToABillion, UpToAThousand
-from robustbench_rl.specs.catalogue import LINF, THREATS, help_for
+from robustbench_rl.specs.catalogue import LINF
+from robustbench_rl.specs.threats import THREAT_HELP, StepShare
 
 MAX_EPISODES = 1_000_000
 MAX_WATCHED_STEPS = 3000
 Backend = Literal["interval", "lirpa-ibp", "crown-ibp", "crown"]
-Figure = Literal["certification-rate", "greedy-worst-case", "absolute-worst-case"]
+Figure = Literal["certification-rate", "greedy-worst-case", "absolute-worst-case", "certified-return"]
 
 
 class Hardware(Record):
@@ -34,12 +35,12 @@ class PlaySettings(Hardware):
     """What `evaluate` and `certify` share."""
 
     episodes: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 20
-    """Episodes for each model, attack and eps."""
+    """Episodes for each model, attack and eps. certified-return takes up to 10,000 unless this is given."""
     seed: NonNegativeInt = 0
     """Seed of the first episode; the others count up from it."""
     start_level: NonNegativeInt = 100_000
     """Procgen: level of the first episode. The published agents trained on 0 to 199."""
-    threat: Annotated[Any, Field(description=f"What the attacker may do. {help_for(THREATS)} Or file.py:Class.")] = LINF
+    threat: Annotated[Any, Field(description=THREAT_HELP)] = LINF
     max_steps: UpToABillion | None = None
     """Cut episodes off after this many steps (default: the game's own limit, or 10000)."""
     cache: bool = True
@@ -63,6 +64,7 @@ class PlaySettings(Hardware):
 
 
 class EvalSettings(PlaySettings):
+    step_share: StepShare = 1
     actions: Literal["greedy", "sampled"] = "greedy"
     """Take the best-scored action, or sample from the softmax of the scores. A card may choose the second."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -87,3 +89,5 @@ class CertifySettings(PlaySettings):
     """Our interval bounds, or one of auto_LiRPA's methods."""
     budget: UpToABillion = 20_000
     """Most emulator steps that the absolute worst case may search in one episode."""
+    least_return: FiniteFloat | None = None
+    """For certified-return: the least that an episode can score, on a game where we do not know that."""

@@ -80,6 +80,8 @@ class IQNSettings(QSettings):
 
 
 class DistillSettings(ReplaySettings):
+    SMOOTHS = False
+
     student: NetworkName | Literal["gated"] | None = None
     """Distillation: the network to train (default: the parent's). It is new unless the parent is one."""
     merge_frames: bool = False
@@ -181,7 +183,7 @@ class MuZeroSettings(ReplaySettings):
 
 
 class WorldModelSettings(Settings):
-    ROBUST = False
+    ROBUST = SMOOTHS = False
     SHAPE = ("network", "latents", "memory_size", "mixtures")
 
     rollout_frames: UpToABillion = 30_000

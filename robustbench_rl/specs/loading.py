@@ -13,6 +13,8 @@ from robustbench_rl.schema import Record
 
 NO_NORMALISER = "none"
 
+Smooth = Annotated[float, Field(ge=0, le=1e6)]
+
 
 class LoadOptions(Record):
     env: str | Callable[..., Any] | None = None
@@ -86,3 +88,5 @@ class ActOptions(Record):
     """MuZero: simulations in each tree search (default: as in training)."""
     quantiles: Literal["even", "sampled"] = "even"
     """IQN: average 32 evenly spaced quantiles, or 32 drawn anew at each step."""
+    smooth: Smooth | None = None
+    """Add Gaussian noise of this deviation to each new observation, in the unit of eps (default: as in training)."""

@@ -97,7 +97,16 @@ _NEW: Tables = {
 
 
 # These settings give a parent's values their meaning, so a run that goes on from it keeps them.
-_INHERITED = ["gamma", "gae_lambda", "rewards", "reward_gamma", "shaping", "terminal_on_life_loss", "intrinsic_weight"]
+_INHERITED = [
+    "gamma",
+    "gae_lambda",
+    "rewards",
+    "reward_gamma",
+    "shaping",
+    "terminal_on_life_loss",
+    "intrinsic_weight",
+    "smooth",
+]
 _PLAIN_VALUES = {"rewards": "clip", "terminal_on_life_loss": False}  # for a parent with no card
 # A trained parent should go on playing well, and not start again from random actions.
 _FROM_PARENT: Tables = {
@@ -112,6 +121,14 @@ _EVERY_PHASE = {
     "ramp": "quartic", "ramp_start": 0.25, "ramp_end": 0.7,
 }  # fmt: skip
 _QUICK_GAME = {"guard_checks": 10}
+_RAMPED = {"pace": False, "ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.3}
+# The agent must learn to act otherwise than its parent, and only from the rewards of games that meet the threat.
+_IN_PLAY = {**_RAMPED, "anchor": 0, "kappa": 1, "robust_share": 0.01, "attacked_share": 0.75, "play_attack": "random"}
+_BY_THREAT: dict[str, Values] = {
+    **{norm: {"inner_start": "clean"} for norm in ("l2", "l2-episode", "l0")},
+    **dict.fromkeys(("noise", "brightness", "blur", "shift", "rotation"), _RAMPED),
+    "in play": _IN_PLAY,
+}
 
 # A phase takes `steps`, and `steps_per_eps` for each unit that eps has to rise.
 _PHASE: Tables = {
@@ -150,4 +167,16 @@ _PHASE: Tables = {
     },
 }
 
-PRESETS = {"new": _NEW, "from_parent": _FROM_PARENT, "phase": _PHASE}
+_UNDER_THREATS: Tables = {
+    "any": _BY_THREAT,
+    "dqn": {
+        **{threat: {"play_attack": "greedy"} for threat in ("action", "delay")},
+        "catch in play": {"steps": 10_000, "lr": 1e-3, "target_every": 200},
+    },
+    "ppo": {
+        **{f"{kind} action": {"play_attack": "greedy"} for kind in ("catch", "atari", "procgen", "gymnasium discrete")},
+        "catch in play": {"steps": 100_000, "attacked_share": 1, "entropy_weight": 0.03},
+    },
+}
+
+PRESETS = {"new": _NEW, "from_parent": _FROM_PARENT, "phase": _PHASE, "threats": _UNDER_THREATS}

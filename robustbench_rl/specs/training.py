@@ -22,13 +22,16 @@ from robustbench_rl.schema import (
     UpToTenThousand,
     bundled_files,
 )
-from robustbench_rl.specs.catalogue import DEFENCES, NO_DEFENCE, adds_to_standard_loss, help_for, known_defence
+from robustbench_rl.specs.catalogue import DEFENCES, LINF, NO_DEFENCE, adds_to_standard_loss, help_for, known_defence
+from robustbench_rl.specs.loading import Smooth
+from robustbench_rl.specs.threats import StepShare, known_threat
 
 Share = Annotated[float, Field(ge=0, le=1)]
 NetworkName = Literal["tiny", "narrow", "small", "nature", "impala", "vae", "mlp"]
 
 
 Robust = Annotated[str, AfterValidator(known_defence)]
+KnownThreat = Annotated[str, AfterValidator(known_threat)]
 
 
 class Settings(Record):
@@ -36,6 +39,7 @@ class Settings(Record):
 
     SPACES: ClassVar[tuple[str, ...]] = ("discrete",)  # the kinds of action that the learner can train
     ROBUST: ClassVar[bool] = True  # whether the learner has robust losses
+    SMOOTHS: ClassVar[bool] = True  # whether it can train with noise on its observations
     SHAPE: ClassVar[tuple[str, ...]] = ("network",)  # settings that a parent's network fixes
 
     steps: UpToATrillion = 500_000
@@ -72,6 +76,8 @@ class Settings(Record):
     """Atari: whether a lost life ends the return that is learnt. The game goes on, and evaluation plays all lives."""
     shaping: NonNegativeFloat = 0
     """PushBlock: weight of the potential-based shaping added to the rewards that are learnt from."""
+    smooth: Smooth = 0
+    """Add Gaussian noise of this deviation to each new observation, in the unit of eps. The model keeps it."""
     eval_every: Annotated[int, Field(ge=0, le=10**12)] = 0
     """Steps between greedy evaluations that choose the `best` weights; 0 for none."""
     eval_episodes: UpToTenThousand = 30
@@ -82,10 +88,11 @@ class Settings(Record):
     """Chance of a random action in those evaluations."""
 
     robust: Annotated[Robust, Field(description=f"The defence. {help_for(DEFENCES)} Or file.py:Class.")] = NO_DEFENCE
-    threat: Literal["linf"] = "linf"
-    """The threat that the defence trains against."""
+    threat: KnownThreat = LINF
+    """The threat that the defence trains against, as for evaluate."""
+    step_share: StepShare = 1
     eps: Eps = 0
-    """The eps that the ramp ends at, in 1/255 or in the parent's own unit."""
+    """The eps that the ramp ends at: in 1/255, or in the parent's or the threat's own unit."""
     eps_start: Eps = 0
     """The eps that the ramp starts from."""
     ramp: Literal["linear", "quartic", "exponential"] = "quartic"
@@ -145,6 +152,10 @@ class Settings(Record):
             raise ValueError(f"--robust {self.robust} needs --eps, the size of perturbation to train for.")
         if self.robust == "none" and self.eps > 0:
             raise ValueError(f"--eps has no effect without --robust. Add --robust with one of: {', '.join(DEFENCES)}.")
+        if self.robust == "none" and (self.threat != LINF or self.step_share < 1):
+            raise ValueError("--threat and --step-share have no effect without --robust. Add --robust at.")
+        if self.smooth and not self.SMOOTHS:
+            raise ValueError("This learner cannot train with --smooth. Use dqn, iqn, ppo, rnd-ppo or muzero.")
         if self.eps_start > self.eps:
             raise ValueError(f"eps_start ({self.eps_start:g}) is above eps ({self.eps:g}). The ramp must rise.")
         if self.ramp_start > self.ramp_end:

@@ -1,12 +1,18 @@
 """The L-infinity norm: each value of an observation may move by up to eps."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from robustbench_rl.threats.base import Ball, Norm, like
+from robustbench_rl.threats.ledger import TimeStep
 
 
 class Linf(Norm):
-    has_bounds = True
+    has_bounds = fits_graphs = True
+
+    def radius(self, eps: float) -> float:
+        return self.obs_range.radius(eps)
 
     def project(self, change: Tensor, radius: Tensor) -> Tensor:
         return change.clamp(-radius, radius)
@@ -15,10 +21,13 @@ class Linf(Norm):
         return gradient.sign()
 
     def ball(self, obs: Tensor, radius: Tensor | float) -> Ball:
-        return _Cube(obs, like(obs, radius), *self.obs_range.limits(obs, radius), self)
+        return Cube(obs, like(obs, radius), *self.obs_range.limits(obs, radius), self)
+
+    def shown(self, obs: Tensor, choice: Tensor, steps: Sequence[TimeStep]) -> Tensor:
+        return self.obs_range.as_shown(choice)
 
 
-class _Cube(Ball):
+class Cube(Ball):
     """`low` and `high` are its corners, so each operation is a single pass over the batch."""
 
     def project(self, point: Tensor) -> Tensor:

@@ -21,16 +21,19 @@ from robustbench_rl.errors import DivergedError
 from robustbench_rl.learning.normalising import IN_DEVIATIONS, normaliser_of
 from robustbench_rl.networks.network import CardNetwork, ScoreNetwork, channels_last
 from robustbench_rl.networks.user import UserNetwork
-from robustbench_rl.play.loop import Attacker, Turn
+from robustbench_rl.play.loop import Turn
+from robustbench_rl.play.training_attacker import TrainingAttacker
 from robustbench_rl.play.training_games import Transitions, VectorEnv
 from robustbench_rl.seeds import derive
 from robustbench_rl.spaces.observations import to_tensor
-from robustbench_rl.specs.catalogue import THREATS, adds_to_standard_loss
+from robustbench_rl.specs.catalogue import adds_to_standard_loss
 from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training import schedules
 from robustbench_rl.training.defences.base import Defence, PlayedStep
 from robustbench_rl.training.hardening.terms import Hardening
 from robustbench_rl.training.resources import Resources
+from robustbench_rl.training.threats import threat_of
 
 CURVE_POINTS = 100
 
@@ -43,6 +46,7 @@ class Setup(NamedTuple):
     steps: int = 0  # taken before, if the run is resumed
     resources: Resources = Resources()
     defence: Defence | None = None  # the user's own, which `settings.robust` names
+    user_threat: NamedThreat | None = None
 
 
 class Learner(ABC, Generic[S]):
@@ -55,7 +59,7 @@ class Learner(ABC, Generic[S]):
     PLAYS_WHILE_LEARNING = False  # if not, this process has time to step its share of the games
 
     def __init__(self, network: CardNetwork, settings: S, setup: Setup) -> None:
-        env, device, steps, self.resources, defence = setup
+        env, device, steps, self.resources, defence, user_threat = setup
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
         if not isinstance(network, UserNetwork):  # whose code may view a tensor in its usual layout
             channels_last(network)
@@ -67,7 +71,7 @@ class Learner(ABC, Generic[S]):
         self.generator = torch.Generator(device).manual_seed(derive(settings.seed, steps, "torch"))
         self.hardening: Hardening | None = None
         normaliser = normaliser_of(network)
-        self.threat, space = THREATS[settings.threat].make().on(env), describe(env).action_space
+        self.threat, space = threat_of(settings, user_threat).threat.on(env), describe(env).action_space
         self.threat.obs_range = IN_DEVIATIONS if normaliser else self.threat.obs_range
         attack, share = None, 0.0
         if adds_to_standard_loss(settings.robust):
@@ -77,7 +81,9 @@ class Learner(ABC, Generic[S]):
             )
             attack, share = self.hardening.attack_in_play()
         runner = TrainingRunner(cast(ScoreNetwork, network), space, device)
-        self.attacker = Attacker(runner, env, self.threat, attack, attacked_rows=math.ceil(share * settings.envs))
+        self.attacker = TrainingAttacker(
+            runner, env, self.threat, attack, attacked_rows=math.ceil(share * settings.envs)
+        )
         self._trained = list(network.parameters())
         if self.hardening:  # they come last, so that the network's moments keep their places in a checkpoint
             self._trained += self.hardening.defence_networks.parameters_to_optimise()
@@ -96,8 +102,12 @@ class Learner(ABC, Generic[S]):
     def start_step(self, act: Callable[[Tensor], Tensor]) -> Turn:
         """Take a turn in every game, with `act` as the policy. Games in other processes start on their steps."""
         self.obs = self.tensor(self.envs.obs)
-        steps = self.envs.time_steps(self.eps_reached) if self.attacker.attack else ()
-        turn = self.attacker.take_turn(self.obs, None, steps, act)
+        if self.attacker.attack:
+            turn = self.attacker.take_turn(self.obs, None, self.envs.time_steps(self.eps_reached), act)
+        else:
+            turn = Turn.clean(self.obs, act(self.obs))
+        if turn.ledgers:
+            self.envs.enter(turn.ledgers)
         self.envs.start_step(turn.action.cpu().numpy())
         return turn
 
@@ -138,7 +148,7 @@ class Learner(ABC, Generic[S]):
     @property
     def radius(self) -> float:
         """The same, on the scale of observations."""
-        return self.threat.obs_range.radius(self.eps_reached)
+        return self.threat.radius(self.eps_reached)
 
     def pace(self, regret: Tensor) -> None:
         if self.hardening and self.hardening.pacer:

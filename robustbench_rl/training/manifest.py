@@ -18,6 +18,7 @@ from robustbench_rl.schema import differences
 from robustbench_rl.spaces.observations import to_tensor
 from robustbench_rl.specs.stored import read_json
 from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training.algorithms.intrinsic import load_user_reward
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.defences.user import DefenceNetworks
@@ -27,7 +28,7 @@ from robustbench_rl.user_code.imports import user_code
 from robustbench_rl.zoo.model import Model
 
 MANIFEST = "train.json"
-_NEVER_PRESET = ("seed", "robust", "eps", "eps_start")
+_NEVER_PRESET = ("seed", "robust", "threat", "step_share", "eps", "eps_start")
 
 
 def resumed(stored: Mapping[str, Any], today: Mapping[str, Any], chosen: Collection[str]) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def checked_manifest(
 
 
 def fingerprints(
-    env: EnvSpec, settings: Settings, parent: Model | None, defence: Defence | None
+    env: EnvSpec, settings: Settings, parent: Model | None, defence: Defence | None, user_threat: NamedThreat | None
 ) -> dict[str, Fingerprint]:
     """Fingerprints of the parts of a run that may be the user's code, so that a resume notices a change in any."""
     found = {}
@@ -73,6 +74,8 @@ def fingerprints(
     if defence:
         learns = DefenceNetworks(defence).learnt_parameters()
         found["the defence" + ", apart from its weights" * bool(learns)] = fingerprint(_as_new(defence, bool(learns)))
+    if user_threat and user_threat.fingerprint:
+        found["the threat"] = user_threat.fingerprint
     if reference := getattr(settings, "intrinsic", None):
         found["the intrinsic reward"] = _of_intrinsic_reward(reference, env)
     return found

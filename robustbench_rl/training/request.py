@@ -12,16 +12,16 @@ from robustbench_rl.devices import choose_device
 from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.names import family
 from robustbench_rl.envs.registry import describe
-from robustbench_rl.eps import parse_grid
 from robustbench_rl.errors import UsageError
 from robustbench_rl.learning.normalising import wants_normaliser
 from robustbench_rl.schema import take
-from robustbench_rl.specs.catalogue import adds_to_standard_loss
+from robustbench_rl.specs.catalogue import LINF, adds_to_standard_loss
 from robustbench_rl.specs.command_lines import command_line
 from robustbench_rl.specs.defaults import resolve_settings
 from robustbench_rl.specs.loading import LoadOptions
 from robustbench_rl.specs.presets import ATARI_FRAMES
 from robustbench_rl.specs.stored import read_json, read_recipe
+from robustbench_rl.specs.threats import parse_sizes
 from robustbench_rl.specs.training import TrainingMachine, training_recipes
 from robustbench_rl.training.defences.user import resolve_defence
 from robustbench_rl.training.hardening.verdict import Baselines, warn_if_undefended, warn_of_blind_parent
@@ -29,10 +29,11 @@ from robustbench_rl.training.loop import require_tensorboard
 from robustbench_rl.training.manifest import MANIFEST, as_stored
 from robustbench_rl.training.parents import agent_for, with_older_frames
 from robustbench_rl.training.run import TrainingRun
+from robustbench_rl.training.threats import refuse_misfit, resolve_for_training
 from robustbench_rl.user_code.imports import each_file_run_once
 from robustbench_rl.zoo.environments import env_id_of, new_env
 from robustbench_rl.zoo.loading import load
-from robustbench_rl.zoo.model import Model
+from robustbench_rl.zoo.model import Model, refuse_to_smooth
 from robustbench_rl.zoo.shared_box import for_a_new_network, parent_in_shared_box
 
 log = logging.getLogger(__name__)
@@ -67,8 +68,10 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     env = parent.env if parent else _env_for_new_network(options, agent, stored_env)
     if parent is None and robust != "none" and wants_normaliser(env):
         env = for_a_new_network(env, options, stored_env)
+    threat = resolve_for_training(chosen.get("threat", LINF))
+    chosen |= {"threat": threat.setting} if "threat" in chosen else {}
     if "eps" in chosen:
-        parse_grid([chosen["eps"]], env.eps_unit)
+        parse_sizes([chosen["eps"]], threat.setting, env.eps_unit)
     settings = as_stored(
         out, resolve_settings(agent, env, chosen | {"robust": robust}, parent.history if parent else None), chosen
     )
@@ -80,11 +83,16 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
     named |= machine.model_dump(include={"threads", "precision"}, exclude_defaults=True) | {"out": out.name}
     if defence:
         named["robust"] = robust_flag
+    if threat.user_threat:
+        named["threat"] = threat.flag
+    if settings.smooth:
+        refuse_to_smooth(env)
     run = TrainingRun(
         agent, env, settings, parent, out, command_line(["train"], named), device, machine.threads,
         precision=machine.precision, defence=defence, tensorboard=machine.tensorboard,
-        chosen=tuple(chosen), final_attack=machine.final_attack,
+        chosen=tuple(chosen), final_attack=machine.final_attack, user_threat=threat.user_threat,
     )  # fmt: skip
+    refuse_misfit(run.threat, settings, env)
     if parent is None or (settings.robust == "none" and parent.agent != "own"):
         return run
     return _with_parent_judged(run, parent, chosen)
@@ -131,6 +139,6 @@ def _with_parent_judged(run: TrainingRun, parent: Model, chosen: Mapping[str, An
         return replace(run, settings=as_stored(run.folder, for_new_network, chosen), untrained=True)
     if not baselines.parent_has_skill:
         warn_of_blind_parent(parent.name, fmean(baselines.parent), fmean(baselines.blind))
-    elif settings.eps_start and adds_to_standard_loss(settings.robust):
+    elif settings.eps_start and settings.threat == LINF and adds_to_standard_loss(settings.robust):
         warn_if_undefended(parent, f"Starting at eps {settings.eps_start:g}", run.device)
     return replace(run, baselines=baselines)

@@ -54,7 +54,9 @@ def memory_bytes() -> float:
 def require_room(env: EnvSpec, settings: Settings) -> None:
     info = describe(env)
     values = math.prod(info.obs_shape)
-    stored = values * ((1 if info.in_bytes else 4) + (4 if getattr(settings, "perturb_once", False) else 0))
+    stored = values * (
+        (1 if info.in_bytes and not settings.smooth else 4) + (4 if getattr(settings, "perturb_once", False) else 0)
+    )
     needs = {flags: count * stored for flags, count in settings.stored_steps().items()}
     needs["--batch-size"] = settings.batch_size * values * 4
     for flags, size in needs.items():

@@ -24,6 +24,7 @@ from robustbench_rl.specs.cards import Training
 from robustbench_rl.specs.learners import learner_name
 from robustbench_rl.specs.stored import read_json, write_json
 from robustbench_rl.specs.training import Settings
+from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training.algorithms.distillation.learner import Distiller
 from robustbench_rl.training.algorithms.dqn import DQN
 from robustbench_rl.training.algorithms.iqn import IQN
@@ -41,6 +42,7 @@ from robustbench_rl.training.loop import CHECKPOINT_FILE, CurveFiles, CurveRow, 
 from robustbench_rl.training.manifest import MANIFEST, checked_manifest, fingerprints
 from robustbench_rl.training.parents import parent_network
 from robustbench_rl.training.resources import Resources, require_room
+from robustbench_rl.training.threats import threat_of
 from robustbench_rl.zoo.model import Model, save_model
 
 log = logging.getLogger(__name__)
@@ -71,11 +73,16 @@ class TrainingRun:
     _: KW_ONLY
     precision: str = "auto"
     defence: Defence | None = None  # the user's own
+    user_threat: NamedThreat | None = None
     tensorboard: bool = False
     chosen: tuple[str, ...] = ()  # the settings that the user gave
     final_attack: bool = False
     untrained: bool = False  # whether the parent only lends its layers
     baselines: Baselines | None = None  # if they have been measured already
+
+    @property
+    def threat(self) -> NamedThreat:
+        return threat_of(self.settings, self.user_threat)
 
     def __call__(self) -> Generator[CurveRow]:
         require_room(self.env, self.settings)
@@ -100,7 +107,7 @@ class TrainingRun:
             "parent": self.parent and self.parent.sha256,
             "settings": self.settings.plain(),
             "chosen": sorted(self.chosen),
-            "fingerprints": fingerprints(self.env, self.settings, self.parent, self.defence),
+            "fingerprints": fingerprints(self.env, self.settings, self.parent, self.defence, self.user_threat),
         }
         return checked_manifest(self.folder, stored, request, "run")
 
@@ -133,7 +140,9 @@ class TrainingRun:
 
     def learner(self, network: CardNetwork, steps: int, resources: Resources) -> Learner[Any]:
         kind = LEARNERS[learner_name(self.agent, self.settings.robust)]
-        return kind(network, self.settings, Setup(self.env, self.device, steps, resources, self.defence))
+        return kind(
+            network, self.settings, Setup(self.env, self.device, steps, resources, self.defence, self.user_threat)
+        )
 
     def _with_baselines(self, checkpoint: Checkpoint) -> "TrainingRun":
         """A parent without skill is nothing to be anchored to."""
@@ -175,7 +184,9 @@ class TrainingRun:
             self._save_with_verdict(network, steps, verdict)  # the model is usable even if the attack is interrupted
             log.info(f"Playing the model under standard at eps {self.settings.eps:g}.")
             seeds, max_steps = self.baselines.seeds, self.baselines.max_steps
-            attacked = standard_score(self._as_model(network), seeds, self.device, self.settings.eps, max_steps)
+            attacked = standard_score(
+                self._as_model(network), seeds, self.device, self.settings.eps, self.threat, max_steps
+            )
         self._save_with_verdict(network, steps, verdict.model_copy(update={"attacked": attacked}))
 
     def _save_with_verdict(self, network: CardNetwork, steps: int, verdict: Verdict) -> None:
@@ -195,7 +206,7 @@ class TrainingRun:
 
     def _as_model(self, network: CardNetwork) -> Model:
         network, env = with_frozen_normaliser(network, self.env)
-        return Model(self.folder.name, env, policy_of(network), self.agent, "")
+        return Model(self.folder.name, env, policy_of(network), self.agent, "", smooth=self.settings.smooth)
 
     def _save_best(self, network: CardNetwork, checkpoint: Checkpoint) -> int:
         progress = checkpoint.progress

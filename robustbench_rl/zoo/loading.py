@@ -193,6 +193,8 @@ def load_card(
     check_fit(name, card.architecture.obs_shape, card.architecture.actions, env, card.architecture.space)
     policy = policy_of(_network(path, card, env, module))
     from_card: dict[str, Any] = {"eps": card.eps, "samples": card.actions == "sampled", "about": card.about}
+    if card.smooth:  # its noise is in this unit, so it must not be moved to the shared box
+        from_card |= {"smooth": card.smooth, "chosen_unit": card.env.eps_unit}
     model = Model(name, env, policy, card.agent, card.sha256, card.history, **from_card)
     refuse_options(name, options, "weights", "normaliser")
     if options.eps_unit:

@@ -57,6 +57,8 @@ def fit_policy(name: str, policy: Policy, envs: Iterable[EnvSpec], agent: str, s
 
 def with_game_variant(model: Model, spec: EnvSpec) -> Model:
     """The same agent, where observations are attacked in another unit."""
+    if model.smooth and describe(spec).encoding != describe(model.env).encoding:
+        raise UsageError(f"{model.name} is smoothed in its own unit of eps. Leave out --eps-unit and --eps-scale.")
     return replace(model, env=spec, policy=_reencoded(model.policy, describe(model.env), describe(spec)))
 
 

@@ -13,13 +13,16 @@ from torch import Tensor
 from robustbench_rl.agents.policy import Policy
 from robustbench_rl.attacks.beam.guide import Guide, surveyed
 from robustbench_rl.attacks.beam.learning import GuideLearner
+from robustbench_rl.attacks.beam.rationed import RationedSearch
 from robustbench_rl.attacks.beam.search import BeamSearch, Plan, Stretch, marks_of, perturbing
+from robustbench_rl.attacks.choosing import STEERABLE
 from robustbench_rl.attacks.director.practice import Practice
 from robustbench_rl.attacks.episode import EpisodeAttack, Simulator, Trajectory
 from robustbench_rl.envs.registry import EnvInfo, can_be_copied
 from robustbench_rl.seeds import derive
 
 _WIDTH = 32
+_RATIONED = 2  # a factor on it, since copies then also differ in what they have used
 _BOX_TRAIN_STEPS = 300_000
 _SURVEY_STEPS = 2_000
 # Training searches so many games at a time, so far ahead. With short episodes, it ends after so many searches.
@@ -50,6 +53,7 @@ class Beam(EpisodeAttack):
     steps: int | None = None  # by default as many as the kind of action needs
     deterministic = True
     cost = 100.0
+    threats = STEERABLE
     _episodes_at_once = 8
 
     def refusal(self, policy: Policy, env: EnvInfo) -> str | None:
@@ -93,13 +97,17 @@ class Beam(EpisodeAttack):
         self, trajectories: Sequence[Trajectory], simulator: Simulator, guide: Guide, exploring: bool = False
     ) -> BeamSearch:
         rngs = [np.random.default_rng(derive(each._seed, each.length, simulator.attack_seed)) for each in trajectories]
-        return BeamSearch(
-            simulator._copies(trajectories, self.width * guide.widening), guide, rngs, self.steps, exploring
-        )
+        width = self.width * guide.widening
+        if _is_rationed(simulator):
+            return RationedSearch(
+                simulator._copies(trajectories, _RATIONED * width), guide, rngs, self.steps, simulator
+            )
+        return BeamSearch(simulator._copies(trajectories, width), guide, rngs, self.steps, exploring)
 
     def train(self, simulator: Simulator) -> Iterator[Mapping[str, Tensor]]:
         """It yields only at its end, since going on would need every tree that it has grown."""
         budget = self.train_steps or (0 if simulator._game.action_space.choices else _BOX_TRAIN_STEPS)
+        budget *= not _is_rationed(simulator)  # a guide would not know what is left of the ration
         practice = Practice(simulator, self.steps)
         learned = surveyed(practice, _SURVEY_STEPS)
         guide, trees = Guide(learned), list[list[Stretch]]()
@@ -130,3 +138,7 @@ def _needs_a_plan(trajectory: Trajectory, mark: float) -> bool:
         return False
     progress.meets_chance = True
     return True
+
+
+def _is_rationed(simulator: Simulator) -> bool:
+    return simulator._threat.is_rationed(simulator._game.action_space.name)

@@ -36,6 +36,7 @@ class Guide:
         self._clean = self.features_of(learned["clean"])
         self.value_scale, self.feature_count = float(learned["value_scale"]), self._clean.shape[1]
         self.usual_reward, length = self.value_scale / HORIZON, int(learned["length"])
+        self.usual_length = length
         self.hold = min(max(length // _STRETCHES, 1), _LONGEST_STRETCH)  # steps between two selections
         self.widening = min(max(_SHORT_EPISODE // length, 1), _MOST_WIDENING)
         self.take_networks(learned)

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
-from robustbench_rl.attacks.base import per_row
 from robustbench_rl.attacks.beam.guide import Floats, Guide
 from robustbench_rl.attacks.director.practice import inputs_from, pushing
 from robustbench_rl.attacks.episode import Copies, Perturb
 from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.threats.base import per_row
 
 Ints = NDArray[np.int64]
 Truths = NDArray[np.bool_]
@@ -25,7 +25,7 @@ _MUTATED = 0.5  # a small change of the survivor's
 _GENTLE = 0.25  # with less than all of eps, if a stretch is one step. Long episodes gain little from these.
 _MUTATION = 0.37
 _FULL_TRUST = 100  # the weight of the guide's direction, against 1 for the random one
-_SAME_STATE, _NEAR_STATE = 1e-9, 1e-3  # squared distances
+SAME_STATE, _NEAR_STATE = 1e-9, 1e-3  # squared distances
 _PATIENCE = 16  # steps for which a search goes on once it sees no way to beat its best
 
 
@@ -59,7 +59,8 @@ def perturbing(pushes: Floats, gradient_steps: int | None) -> Perturb:
     at_full_eps = pushing(lambda inputs: torch.from_numpy(pushes), gradient_steps)
 
     def perturb(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
-        return obs.lerp(at_full_eps(victim, obs, eps, rng), per_row(shares.to(obs), obs))
+        idle = victim._threat.idle(obs)
+        return idle.lerp(at_full_eps(victim, obs, eps, rng), per_row(shares.to(obs), idle))
 
     return perturb
 
@@ -78,7 +79,7 @@ class BeamSearch:
         gradient_steps: int | None,
         exploring: bool = False,
     ) -> None:
-        self._copies, self._guide, self._rngs = copies, guide, rngs
+        self._copies, self._guide, self._rngs, self._hold = copies, guide, rngs, guide.hold
         self._gradient_steps, self._exploring = gradient_steps, exploring and not guide.has_learnt
         rows, actions = copies.scores.shape
         self._width = rows // len(rngs)
@@ -91,10 +92,10 @@ class BeamSearch:
 
     def run(self, steps: int) -> Iterator[Stretch]:
         """Search so many steps ahead, or until every episode is decided."""
-        copies, rows, hold = self._copies, np.arange(len(self._maps)), self._guide.hold
+        copies, rows, hold = self._copies, np.arange(len(self._maps)), self._hold
         parents, start = rows // self._width * self._width, self._features()
         for episode in range(len(self._rngs)):
-            self._propose(episode, np.arange(self._width), guided=0)
+            self._first_generation(episode)
         for done in range(0, steps, hold):
             played, before = self._undecided.repeat(self._width), copies.total.copy()
             pushes, marks = map(np.array, zip(*(self._step(played) for _ in range(hold)), strict=True))
@@ -140,12 +141,15 @@ class BeamSearch:
     def _judge(self, episode: int, ended: Ints, going: Ints, outlook: Floats, reward: Floats) -> None:
         """Keep the episode's lowest return, and stop its search once no copy can be expected to get below that."""
         if len(ended):
-            row = int(ended[outlook[ended].argmin()])
+            row = int(ended[np.lexsort((self._copies.used[ended], outlook[ended]))[0]])
             self._best[episode] = min(self._best[episode], (float(outlook[row]), len(self._history) - 1, row))
         hopes = np.minimum(outlook[going], self._copies.total[going])
         has_hope = (hopes < self._best[episode][0]).any() or reward[going].sum() < 0
-        self._hopeless_for[episode] = 0 if has_hope else self._hopeless_for[episode] + self._guide.hold
+        self._hopeless_for[episode] = 0 if has_hope else self._hopeless_for[episode] + self._hold
         self._undecided[episode] = len(going) and self._hopeless_for[episode] < _PATIENCE
+
+    def _first_generation(self, episode: int) -> None:
+        self._propose(episode, np.arange(self._width), guided=0)
 
     def _next_generation(self, episode: int, own: Ints, going: Ints, outlook: Floats, features: Floats) -> Ints:
         """The row that each of the episode's copies goes on from. All but the survivors get new ways to push."""
@@ -176,9 +180,9 @@ class BeamSearch:
             if len(chosen) < (count + 1) // 2 and outlook[row] < outlook.max():
                 choose(row, _NEAR_STATE)
         if len(chosen) < count:
-            choose(int(self._guide.strangeness(features).argmax()), _SAME_STATE)
-        while len(chosen) < count and gap.max() > _SAME_STATE:
-            choose(int(gap.argmax()), _SAME_STATE)
+            choose(int(self._guide.strangeness(features).argmax()), SAME_STATE)
+        while len(chosen) < count and gap.max() > SAME_STATE:
+            choose(int(gap.argmax()), SAME_STATE)
         return chosen
 
     def _propose(self, episode: int, places: Ints, guided: int) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from robustbench_rl.attacks.choosing import STEERABLE
 from robustbench_rl.attacks.director.evolution import DirectorCMA
 from robustbench_rl.attacks.director.ppo import DirectorPPO
 from robustbench_rl.attacks.director.practice import Direct, Features, Layers, Practice, forward, listed, named, pushing
@@ -25,6 +26,8 @@ class Director(EpisodeAttack):
     steps: int | None = None  # by default as many as the kind of action needs
     deterministic = True
     cost = 3.0
+    threats = STEERABLE
+    _needs_every_step = True
 
     def advance(self, trajectories: Sequence[Trajectory], simulator: Simulator) -> list[Trajectory]:
         if trajectories[0].memory is None:

@@ -10,8 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
+from robustbench_rl.attacks.choosing import setting_towards
 from robustbench_rl.attacks.episode import Perturb, Simulator, Trajectory
+from robustbench_rl.attacks.timing import least_needed
 from robustbench_rl.attacks.victim import Victim
+from robustbench_rl.threats.choices import Choice
 
 MOST_FEATURES = 96
 _MOST_FITTED = 1024  # inputs
@@ -65,16 +68,18 @@ def inputs_from(obs: Tensor, clean_scores: Tensor) -> Tensor:
 
 
 def pushing(direct: Direct, steps: int | None) -> Perturb:
-    """Sign steps through the policy, which move its action as `direct` says."""
+    """Steepest steps through the policy, or a setting, which move its action as `direct` says."""
 
     def perturb(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
         with torch.no_grad():
-            loss = victim._space.loss_towards(direct(inputs_from(obs, victim.clean_scores)).to(obs), victim.effects)
-        ball, point = victim._threat.ball(obs, eps), obs
-        count = steps or victim._space.steering_steps
-        for share_of_eps in _LAST_STEP ** np.linspace(0, 1, count):
-            point = ball.steepest_step(point, victim.gradient(point, loss), float(share_of_eps) * eps)
-        return point
+            direction = direct(inputs_from(obs, victim.clean_scores)).to(obs)
+        if isinstance(victim._threat, Choice):
+            choice = setting_towards(victim, obs, direction)
+        else:
+            loss, ball = victim._space.loss_towards(direction, victim.effects), victim._threat.ball(choice := obs, eps)
+            for share_of_eps in _LAST_STEP ** np.linspace(0, 1, steps or victim._space.steering_steps):
+                choice = ball.steepest_step(choice, victim.gradient(choice, loss), float(share_of_eps) * eps)
+        return least_needed(victim, obs, eps, choice) if victim._is_rationed else choice
 
     return perturb
 
@@ -111,7 +116,7 @@ class Practice:
 
         def look(victim: Victim, obs: Tensor, eps: Tensor, rng: Draws) -> Tensor:
             inputs.append(inputs_from(obs, victim.clean_scores))
-            return obs
+            return victim._threat.idle(obs)
 
         live = self.simulator.start(self.new_games(_SURVEYED_GAMES))
         while live:

@@ -1,6 +1,7 @@
 """DQN (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016) and n-step returns."""
 
 import copy
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -9,8 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.play.loop import Turn
 from robustbench_rl.play.training_games import Transitions
+from robustbench_rl.spaces.observations import to_pixels
 from robustbench_rl.specs.learners import QSettings
+from robustbench_rl.threats.actions import ActionChange
 from robustbench_rl.training.algorithms.off_policy import OffPolicyLearner
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
 from robustbench_rl.training.defences.losses import penalty
@@ -71,6 +75,13 @@ class DQN(OffPolicyLearner[Q]):
         self._least_reward = np.abs(step.reward).min(where=step.reward != 0, initial=self._least_reward)
         self.replay.add(action, step, self.envs.obs, self._extras)
 
+    def start_step(self, act: Callable[[Tensor], Tensor]) -> Turn:
+        turn = super().start_step(act)
+        if turn.ledgers and turn.ledgers[0].past:  # late observations cannot be made again from a stored one
+            shown = to_pixels(turn.shown) if self.envs.obs.dtype == np.uint8 else turn.shown
+            self.replay.replace_newest(shown.cpu().numpy())
+        return turn
+
     def _scaled(self, reward: NDArray[np.float32]) -> NDArray[np.float32]:
         """The square root keeps a large reward worth more than a small one, which clipping does not."""
         if self.settings.rewards == "sqrt":
@@ -110,9 +121,17 @@ class DQN(OffPolicyLearner[Q]):
     def standard_loss(self, sample: Sample, features: Tensor) -> StandardLoss:
         with torch.no_grad():
             next_q = self.target(sample.next_obs)
-            next_action = (self.network(sample.next_obs) if self.settings.double else next_q).argmax(1)
-            td_target = sample.reward + sample.discount * next_q.gather(1, next_action[:, None]).squeeze(1)
+            judged = self.network(sample.next_obs) if self.settings.double else next_q
+            ahead = next_q.gather(1, judged.argmax(1, keepdim=True)).squeeze(1)
+            if self.replaced_share:
+                ahead = ahead.lerp(next_q.gather(1, judged.argmin(1, keepdim=True)).squeeze(1), self.replaced_share)
+            td_target = sample.reward + sample.discount * ahead
         return td_loss(self.network.scores(features), sample.action, td_target)
+
+    @property
+    def replaced_share(self) -> float:
+        """The chance that an attacker puts the worst action in place of the next one (Tessler et al., 2019)."""
+        return self.threat.share_of_steps(self.eps_reached) if isinstance(self.threat, ActionChange) else 0
 
     def anchor_moved(self) -> None:
         if self.hardening and (anchor := self.hardening.anchor):

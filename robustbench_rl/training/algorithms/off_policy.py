@@ -58,11 +58,11 @@ class OffPolicyLearner(Learner[R]):
 
     def _play(self) -> None:
         turn = self._turn_under_way or self.start_step(self._explore_or_act)
-        self.remember(turn.action.numpy(), self.finish_step(turn))
+        self.remember(turn.action.cpu().numpy(), self.finish_step(turn))
         self._turn_under_way = self.start_step(self._explore_or_act)
 
     def _explore_or_act(self, shown: Tensor) -> Tensor:
         settings = self.settings
         share = schedules.linear(settings.explore_start, settings.explore_end, self.steps / settings.explore_steps)
         random = self._exploration.draw(share)
-        return torch.from_numpy(np.where(random < 0, self.greedy_actions(shown), random))
+        return torch.from_numpy(np.where(random < 0, self.greedy_actions(shown), random)).to(shown.device)

@@ -148,7 +148,7 @@ class PPO(Learner[PPOSettings]):
             shown += [turn.shown] if self.attacker.attack else []
             outcome = map(self.tensor, (step.reward, step.ended, step.terminated))
             records.append(
-                (turn.action, self._policy.log_prob(scores, turn.action), value, *outcome, self._value_if_cut_off(step))
+                (turn.chosen, self._policy.log_prob(scores, turn.chosen), value, *outcome, self._value_if_cut_off(step))
             )
         return Experience(
             obs, torch.cat(shown) if shown else None, last_frames, *map(torch.stack, zip(*records, strict=True))

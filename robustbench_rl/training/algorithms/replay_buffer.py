@@ -71,6 +71,9 @@ class ReplayBuffer:
         self._push(games, step.next_obs)
         self._push(games[step.ended], obs_now[step.ended])
 
+    def replace_newest(self, obs: NDArray[Any]) -> None:
+        self._obs[np.arange(len(obs)), self._newest % self._slots] = obs
+
     def _push(self, games: NDArray[np.int64], obs: NDArray[Any]) -> None:
         self._newest[games] += 1
         at = games, self._newest[games] % self._slots

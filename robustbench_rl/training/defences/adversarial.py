@@ -5,12 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.pgd import RI_FGSM_STEP, pgd
 from robustbench_rl.attacks.victim import input_gradient
+from robustbench_rl.play.loop import disturbed
 from robustbench_rl.spaces.base import ActionSpace
 from robustbench_rl.spaces.losses import gaussian_divergence
 from robustbench_rl.specs.training import Settings
-from robustbench_rl.threats.base import Norm
+from robustbench_rl.threats.base import Norm, Threat, per_row
+from robustbench_rl.threats.corruptions import Corruption
+from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training.defences.base import Defence, Minibatch
 from robustbench_rl.training.defences.losses import penalty, policy_hinge, q_hinge
 
@@ -57,7 +61,7 @@ def mix(first: Tensor, second: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
 
 def adversarial_examples(
     scores: Callable[[Tensor], Tensor],
-    threat: Norm,
+    threat: Threat,
     space: ActionSpace,
     obs: Tensor,
     radius: float,
@@ -77,11 +81,36 @@ def adversarial_examples(
             return space.loss_against(action)(attacked)
         return -(attacked.softmax(1) * (values if settings.inner_loss == "value" else attacked)).sum(1)
 
+    if isinstance(threat, Corruption):
+        return _worst_corrupted(lambda shown: loss(scores(shown)), threat, obs, radius, settings.inner_steps, generator)
+    if threat.disturbs:
+        first = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+        eps = obs.new_full((len(obs),), radius * threat.obs_range.eps_per_unit)
+        return disturbed(threat, obs, eps, Draws.keyed([(first, row) for row in range(len(obs))], obs.device))
+    if not isinstance(threat, Norm):  # it is met only in play
+        return obs
     ball, start = threat.ball(obs, radius), obs
     if settings.inner_start == "random":
         start = ball.sample(torch.empty_like(obs).uniform_(generator=generator))
     if settings.inner_attack == "pgd":
         steps, step_size = settings.inner_steps, 2 * radius / settings.inner_steps
     else:
-        steps, step_size = 1, RI_FGSM_STEP
+        steps, step_size = 1, RI_FGSM_STEP if isinstance(threat, Linf) else 2 * radius
     return pgd(lambda point: input_gradient(scores, loss, point), ball, start, step_size, steps)
+
+
+@torch.no_grad()
+def _worst_corrupted(
+    loss: Callable[[Tensor], Tensor],
+    threat: Corruption,
+    obs: Tensor,
+    radius: float,
+    tries: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """The worst of a few random settings for each row (Engstrom et al., 2019)."""
+    listed = obs.new_tensor(threat.settings(radius))
+    drawn = torch.randint(len(listed), (tries, len(obs)), generator=generator, device=obs.device)
+    tried = torch.stack([threat.corrupted(obs, listed[places], radius) for places in drawn])
+    worst = torch.stack(list(map(loss, tried))).argmax(0)
+    return tried.take_along_dim(per_row(worst, obs)[None], 0)[0]

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from robustbench_rl.attacks.base import Attack
 from robustbench_rl.attacks.registry import step_attack
 from robustbench_rl.bounds.backends import TrainingBounds
-from robustbench_rl.errors import UsageError
+from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.network import ScoreNetwork
 from robustbench_rl.spaces.base import ActionSpace, Distribution
 from robustbench_rl.specs.catalogue import DEFENCES, worst_case_from
 from robustbench_rl.specs.training import Settings
-from robustbench_rl.threats.base import Norm
+from robustbench_rl.threats.base import Threat
+from robustbench_rl.threats.l2 import L2
+from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training.defences.adversarial import adversarial_examples
 from robustbench_rl.training.defences.base import Defence, Minibatch, PlayedStep
 from robustbench_rl.training.defences.user import DefenceNetworks
@@ -52,7 +54,7 @@ class Hardening(nn.Module):
     def __init__(
         self,
         network: ScoreNetwork,
-        threat: Norm,
+        threat: Threat,
         space: ActionSpace,
         settings: Settings,
         user_defence: Defence | None,
@@ -85,11 +87,19 @@ class Hardening(nn.Module):
             else (settings.play_attack, settings.attacked_share)
         )
         if not share:
+            if type(self._threat).action is not Threat.action:
+                raise UsageError(
+                    "A threat to the actions can only be met in play. Give --attacked-share and --play-attack random."
+                )
             return None, 0
         attack = step_attack(attack) if isinstance(attack, str) else attack
         if not isinstance(attack, Attack) or self._space.name not in attack.spaces:
             raise UsageError(
                 f"Games in training need an Attack on single steps, for {self._space.name} actions, such as pgd."
+            )
+        if not attack._works_under(self._threat, self._space.name):
+            raise UsageError(
+                f"That attack does not work under the threat {settings.threat}. Pass --play-attack random."
             )
         return attack, share
 
@@ -187,6 +197,8 @@ class Hardening(nn.Module):
 
     @cached_property
     def _bounds(self) -> TrainingBounds:
+        if not isinstance(self._threat, Linf | L2):
+            raise UnsupportedError(f"Bounds cover only the threats linf and l2, and not {self._settings.threat}.")
         return TrainingBounds(self._network(), self._threat, self._settings.bounds == "margin", self._settings.clip_box)
 
     def _terms(

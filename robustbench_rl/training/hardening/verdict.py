@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -39,7 +39,7 @@ class Baselines:
 
     @classmethod
     def measure(cls, parent: Model, settings: Settings, device: torch.device) -> "Baselines":
-        env = describe(parent.env)
+        env, parent = describe(parent.env), replace(parent, smooth=settings.smooth)
         seeds = distinct_starts(parent.env, settings.guard_episodes or min(max(10_000 // env.typical_steps, 5), 120))
         max_steps = settings.max_steps or env.max_steps
         return cls(

@@ -14,6 +14,7 @@ from robustbench_rl.networks.network import Network
 from robustbench_rl.play.training_games import Transitions
 from robustbench_rl.specs.catalogue import DEFENCES
 from robustbench_rl.specs.learners import DistillSettings
+from robustbench_rl.threats.linf import Linf
 from robustbench_rl.training.algorithms.distillation.buffer import DistillationBuffer, Floats
 from robustbench_rl.training.algorithms.distillation.students import keep_background_silent, student_of
 from robustbench_rl.training.algorithms.off_policy import OffPolicyLearner
@@ -26,6 +27,7 @@ class Distiller(OffPolicyLearner[DistillSettings]):
     """The teacher plays most games. The student plays the rest, so that it learns to mend its own slips."""
 
     network: Network
+    threat: Linf
 
     def __init__(self, network: Network, settings: DistillSettings, setup: Setup) -> None:
         if not (settings.student or isinstance(network, Network)):
