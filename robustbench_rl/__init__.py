@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from robustbench_rl.attacks.victim import Victim
     from robustbench_rl.envs.gym_ids import PushBlockEnv, register_games
     from robustbench_rl.results_api import compare, merge_results
+    from robustbench_rl.study.conduct import run_study
     from robustbench_rl.threats.base import Norm, Threat
     from robustbench_rl.training.algorithms.intrinsic import IntrinsicReward
     from robustbench_rl.training.defences.base import Defence, Minibatch
@@ -44,6 +45,7 @@ __all__ = [
     "merge_results",
     "register_games",
     "run_curriculum",
+    "run_study",
     "train",
 ]
 
@@ -70,6 +72,7 @@ _HOMES = {
     "merge_results": "results_api",
     "register_games": "envs.gym_ids",
     "run_curriculum": "training_api",
+    "run_study": "study.conduct",
     "train": "training_api",
 }
 

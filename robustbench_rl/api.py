@@ -26,7 +26,7 @@ from robustbench_rl.specs.catalogue import CORRUPTION_THREATS, CORRUPTIONS
 from robustbench_rl.specs.evaluation import CertifySettings, EvalSettings, Figure, WatchSettings
 from robustbench_rl.specs.loading import ActOptions, LoadOptions
 from robustbench_rl.threats.registry import resolve_threat
-from robustbench_rl.user_code.imports import each_file_run_once, is_reference
+from robustbench_rl.user_code.imports import each_file_run_once, is_call
 from robustbench_rl.zoo.loading import Source, load, load_models
 from robustbench_rl.zoo.model import Model, with_acting
 from robustbench_rl.zoo.shared_box import in_shared_boxes
@@ -68,6 +68,19 @@ def evaluate(
     results are kept in that folder and a repeated call resumes. `settings` are the other flags of
     the `evaluate` command, such as `env`, `episodes`, `seed` and `workers`.
     """
+    return _run(plan_evaluation(model, out, attack=attack, eps=eps, **settings), out, per_episode, progress)
+
+
+@each_file_run_once()
+def plan_evaluation(
+    model: Source | Iterable[Source] | None,
+    out: Folder | None,
+    *,
+    attack: str | AnyAttack | Iterable[str | AnyAttack],
+    eps: Grid | None,
+    **settings: Any,
+) -> EvaluationPlan:
+    """All that `evaluate` checks before it plays. This serves studies, and is not exported."""
     _refuse_unknown(settings, EvalSettings, AttackOptions, LoadOptions, ActOptions)
     chosen, grid = _pick(EvalSettings, settings), None if eps is None else _many(eps)
     device = choose_device(chosen.device, elsewhere=bool(chosen.cluster))
@@ -75,7 +88,7 @@ def evaluate(
         raise UsageError(f"Each of the {CORRUPTIONS} has its own sizes. Leave out --eps, or name one of them.")
     stored = _stored(out)
     models, requests = _models_and_requests(model, attack, chosen, settings, stored)
-    return _run(plan_attacks(models, requests, grid, chosen, device, stored), out, per_episode, progress)
+    return plan_attacks(models, requests, grid, chosen, device, stored)
 
 
 @each_file_run_once()
@@ -125,8 +138,7 @@ def watch(
 
 def _threat_names(chosen: EvalSettings) -> list[Any]:
     return [
-        each.strip().lower() if isinstance(each, str) and not is_reference(each) else each
-        for each in _many(chosen.threat)
+        each.strip().lower() if isinstance(each, str) and not is_call(each) else each for each in _many(chosen.threat)
     ]
 
 

@@ -1,6 +1,5 @@
 """The exported functions that only read results, and so need no torch."""
 
-import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,13 +9,11 @@ import pandas as pd
 from robustbench_rl.errors import UsageError
 from robustbench_rl.report import comparison
 from robustbench_rl.report.files import write_merged
-from robustbench_rl.results.groups import Globs, describe_methods, members, refuse_copies, with_returns
+from robustbench_rl.results.groups import Globs, members
 from robustbench_rl.results.merging import merge
-from robustbench_rl.results.schema import GROUPS, REMARKS, SCORES
-from robustbench_rl.results.scores import across_games
+from robustbench_rl.results.methods import with_groups
+from robustbench_rl.results.schema import REMARKS
 from robustbench_rl.results.sources import read_results
-
-log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 
@@ -26,22 +23,15 @@ def merge_results(
 ) -> pd.DataFrame:
     """One leaderboard from result folders and episode CSVs. With `out`, its files are written to that folder.
 
-    `group` maps a method's name to a glob that matches its training seeds. The rows of groups.csv and scores.csv
-    are then in `attrs["groups"]` and `attrs["scores"]`.
+    `group` maps a method's name to a glob that matches its training seeds. The rows of groups.csv, pairs.csv and
+    scores.csv are then in `attrs["groups"]`, `attrs["pairs"]` and `attrs["scores"]`.
     """
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths:
         raise UsageError("Name at least one result folder or episodes.csv.")
     results = merge([read_results(Path(path)) for path in paths])
     leaderboard = results.leaderboard()
-    group_of, rows = members(group, leaderboard["model"].unique()), with_returns(leaderboard, results.episodes)
-    refuse_copies(rows, group_of, results.provenance)
-    groups, reasons = describe_methods(rows, group_of)
-    for reason in reasons:
-        log.warning(reason)
-    leaderboard.attrs[GROUPS] = groups.to_dict("records")
-    leaderboard.attrs[REMARKS] = [*leaderboard.attrs[REMARKS], *reasons]
-    leaderboard.attrs[SCORES] = across_games(rows, results.episodes, group_of).to_dict("records")
+    leaderboard = with_groups(results, leaderboard, members(group, leaderboard["model"].unique()), {})
     if out is not None:
         write_merged(Path(out), results, leaderboard)
     return leaderboard

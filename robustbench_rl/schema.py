@@ -77,15 +77,18 @@ def take(arguments: dict[str, Any], record: type[Record]) -> dict[str, Any]:
     return {name: arguments.pop(name) for name in list(arguments) if name in record.model_fields}
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """Read a TOML file, with its keys in lower case."""
+def read_toml(path: Path, names_in: str = "") -> dict[str, Any]:
+    """Read a TOML file, with its keys in lower case. Those of the table `names_in` are names, and stay as they are."""
     try:
         if path.stat().st_size > MAX_TOML_BYTES:
             raise UsageError(f"{path} is larger than the 1 MiB limit for TOML files.")
         text = path.read_text(encoding="utf-8-sig")
         if _depth(text) > MAX_TOML_DEPTH:
             raise UsageError(f"{path} nests its keys or brackets past the limit of {MAX_TOML_DEPTH} levels.")
-        values: dict[str, Any] = _lower_keys(tomllib.loads(text), path)
+        values: dict[str, Any] = _lower_keys(as_typed := tomllib.loads(text), path)
+        for key, table in as_typed.items():
+            if names_in and key.lower() == names_in and isinstance(table, dict):
+                values[names_in] = {name: _lower_keys(item, path) for name, item in table.items()}
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -78,11 +78,11 @@ def test_eps_values_share_batches_and_change_no_row(plain):
 @pytest.mark.parametrize("model", ["catch-dqn", "catch-world-model"])
 def test_games_step_while_another_batch_is_attacked(model, monkeypatch):
     expected, under_way, overlapped = rows(model), set(), []
-    perturb_, step = AttackedActor._perturb, Catch.step
+    perturb_, step = AttackedActor._strike, Catch.step
     monkeypatch.setattr(Catch, "step_async", lambda game, action: under_way.add(game))
     monkeypatch.setattr(Catch, "step", lambda game, action: under_way.discard(game) or step(game, action))
     monkeypatch.setattr(
-        AttackedActor, "_perturb", lambda *arguments: overlapped.extend(under_way) or perturb_(*arguments)
+        AttackedActor, "_strike", lambda *arguments: overlapped.extend(under_way) or perturb_(*arguments)
     )
     monkeypatch.setitem(rollout.BATCH_EPISODES, "cpu", 4)
     monkeypatch.setitem(rollout.LIVE_BATCHES, "cpu", 2)
@@ -91,7 +91,7 @@ def test_games_step_while_another_batch_is_attacked(model, monkeypatch):
 
 
 def test_batches_shrink_when_memory_runs_out(plain, monkeypatch):
-    perturb_, room = AttackedActor._perturb, 3
+    perturb_, room = AttackedActor._strike, 3
 
     def cramped(self, attack, victim, obs, *others):
         seen = perturb_(self, attack, victim, obs, *others)
@@ -99,7 +99,7 @@ def test_batches_shrink_when_memory_runs_out(plain, monkeypatch):
             raise torch.OutOfMemoryError
         return seen
 
-    monkeypatch.setattr(AttackedActor, "_perturb", cramped)
+    monkeypatch.setattr(AttackedActor, "_strike", cramped)
     assert_frame_equal(rows(), plain)
     room = 0
     with pytest.raises(rb.RunError, match="too little memory"):

@@ -323,9 +323,7 @@ def test_rows_depend_on_no_other_episode_and_no_cache(threat):
 
 
 def test_a_rows_command_names_its_threat_and_its_limit(cli):
-    cli(
-        "evaluate --model catch-dqn --threat l2 --step-share 0.3 --eps 300 --attack pgd --episodes 4 --out a"
-    )
+    cli("evaluate --model catch-dqn --threat l2 --step-share 0.3 --eps 300 --attack pgd --episodes 4 --out a")
     assert "--eps 300 --episodes 4 --max-steps 10000 --precision fp32 --threat l2 --step-share 0.3" in (
         Path("a/index.html").read_text()
     )

@@ -1,6 +1,7 @@
 """From the names that users type to attacks."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import product, starmap
@@ -24,7 +25,7 @@ from robustbench_rl.threats.base import Threat
 from robustbench_rl.threats.choices import Choice, ObservationChoice
 from robustbench_rl.threats.linf import Linf
 from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint
-from robustbench_rl.user_code.imports import call_factory, is_reference
+from robustbench_rl.user_code.imports import call_factory, is_call
 
 _PLANNERS = ("beam", "rollout")
 _FOR_SETTINGS = ("greedy", "fixed")
@@ -149,12 +150,16 @@ def _expand(
     elif request.lower() == "standard":
         for game in sorted(_GAME_KINDS, reverse=True):
             yield from ((AttackRequest(name=name), [game]) for name in suites_under(threat, game)["standard"])
-    elif path := Path(request) if request.lower().endswith(".toml") else bundled_suites().get(request.lower()):
+    elif (
+        path := Path(request)
+        if request.lower().endswith(".toml") and ":source=" not in request
+        else bundled_suites().get(request.lower())
+    ):
         suite = read_suite(path)
         yield from (
             (entry, [game]) for game in sorted(_GAME_KINDS, reverse=True) for entry in suite.attacks_for(game.space)
         )
-    elif is_reference(request) and _normal(request.split(":")[0]) not in ATTACKS:
+    elif is_call(request) and _normal(request.split(":")[0]) not in ATTACKS:
         made = call_factory(request, AnyAttack, "Attack or EpisodeAttack")
         yield _users_attack(made.value, made.name, {"source": made.source_hash}), _GAME_KINDS
     elif request.lower() != "none":
@@ -180,7 +185,8 @@ def _built_in(entry: AttackRequest, overrides: dict[str, Any]) -> NamedAttack:
 
 
 def _users_attack(attack: AnyAttack, fallback_label: str, definition: dict[str, Any]) -> NamedAttack:
-    label = str(getattr(attack, "name", fallback_label))
+    arguments = re.search(r":\w+=.*", fallback_label)
+    label = f"{attack.name}{arguments[0] if arguments else ''}" if hasattr(attack, "name") else fallback_label
     if _normal(label.split(":")[0]) in (*ATTACKS, *bundled_suites()):
         label = f"own-{label}"  # never to be mistaken for the benchmark's attack of that name
     settings = {key: repr(value) for key, value in vars(attack).items() if isinstance(value, int | float | str)}

@@ -85,13 +85,23 @@ def report(measure: "Callable[..., pd.DataFrame]", arguments: Arguments) -> None
 
 
 def show(leaderboard: "pd.DataFrame", out: Path) -> None:
-    from robustbench_rl.report.formats import as_text
+    from robustbench_rl.report.formats import as_text, with_best_starred
     from robustbench_rl.report.method_tables import method_notes, method_tables
+    from robustbench_rl.report.paper_tables import paper_tables
     from robustbench_rl.report.tables import attack_table, by_game, notes, ranking_notes
 
     games = by_game(leaderboard)
     explained = [*notes(leaderboard), *method_notes(leaderboard), *(n for game in games for n in ranking_notes(game))]
-    print(as_text([*map(attack_table, games), *method_tables(leaderboard)], explained))
+    print(
+        as_text(
+            [
+                *map(with_best_starred, paper_tables(leaderboard)),
+                *map(attack_table, games),
+                *method_tables(leaderboard),
+            ],
+            explained,
+        )
+    )
     print(f"Wrote episodes.csv, leaderboard.csv, leaderboard.md, leaderboard.tex and index.html to {out}")
 
 

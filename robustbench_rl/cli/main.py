@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib import metadata
 from typing import Any, TextIO
 
-from robustbench_rl.cli import evaluating, results, training
+from robustbench_rl.cli import evaluating, results, study, training
 from robustbench_rl.cli.flags import Parser
 from robustbench_rl.errors import RunError, UsageError, unknown
 from robustbench_rl.processes import keep_freed_memory
@@ -24,6 +24,7 @@ COMMANDS = {
     "watch": (evaluating.configure_watch, evaluating.run_watch),
     "train": (training.configure_train, training.run_train),
     "curriculum": (training.configure_curriculum, training.run_curriculum),
+    "study": (study.configure_study, study.run_study),
     "models": (results.configure_models, results.run_models),
 }
 

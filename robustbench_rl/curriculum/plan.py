@@ -131,6 +131,12 @@ def describe_time(plan: CurriculumPlan) -> str:
     if plan.machine.cluster:
         return "The time depends on the cluster's machines, which a dry run does not use."
     workers = plan.machine.workers or (count_cores() if plan.device.type == "cpu" else 1)
+    usual, most = expected_seconds(plan, workers)
+    return f"Here it may take {duration(usual)} if each phase passes at once, and at most about {duration(most)}."
+
+
+def expected_seconds(plan: CurriculumPlan, workers: int) -> tuple[float, float]:
+    """If each phase passes at once, and at most."""
     scoring = _scoring_seconds(plan)
     per_step = {}
     for loss in {stage.loss for stage in plan.stages}:
@@ -142,7 +148,7 @@ def describe_time(plan: CurriculumPlan) -> str:
 
     usual = plan.most(lambda stage, steps: seconds(stage.loss, steps, stage.k_min), failures=0)
     most = plan.most(lambda stage, steps: seconds(stage.loss, steps, stage.k), plan.recipe.max_failures)
-    return f"Here it may take {duration(usual)} if each phase passes at once, and at most about {duration(most)}."
+    return usual, most
 
 
 def _scoring_seconds(plan: CurriculumPlan) -> float:

@@ -18,7 +18,15 @@ from robustbench_rl.results.schema import GREEDY_WORST_CASE
 from robustbench_rl.schema import take
 from robustbench_rl.specs.catalogue import LINF, dedicated_learner
 from robustbench_rl.specs.command_lines import command_line
-from robustbench_rl.specs.curriculum import CurriculumMachine, Recipe, Stage, bundled_recipes, recipe_values, stages_of
+from robustbench_rl.specs.curriculum import (
+    BCL_LOSSES,
+    CurriculumMachine,
+    Recipe,
+    Stage,
+    bundled_recipes,
+    recipe_values,
+    stages_of,
+)
 from robustbench_rl.specs.defaults import default_settings
 from robustbench_rl.specs.loading import LoadOptions
 from robustbench_rl.specs.presets import PRESETS
@@ -82,7 +90,7 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
         flags | {"loss": loss.setting, "threat": threat.setting},
         f"Recipe {reference}" if reference else "Curriculum",
     )
-    if named_robust and not loss.user_defence and recipe.variant != "ncl":
+    if named_robust and recipe.loss in BCL_LOSSES and recipe.variant != "ncl":
         raise UsageError(
             f"{recipe.variant} chooses its own losses. Choose another --variant, such as bcl-radial or ncl."
         )

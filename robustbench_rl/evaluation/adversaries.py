@@ -32,7 +32,7 @@ def load_adversary(request: str | AnyAttack, options: LoadOptions) -> str | AnyA
     """The adversary that `request` names. Any other request is returned as it is."""
     if not isinstance(request, str):
         return request
-    if request.lower().endswith(".model"):
+    if request.lower().endswith(".model") and ":source=" not in request:
         return _from_file(Path(request).expanduser(), Path(request).name, options)
     label = request.strip().lower()
     if label.endswith(_SUFFIX) and (path := zoo_cards().get(label.removesuffix(_SUFFIX))):

@@ -18,3 +18,7 @@ def advantages(
         ahead = reward[t] + gamma * ~ended[t] * (value[t + 1] + gae_lambda * ahead) - value[t]
         result[t] = ahead = ahead if known is None else ahead * known[t]
     return result
+
+
+def standardised(advantage: Tensor) -> Tensor:
+    return (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)

@@ -11,22 +11,31 @@ from robustbench_rl.files import claim_folder, write_atomically
 from robustbench_rl.report.formats import as_latex, as_markdown
 from robustbench_rl.report.method_tables import method_notes, method_tables
 from robustbench_rl.report.page import as_html
+from robustbench_rl.report.paper_plots import as_pdf
+from robustbench_rl.report.paper_tables import PAPER_NOTES, comparisons, paper_tables
 from robustbench_rl.report.plots import Panel, draw, panels
 from robustbench_rl.report.tables import Game, attack_table, by_game, notes, overview, ranking_notes
 from robustbench_rl.results.csv_files import write_table
 from robustbench_rl.results.groups import GROUP_COLUMNS
-from robustbench_rl.results.schema import GROUPS, SCORES
+from robustbench_rl.results.pairs import PAIR_COLUMNS
+from robustbench_rl.results.schema import GROUPS, PAIRS, SCORES
 from robustbench_rl.results.scores import SCORE_COLUMNS
 from robustbench_rl.results.sources import EPISODES, MERGED_MANIFEST, Provenance, Results
 from robustbench_rl.specs.stored import write_json
 
 MOST_PLOTTED_GAMES = 100
+_OF_METHODS = {
+    "groups.csv": (GROUPS, GROUP_COLUMNS),
+    "scores.csv": (SCORES, SCORE_COLUMNS),
+    "pairs.csv": (PAIRS, PAIR_COLUMNS),
+}
+_FOR_A_PAPER = ("methods.tex", "methods.pdf")
 _SHARED_PANELS = 50  # among the games, each of which gets at least one
 
 
 def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance) -> dict[str, list[Panel]]:
     """Returns the page's panels by game."""
-    games, methods = by_game(leaderboard), method_tables(leaderboard)
+    games, methods = by_game(leaderboard), [*paper_tables(leaderboard), *method_tables(leaderboard)]
     attacks, explained = [attack_table(game) for game in games], [*notes(leaderboard), *method_notes(leaderboard)]
     tables = methods + [
         table
@@ -51,20 +60,40 @@ def _panels(games: list[Game], leaderboard: pd.DataFrame) -> Iterator[tuple[str,
 
 def write_merged(folder: Path, results: Results, leaderboard: pd.DataFrame) -> None:
     """A folder that can itself be merged or compared, with each game's plot as files too."""
-    methods = {"groups.csv": (GROUPS, GROUP_COLUMNS), "scores.csv": (SCORES, SCORE_COLUMNS)}
     with claim_folder(folder, MERGED_MANIFEST):
-        if not (folder / MERGED_MANIFEST).exists():
-            for name in (EPISODES, "leaderboard.csv", "index.html", *methods):
-                if (folder / name).exists():
-                    raise UsageError(f"{folder} has a file {name} that would be lost. Choose another --out.")
-        write_json("leaderboard", folder / MERGED_MANIFEST, results.provenance.plain())
-        write_table(folder / EPISODES, results.episodes)
-        for name, (key, columns) in methods.items():
-            if rows := leaderboard.attrs.get(key):
-                write_table(folder / name, pd.DataFrame(rows, columns=list(columns)))
-            else:  # an earlier one would pass for current
-                (folder / name).unlink(missing_ok=True)
-        for title, own in write_report(folder, leaderboard, results.provenance).items():
-            stem = "plot-" + re.sub("[^a-z0-9]+", "-", title.partition(", eps in")[0].lower())[:100]
-            for suffix, image in zip(("svg", "pdf"), draw(own, own, "svg", "pdf"), strict=True):
-                write_atomically(folder / f"{stem}.{suffix}", image)
+        start_merged(folder)
+        write_merged_files(folder, results, leaderboard)
+
+
+def start_merged(folder: Path) -> None:
+    """Mark a folder as one of merged results, unless files of the user's would then be overwritten."""
+    if not (folder / MERGED_MANIFEST).exists():
+        for name in (EPISODES, "leaderboard.csv", "index.html", *_OF_METHODS, *_FOR_A_PAPER):
+            if (folder / name).exists():
+                raise UsageError(f"{folder} has a file {name} that would be lost. Choose another --out.")
+        write_json("leaderboard", folder / MERGED_MANIFEST, {})
+
+
+def write_merged_files(folder: Path, results: Results, leaderboard: pd.DataFrame) -> None:
+    write_json("leaderboard", folder / MERGED_MANIFEST, results.provenance.plain())
+    write_table(folder / EPISODES, results.episodes)
+    for name, (key, columns) in _OF_METHODS.items():
+        if (rows := leaderboard.attrs.get(key)) or (key == PAIRS and leaderboard.attrs.get(GROUPS)):
+            write_table(folder / name, pd.DataFrame(rows, columns=list(columns)))
+        else:  # an earlier one would pass for current
+            (folder / name).unlink(missing_ok=True)
+    _write_for_a_paper(folder, leaderboard)
+    for title, own in write_report(folder, leaderboard, results.provenance).items():
+        stem = "plot-" + re.sub("[^a-z0-9]+", "-", title.partition(", eps in")[0].lower())[:100]
+        for suffix, image in zip(("svg", "pdf"), draw(own, own, "svg", "pdf"), strict=True):
+            write_atomically(folder / f"{stem}.{suffix}", image)
+
+
+def _write_for_a_paper(folder: Path, leaderboard: pd.DataFrame) -> None:
+    table, figure = (folder / name for name in _FOR_A_PAPER)
+    if found := list(comparisons(leaderboard)):
+        write_atomically(table, as_latex(paper_tables(leaderboard), PAPER_NOTES))
+        write_atomically(figure, as_pdf(found))
+    else:
+        table.unlink(missing_ok=True)
+        figure.unlink(missing_ok=True)

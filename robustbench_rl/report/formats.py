@@ -11,18 +11,9 @@ from robustbench_rl.results.standings import Row
 
 EPS_REACHED = "eps reached"
 TEXT_COLUMNS = (
-    "model",
-    "group",
-    "name",
-    "attack",
-    "env",
-    "flags",
-    "verdict",
-    "strongest",
-    "command",
-    "threat",
-    "eps in",
-)
+    "model", "group", "name", "attack", "env", "flags", "verdict", "strongest", "command", "threat", "eps in", "method",
+    "trained with",
+)  # fmt: skip
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
@@ -96,6 +87,11 @@ def _aligned(table: Table, escape: Callable[[str], str] = str) -> list[list[str]
     return [[pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in rows]
 
 
+def with_best_starred(table: Table) -> Table:
+    """For a terminal, which has no bold."""
+    return table._replace(body=[["* " * getattr(cell, "best", False) + cell for cell in line] for line in table.body])
+
+
 def as_text(tables: Iterable[Table], notes: Iterable[str]) -> str:
     blocks = ["\n".join([t.title, *(f"  {'   '.join(row)}".rstrip() for row in _aligned(t))]) for t in tables]
     return "\n\n".join([*blocks, "\n".join(notes)])
@@ -106,10 +102,14 @@ def _markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", text)
 
 
+def _markdown_cell(text: str) -> str:
+    return f"**{_markdown(text)}**" if getattr(text, "best", False) else _markdown(text)
+
+
 def as_markdown(tables: Iterable[Table], notes: Iterable[str]) -> str:
     blocks = ["# Leaderboard"]
     for table in tables:
-        header, *body = _aligned(table, _markdown)
+        header, *body = _aligned(table, _markdown_cell)
         rule = ["-" * (len(cell) - 1) + ("-" if cell.strip() in TEXT_COLUMNS else ":") for cell in header]
         blocks += [f"## {_markdown(table.title)}", "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))]
     return "\n\n".join([*blocks, *map(_markdown, notes)]) + "\n"

@@ -60,8 +60,8 @@ def _group_table(title: str, rows: pd.DataFrame) -> Table:
     ordered = _in_order(rows, "mean")
     body = [
         [
-            row["group"], *_attack_and_eps(row), number(row["runs"], "d"), number(row["mean"], best=row["best"]),
-            interval(row), number(row["iqm"]),
+            row["group"] + " (failed)" * bool(row["failed"]), *_attack_and_eps(row), number(row["runs"], "d"),
+            number(row["mean"], best=row["best"]), interval(row), number(row["iqm"]),
         ]
         for row in ordered
     ]  # fmt: skip

@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 from robustbench_rl.eps import format_eps
 from robustbench_rl.report.about import Origins
 from robustbench_rl.report.formats import TEXT_COLUMNS, Figure, Table, interval, number, rank_of, with_eps_reached
+from robustbench_rl.report.paper_tables import AIDS
 from robustbench_rl.report.plots import Panel
 from robustbench_rl.report.tables import ALL_TIED, OTHER_BOXES, TRUE_WORST, Game, overview
 from robustbench_rl.report.threat_tables import BREAKS_AT
@@ -55,6 +56,8 @@ _COLUMNS = {
     BREAKS_AT: "The least eps at which the agent loses half its lead over blind play, under the attacks that were run.",
     "eps in": "What eps counts under this threat.",
     "return there": "The worst return at that eps, or at the highest that was tried if the agent did not break.",
+    "method": "A way to train. Its figures are means over several training runs, with their 95% interval.",
+    AIDS: "Which of the anchor, the pacing and the guard were on. They steady training, and are no paper's.",
     "group": "Several training runs of one method.",
     "runs": "How many training runs the figure rests on. Across games, the fewest on any game.",
     "score": "The mean over the games of the return, scaled so that blind play is 0 and the best clean return on this "

@@ -23,8 +23,8 @@ from robustbench_rl.specs.threats import name_of
 MOST_PANELS = 6  # for a game
 _LABEL_WIDTH = 28  # characters in a line
 _PANEL_INCHES = 4.6, 3.7
-_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "robustbench-rl", "pdf.fonttype": 42}
-_UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "robustbench-rl", "pdf.fonttype": 42}
+UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
 # From back to front: each is thinner and darker than those that it may cover.
 LINES: tuple[dict[str, Any], ...] = (
     {"color": "#f2c56b", "linewidth": 7, "linestyle": "-", "marker": "o", "markersize": 14},
@@ -78,7 +78,7 @@ def draw(shown: Sequence[Panel], beside: Sequence[Panel], *formats: str) -> list
     low, high = min(end for end in ends if end == end), max(end for end in ends if end == end)
     margin = 0.08 * (high - low) or 0.5
     columns, rows, images = min(len(shown), 2), (len(shown) + 1) // 2, []
-    with rc_context(_STYLE), warnings.catch_warnings():
+    with rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # in an SVG the viewer's fonts draw the text
         figure = Figure(figsize=(_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows))
         for at, panel in enumerate(shown):
@@ -87,10 +87,10 @@ def draw(shown: Sequence[Panel], beside: Sequence[Panel], *formats: str) -> list
             _draw_panel(axes, panel)
         for name in formats:
             if name == "pdf":
-                _spell_out_missing_glyphs(figure)
+                spell_out_missing_glyphs(figure)
             # A legend of long names needs more room than the panel has.
             fit = "tight" if any(len(model) > _LABEL_WIDTH for panel in shown for model in panel.curves) else None
-            figure.savefig(image := io.BytesIO(), format=name, metadata=_UNDATED[name], bbox_inches=fit)
+            figure.savefig(image := io.BytesIO(), format=name, metadata=UNDATED[name], bbox_inches=fit)
             images.append(image.getvalue())
     return images
 
@@ -106,10 +106,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     worst = attack_in_words(WORST, SEPARATOR.join(met))
     under = "the worst attack" if worst == WORST else met[0] if len(met) == 1 else f"the {worst}"
     threat = next(iter(panel.curves.values()))[0]["threat"]
-    unit = unit_in_words(threat, panel.eps_unit)
-    axes.set_xlabel(
-        textwrap.fill("eps" + f" of {name_of(threat)}" * (threat != LINF) + f", in {unit}" * bool(unit), 70)
-    )
+    axes.set_xlabel(eps_label(threat, panel.eps_unit))
     axes.set_ylabel(textwrap.fill(f"return under {under}", 42), fontsize=10 if len(under) < 30 else 8)
     axes.set_title(textwrap.shorten(panel.title, 50, placeholder="..."), fontsize=10)
     labels = [textwrap.fill(name, _LABEL_WIDTH) for name in panel.curves]
@@ -117,7 +114,12 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     axes.legend(lines, labels, frameon=False, fontsize=8, handlelength=3.2, labelspacing=1.1, **place)
 
 
-def _spell_out_missing_glyphs(figure: Figure) -> None:
+def eps_label(threat: str, eps_unit: str) -> str:
+    unit = unit_in_words(threat, eps_unit)
+    return textwrap.fill("eps" + f" of {name_of(threat)}" * (threat != LINF) + f", in {unit}" * bool(unit), 55)
+
+
+def spell_out_missing_glyphs(figure: Figure) -> None:
     """A PDF holds its own font. A character that this lacks is written as its code point, not as an empty box."""
     glyphs = get_font(findfont(FontProperties())).get_charmap()
     for text in figure.findobj(Text):

@@ -191,10 +191,13 @@ def _inapplicable(leaderboard: pd.DataFrame) -> list[Inapplicable]:
     return list(leaderboard.attrs.get(INAPPLICABLE, []))
 
 
+def _some_of(names: list[str], most: int = 50) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
 def ranking_notes(game: Game) -> Iterator[str]:
     for section in game.sections:
-        names = [agent.name for agent in section.agents]
-        who = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+        who = _some_of([agent.name for agent in section.agents], 5)
         if section.why_apart:
             yield f"Ranked apart on {game.title}: {who} ({section.why_apart})."
         if not section.in_one_box:
@@ -238,6 +241,8 @@ def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
         yield _EQUAL_NOTE
     if table["eps_reached"].notna().any():
         yield f"{EPS_REACHED}: the agent's training FELL SHORT, and ended at this eps. Its card says why."
+    for aids, own in table[table["aids"] != ""].groupby("aids"):
+        yield f"Trained with our {aids}, which no paper's defence has: {_some_of(own['model'].unique().tolist())}."
     yield from clipping_notes(table)
     held = table[table["attack"].isin(list(suites()))]
     for (name, members), own in held.groupby(["attack", "attacks"]):

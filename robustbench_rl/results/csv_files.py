@@ -19,7 +19,7 @@ from robustbench_rl.specs.threats import name_of
 MAX_CSV_BYTES = 1 << 30
 _NAME_COLUMNS = (
     "model", "env", "attack", "strongest", "flags", "trace", "game", "protocol", "attacks", "group", "name", "envs",
-    "threat",
+    "threat", "aids", "a", "b",
 )  # fmt: skip
 # A leading quote makes a spreadsheet treat a cell as text. Names that start with one get another.
 _NEEDS_QUOTE = r"^(?=[=+\-@\t\r'])"

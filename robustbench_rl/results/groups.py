@@ -35,6 +35,8 @@ GROUP_COLUMNS = (
     "attacks",
     "eps_reached",
     "threat",
+    "aids",
+    "failed",
 )
 
 Globs = Mapping[str, str | Sequence[str]] | Iterable[str]  # by group, or as NAME=GLOB
@@ -138,4 +140,5 @@ def _figures(runs: pd.DataFrame) -> dict[str, Any]:
             low, high = max(low, least), min(high, most)
     figures = {"mean": means.mean(), "iqm": interquartile_mean(np.sort(means)), "ci_low": low, "ci_high": high}
     rounded = {name: round(float(value), 12) + 0.0 for name, value in figures.items()}
-    return {"runs": len(returns), "eps_reached": runs["eps_reached"].min(), **rounded}
+    aids = ", ".join(dict.fromkeys(aid for own in runs["aids"] for aid in own.split(", ") if aid))
+    return {"runs": len(returns), "eps_reached": runs["eps_reached"].min(), "aids": aids, "failed": 0, **rounded}

@@ -76,7 +76,7 @@ LEADERBOARD_COLUMNS = (
     "env", "model", "attack", "eps", "episodes", "distinct", "mean", "sem", "ci_low", "ci_high", "flip_rate",
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
     "rank_high", "flags", "eps_unit", "blind", "action_shift", "cut_off", "strongest_eps", "attacks", "cohort",
-    "clipped_rate", "eps_reached", "threat", "lowest_of", "lower_bound", "touched_rate", "breaking_eps",
+    "clipped_rate", "eps_reached", "threat", "lowest_of", "lower_bound", "touched_rate", "breaking_eps", "aids",
 )  # fmt: skip
 
 
@@ -150,5 +150,6 @@ class Inapplicable(NamedTuple):
 
 # The keys in a leaderboard's attrs for the cells that have no rows, and for remarks on the whole.
 INAPPLICABLE, REMARKS = "inapplicable", "remarks"
-# The keys in a leaderboard's attrs for the rows of groups.csv and of scores.csv.
-GROUPS, SCORES = "groups", "scores"
+FAILURES = "failures"  # likewise, for the runs of a study that failed
+# The keys in a leaderboard's attrs for the rows of groups.csv, scores.csv and pairs.csv.
+GROUPS, SCORES, PAIRS = "groups", "scores", "pairs"

@@ -76,6 +76,7 @@ def summarise(
     table = _ranked(_with_own_boxes(table, about or {}))
     reached = {key: facts["eps_reached"] for key, facts in (about or {}).items() if "eps_reached" in facts}
     table["eps_reached"] = [reached.get(key, np.nan) for key in map(model_key, table["model"], table["env"])]
+    table["aids"] = [(about or {}).get(key, {}).get("aids", "") for key in map(model_key, table["model"], table["env"])]
     table["breaking_eps"] = brackets(table)["breaking_eps"]
     return table[list(LEADERBOARD_COLUMNS)]
 

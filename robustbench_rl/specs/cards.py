@@ -14,6 +14,8 @@ from robustbench_rl.specs.catalogue import NO_DEFENCE
 from robustbench_rl.specs.migrate import stamped
 from robustbench_rl.specs.stored import read_stored_toml
 
+_AIDS = {"anchor": "anchor", "pace": "pacing", "guard": "guard"}  # ours, and no part of any paper's defence
+
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -90,7 +92,14 @@ class Card(Record):
         phases = [entry for entry in self.history if entry.is_robust]
         reached = phases[-1].fell_short_at if phases else None
         credit = self.download.credit if self.download else None
-        return {"method": self.description, "credit": credit, "caveat": self.caveat, "eps_reached": reached}
+        aids = ", ".join(words for key, words in _AIDS.items() if any(entry.settings.get(key) for entry in phases))
+        return {
+            "method": self.description,
+            "credit": credit,
+            "caveat": self.caveat,
+            "eps_reached": reached,
+            "aids": aids,
+        }
 
 
 def read_card(path: Path) -> Card:

@@ -169,6 +169,17 @@ ATTACKS = {
 DEFENCES = {
     "at": Entry("training.defences.adversarial:Adversarial", "Trains on adversarial examples.", worst_case="attack"),
     "radial": Entry("training.defences.radial:Radial", "Trains on interval bounds.", worst_case="bounds"),
+    "sa": Entry(
+        "training.defences.sa:StateAdversarial",
+        "Bounds how far an attack can move the policy (SA-DQN, SA-PPO).",
+        worst_case="bounds",
+    ),
+    "car": Entry("training.defences.car:Car", "Lowers the batch's largest error under attack (CAR-DQN, CAR-PPO)."),
+    "wocar": Entry(
+        "training.defences.wocar:Wocar", "Learns the return under the worst attack, and raises it.", worst_case="bounds"
+    ),
+    "atla": Entry("training.defences.atla:Atla", "Plays against an adversary that learns beside it."),
+    "mtl-ibp": Entry("training.defences.mtl_ibp:MtlIbp", "Mixes the losses of at and radial.", worst_case="bounds"),
     "distill": Entry(
         "training.defences.distill:Distill",
         "Teaches a student the parent's actions, under bounds.",
@@ -200,5 +211,5 @@ def adds_to_standard_loss(name: object) -> bool:
 
 
 def worst_case_from(name: str) -> str | None:
-    """Whether a defence uses an attack or bounds. None for a user's defence, which may use either."""
+    """Whether a defence uses an attack or bounds. None for one that may use either."""
     return DEFENCES[name].worst_case if name in DEFENCES else None

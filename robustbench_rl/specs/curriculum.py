@@ -20,6 +20,7 @@ from robustbench_rl.specs.threats import StepShare, eps_rule
 from robustbench_rl.specs.training import KnownThreat, Reporting, Robust
 
 Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-distill", "bcl-radial-distill"]
+BCL_LOSSES = ("at", "radial")
 _SET_BY_THE_CURRICULUM = ("robust", "threat", "step_share", "eps", "eps_start", "seed")
 
 
@@ -64,7 +65,7 @@ class Schedule(Record):
     switch_at: Eps | None = None
     """Two-stage variants: leave RADIAL after this eps even if it has not failed."""
     loss: Robust = "at"
-    """at or radial, for the ncl variant; or file.py:Defence, which takes the place of both in any variant."""
+    """at or radial, for the ncl variant; any other defence takes the place of both in any variant."""
     phase_steps: UpToATrillion | None = None
     """Environment steps in each run (default: by the game and by how far eps rises)."""
     k: Annotated[int, Field(ge=1, le=100)] | None = None
@@ -126,7 +127,7 @@ class Recipe(Schedule):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not adds_to_standard_loss(self.loss):
-            raise ValueError(f"loss must be at, radial or file.py:Defence, not {self.loss}.")
+            raise ValueError(f"loss must be a defence such as at, radial or file.py:Defence, not {self.loss}.")
         for before, after in pairwise(self.grid):
             if after <= before:
                 raise ValueError(f"grid must rise, but {after:g} follows {before:g}.")
@@ -190,7 +191,7 @@ VARIANTS = {
 def stages_of(recipe: Recipe) -> list[Stage]:
     """The variant's stages, with the recipe's grid and overrides."""
     stages, grid = [], recipe.eps_grid()
-    own = recipe.loss not in DEFENCES
+    own = recipe.loss not in BCL_LOSSES
     for position, stage in enumerate(VARIANTS[recipe.variant], start=1):
         hands_over = position < len(VARIANTS[recipe.variant])
         limit = recipe.switch_at if hands_over and recipe.switch_at is not None else recipe.target

@@ -40,6 +40,7 @@ def default_settings(
     fields, learners = LEARNER_SETTINGS[learner].model_fields, ["any", _STARTS_FROM.get(learner, learner), learner]
     kind = family(env.id)
     games = ["any", kind, f"{kind} {info.action_space.name}", game(env.id), robust, f"{kind} {robust}"]
+    games.append(f"{kind} {info.action_space.name} {robust}")
     if threat in THREATS and threat != LINF:
         names = ["in play", threat] if THREATS[threat].in_play else [threat]
         games += [
@@ -50,9 +51,9 @@ def default_settings(
         values |= presets.get("settings", {}).get(name, {})
     has_parent = history is not None
     sections = ["new", "from_parent", "phase"][: 1 + has_parent + (has_parent and adds_to_standard_loss(robust))]
-    for section in sections + ["threats"] * (threat != LINF):
+    for section in [*sections, "defences", "threats"]:
         for name, key in product(learners, games):
-            values |= presets[section].get(name, {}).get(key, {})
+            values |= presets.get(section, {}).get(name, {}).get(key, {})
     if len(info.obs_shape) != 3:
         values["network"] = "mlp"
     if any(entry.settings["gap_scale"] > 1 for entry in history or ()):  # its gaps have been widened already

@@ -17,7 +17,7 @@ Values = dict[str, Any]
 # docs/development.md says what each format brought.
 NEWEST = {
     "card": 4, "suite": 2, "recipe": 2, "evaluation": 4, "leaderboard": 4, "learned": 1, "train": 3, "checkpoint": 2,
-    "rollouts": 1, "verdict": 2, "curriculum": 3, "scores": 1,
+    "rollouts": 1, "verdict": 2, "curriculum": 3, "scores": 1, "study": 1, "study run": 1,
 }  # fmt: skip
 
 

@@ -123,7 +123,7 @@ _EVERY_PHASE = {
 _QUICK_GAME = {"guard_checks": 10}
 _RAMPED = {"pace": False, "ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.3}
 # The agent must learn to act otherwise than its parent, and only from the rewards of games that meet the threat.
-_IN_PLAY = {**_RAMPED, "anchor": 0, "kappa": 1, "robust_share": 0.01, "attacked_share": 0.75, "play_attack": "random"}
+_IN_PLAY = {**_RAMPED, "anchor": 0, "kappa": 1, "attacked_share": 0.75, "play_attack": "random"}
 _BY_THREAT: dict[str, Values] = {
     **{norm: {"inner_start": "clean"} for norm in ("l2", "l2-episode", "l0")},
     **dict.fromkeys(("noise", "brightness", "blur", "shift", "rotation"), _RAMPED),
@@ -167,6 +167,26 @@ _PHASE: Tables = {
     },
 }
 
+# A paper's weight w on its robust term is a kappa of 1 / (1 + w).
+_DEFENCES: Tables = {
+    "any": {"atla": {**_RAMPED, "anchor": 0, "kappa": 1}},
+    "dqn": {
+        "sa": {"kappa": 0.9},
+        "atari sa": {"kappa": 0.98, "robust_share": 0.25},
+        "car": {"kappa": 0, "robust_share": 1},
+        "atari car": {"batch_size": 32},
+        "atari mtl-ibp": {"kappa": 0.5, "ibp_weight": 0.1},
+        "catch atla": {"steps": 10_000},
+    },
+    "ppo": {
+        "car": {"car_temperature": 1000.0},
+        "catch atla": {"steps": 60_000},
+        "procgen mtl-ibp": {"ibp_weight": 1e-6},
+        **{f"gymnasium box {name}": {"kappa": 0.91} for name in ("sa", "wocar")},
+        "gymnasium box car": {"kappa": 0.77, "inner_steps": 10},
+        "gymnasium box atla": {"adversary": "ppo", "steps": 3_000_000},
+    },
+}
 _UNDER_THREATS: Tables = {
     "any": _BY_THREAT,
     "dqn": {
@@ -179,4 +199,4 @@ _UNDER_THREATS: Tables = {
     },
 }
 
-PRESETS = {"new": _NEW, "from_parent": _FROM_PARENT, "phase": _PHASE, "threats": _UNDER_THREATS}
+PRESETS = {"new": _NEW, "from_parent": _FROM_PARENT, "phase": _PHASE, "defences": _DEFENCES, "threats": _UNDER_THREATS}

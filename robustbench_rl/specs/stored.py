@@ -32,8 +32,8 @@ def read_json(kind: str, path: Path) -> dict[str, Any] | None:
     return migrated(kind, values, path)
 
 
-def read_stored_toml(kind: str, path: Path) -> dict[str, Any]:
-    return migrated(kind, read_toml(path), path)
+def read_stored_toml(kind: str, path: Path, names_in: str = "") -> dict[str, Any]:
+    return migrated(kind, read_toml(path, names_in), path)
 
 
 def read_recipe(reference: str, bundled: Mapping[str, Path]) -> dict[str, Any]:

@@ -124,6 +124,17 @@ class Settings(Record):
     clip_box: bool = True
     """RADIAL: clip the box to [0, 1]. That is tighter, but the first layer's bounds are then no longer free."""
 
+    car_temperature: PositiveFloat = 1.0
+    """car: the temperature of the softmax that weighs a batch's errors. A high one gives their mean."""
+    worst_weight: NonNegativeFloat = 0.8
+    """wocar with PPO: the weight of the worst-attack value beside the advantage, at the end. It rises from 0."""
+    adversary: Literal["ppo", "director"] = "director"
+    """atla: the adversary writes the perturbation, or says which way to push the action, which is PA-ATLA."""
+    adversary_lr: PositiveFloat = 3e-3
+    """atla: the adversary's learning rate."""
+    ibp_weight: Share = 0.5
+    """mtl-ibp: the weight of the loss on bounds; that on adversarial examples has the rest."""
+
     attacked_share: Share = 0
     """Share of the games that are played under attack, at the eps that training has reached."""
     play_attack: str = "pgd"

@@ -8,7 +8,7 @@ from robustbench_rl.specs.catalogue import LINF, THREATS
 from robustbench_rl.specs.threats import known_threat, labelled
 from robustbench_rl.threats.base import Norm, Threat
 from robustbench_rl.user_code.fingerprints import Fingerprint, fingerprint
-from robustbench_rl.user_code.imports import call_factory, described, is_reference
+from robustbench_rl.user_code.imports import call_factory, described, is_call
 
 
 class NamedThreat(NamedTuple):
@@ -25,7 +25,7 @@ class NamedThreat(NamedTuple):
 
 
 def resolve_threat(request: str | Threat = LINF) -> NamedThreat:
-    if isinstance(request, str) and not is_reference(request):
+    if isinstance(request, str) and not is_call(request):
         if (name := known_threat(request)) not in THREATS:
             raise UsageError(f"Name your threat as file.py:Class, not as {request}.")
         return NamedThreat(name, THREATS[name].make())

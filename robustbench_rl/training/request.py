@@ -44,6 +44,14 @@ _NOT_SETTINGS = {"agent": str, "from": str, "out": Path}
 @each_file_run_once()
 def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> TrainingRun:
     """`arguments` are the flags of `train`, with underscores. Warns of a parent that will not do."""
+    run, chosen = checked_run(arguments, dry_run)
+    if run.parent is None or (run.settings.robust == "none" and run.parent.agent != "own"):
+        return run
+    return _with_parent_judged(run, run.parent, chosen)
+
+
+def checked_run(arguments: Mapping[str, Any], dry_run: bool) -> tuple[TrainingRun, dict[str, Any]]:
+    """The run before its parent has played, and the training settings among the arguments."""
     chosen, recipe = dict(arguments), arguments.get("recipe")
     if chosen.pop("recipe", None):
         values = read_recipe(str(recipe), training_recipes())
@@ -93,9 +101,7 @@ def prepare_run(arguments: Mapping[str, Any], dry_run: bool = False) -> Training
         chosen=tuple(chosen), final_attack=machine.final_attack, user_threat=threat.user_threat,
     )  # fmt: skip
     refuse_misfit(run.threat, settings, env)
-    if parent is None or (settings.robust == "none" and parent.agent != "own"):
-        return run
-    return _with_parent_judged(run, parent, chosen)
+    return run, chosen
 
 
 def _env_for_new_network(options: LoadOptions, agent: str, stored: Mapping[str, Any]) -> EnvSpec:

@@ -185,7 +185,7 @@ class TrainingRun:
             log.info(f"Playing the model under standard at eps {self.settings.eps:g}.")
             seeds, max_steps = self.baselines.seeds, self.baselines.max_steps
             attacked = standard_score(
-                self._as_model(network), seeds, self.device, self.settings.eps, self.threat, max_steps
+                self.as_model(network), seeds, self.device, self.settings.eps, self.threat, max_steps
             )
         self._save_with_verdict(network, steps, verdict.model_copy(update={"attacked": attacked}))
 
@@ -195,16 +195,16 @@ class TrainingRun:
         self._save("model", network, steps, card_note(verdict, self.settings), reached)
 
     def _score(self, network: CardNetwork) -> float:
-        return periodic_score(self._as_model(network), self.settings, self.device)
+        return periodic_score(self.as_model(network), self.settings, self.device)
 
     def _play(self, network: CardNetwork, explore: float = 0) -> tuple[float, ...]:
         assert self.baselines
-        model = self._as_model(network)
+        model = self.as_model(network)
         if explore:
             model = replace(model, policy=ExploringPolicy(model.policy, explore))
         return self.baselines.play(model, self.device)
 
-    def _as_model(self, network: CardNetwork) -> Model:
+    def as_model(self, network: CardNetwork) -> Model:
         network, env = with_frozen_normaliser(network, self.env)
         return Model(self.folder.name, env, policy_of(network), self.agent, "", smooth=self.settings.smooth)
 

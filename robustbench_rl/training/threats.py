@@ -12,7 +12,7 @@ from robustbench_rl.threats.base import Threat
 from robustbench_rl.threats.l2 import L2
 from robustbench_rl.threats.linf import Linf
 from robustbench_rl.threats.registry import NamedThreat, resolve_threat
-from robustbench_rl.user_code.imports import is_reference, portable
+from robustbench_rl.user_code.imports import is_call, portable
 
 
 class ResolvedThreat(NamedTuple):
@@ -23,7 +23,7 @@ class ResolvedThreat(NamedTuple):
 
 def resolve_for_training(request: str | Threat) -> ResolvedThreat:
     named = resolve_threat(request)
-    flag = portable(request) if isinstance(request, str) and is_reference(request) else named.label
+    flag = portable(request) if isinstance(request, str) and is_call(request) else named.label
     return ResolvedThreat(named.label, flag, named if named.fingerprint else None)
 
 

@@ -1,5 +1,6 @@
 """Importing a user's own code, and showing its exceptions as theirs. Imports no torch."""
 
+import ast
 import hashlib
 import importlib
 import os
@@ -22,6 +23,7 @@ from robustbench_rl.errors import RunError, UsageError, unknown
 from robustbench_rl.user_code.generators import GlobalGenerators
 
 _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
+_ARGUMENT = re.compile(r":([A-Za-z_]\w*)=")
 _RUN_BY_US = "_run_by_robustbench_rl"
 _already_run = ContextVar[dict[Path, ModuleType] | None]("already_run", default=None)
 
@@ -31,10 +33,29 @@ def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
 
 
-def portable(reference: str) -> str:
+def is_call(text: str) -> bool:
+    """Whether it is a reference, perhaps with arguments: `file.py:name:key=value`."""
+    return is_reference(_ARGUMENT.split(text)[0])
+
+
+def _split_arguments(call: str) -> tuple[str, dict[str, Any]]:
+    """A value is read as in Python, or else is text."""
+    reference, *parts = _ARGUMENT.split(call)
+    arguments: dict[str, Any] = {}
+    for key, text in zip(parts[::2], parts[1::2], strict=True):
+        if key in arguments:
+            raise UsageError(f"{call} gives {key} twice. Keep one.")
+        try:
+            arguments[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError, RecursionError):
+            arguments[key] = text
+    return reference, arguments
+
+
+def portable(call: str) -> str:
     """The reference with its file relative to the working folder, so that a card works on other machines."""
-    where, name = reference.rsplit(":", 1)
-    return f"{Path(os.path.relpath(where)).as_posix()}:{name}" if where.endswith(".py") else reference
+    where = _ARGUMENT.split(call)[0].rsplit(":", 1)[0]
+    return f"{Path(os.path.relpath(where)).as_posix()}{call.removeprefix(where)}" if where.endswith(".py") else call
 
 
 @cache
@@ -186,15 +207,16 @@ class FactoryResult(NamedTuple):
     source_hash: str
 
 
-def call_factory(reference: str, kind: type = object, public_name: str = "") -> FactoryResult:
+def call_factory(call: str, kind: type = object, public_name: str = "") -> FactoryResult:
+    reference, arguments = _split_arguments(call)
     # Seeded, so that a factory with untrained layers gives the same agent each time.
     with GlobalGenerators(0).in_use(), user_code(reference, loading=True):
         factory, module = look_up(reference)
-        value = factory()
+        value = factory(**arguments)
     if not isinstance(value, kind):
         wanted = f"robustbench_rl.{public_name or kind.__name__}"
         raise UsageError(f"{reference} gave a {type(value).__name__}. It must be a {wanted}.")
     where, function = reference.rsplit(":", 1)
     source = Path(module.__file__).read_bytes() if module.__file__ else b""
-    name = f"{Path(where).stem if where.endswith('.py') else where}:{function}"
+    name = f"{Path(where).stem if where.endswith('.py') else where}:{function}{call.removeprefix(reference)}"
     return FactoryResult(value, name, hashlib.sha256(source).hexdigest())

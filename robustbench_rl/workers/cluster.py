@@ -21,7 +21,7 @@ from distributed.utils import silence_logging_cmgr
 
 from robustbench_rl.errors import RunError, UsageError
 from robustbench_rl.processes import ChildProcess, with_messages
-from robustbench_rl.workers.pool import ATTEMPTS, Event, Pool, Work, next_reply, pack, serve_jobs, workers_keep_dying
+from robustbench_rl.workers.pool import ATTEMPTS, Event, Pool, Work, WorkersKeepDying, next_reply, pack, serve_jobs
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Cluster(Pool):
             except queue.Empty:
                 key = None
             if key not in running:  # Dask may run a task again after it has ended, if its worker dies just then
-                self._watch([future for _, future in running.values()])
+                self._watch(dict(running.values()))
             elif kind == "event":
                 yield running[key][0], pickle.loads(content)
             elif kind == "error":
@@ -101,13 +101,15 @@ class Cluster(Pool):
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GB"}):
             return self._client.submit(_work, self._topic, _version(), packed, pure=False, priority=priority)
 
-    def _watch(self, futures: "list[distributed.Future[None]]") -> None:
-        for future in futures:
+    def _watch(self, futures: "dict[int, distributed.Future[None]]") -> None:
+        for index, future in futures.items():
             if self._client.status != "running" or future.cancelled():
                 raise self._lost()
             if future.status == "error":
                 error = future.exception()
-                raise workers_keep_dying() if isinstance(error, distributed.KilledWorker) else error
+                raise (
+                    WorkersKeepDying(index) if isinstance(error, distributed.KilledWorker | WorkersKeepDying) else error
+                )
         self._count_threads()
 
 
@@ -136,7 +138,7 @@ def _work(topic: str, version: str, job: bytes) -> None:
         if kind != "died":
             return
         _own.topic = None
-    raise workers_keep_dying()
+    raise WorkersKeepDying
 
 
 def _process_for(topic: str) -> ChildProcess:

@@ -12,7 +12,7 @@ import torch
 from robustbench_rl.devices import count_cores
 from robustbench_rl.errors import UsageError
 from robustbench_rl.processes import ChildProcess, can_fork, has_child_processes, with_messages
-from robustbench_rl.workers.pool import ATTEMPTS, Event, Pool, Work, next_reply, pack, serve_jobs, workers_keep_dying
+from robustbench_rl.workers.pool import ATTEMPTS, Event, Pool, Work, WorkersKeepDying, next_reply, pack, serve_jobs
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Workers(Pool):
                 self._fork = False  # in case that was the cause
                 deaths[index] += 1
                 if deaths[index] == ATTEMPTS:
-                    raise workers_keep_dying()
+                    raise WorkersKeepDying(index)
                 waiting.appendleft(index)
 
     def _dispatch(self, jobs: Sequence[object], waiting: deque[int]) -> None:

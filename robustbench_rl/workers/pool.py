@@ -55,8 +55,13 @@ def pack(job: object) -> bytes:
         ) from error
 
 
-def workers_keep_dying() -> RunError:
-    return RunError("Workers keep dying, perhaps for lack of memory. Try fewer workers.")
+class WorkersKeepDying(RunError):
+    def __init__(self, job: int = 0) -> None:
+        super().__init__(job)
+        self.job = job  # the index of the one that they died in
+
+    def __str__(self) -> str:
+        return "Workers keep dying, perhaps for lack of memory. Try fewer workers."
 
 
 def serve_jobs(parent: Connection, patience: float | None = None) -> None:

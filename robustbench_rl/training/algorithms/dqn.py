@@ -77,7 +77,7 @@ class DQN(OffPolicyLearner[Q]):
 
     def start_step(self, act: Callable[[Tensor], Tensor]) -> Turn:
         turn = super().start_step(act)
-        if turn.ledgers and turn.ledgers[0].past:  # late observations cannot be made again from a stored one
+        if self.hardening and self.hardening.learns_from_shown:
             shown = to_pixels(turn.shown) if self.envs.obs.dtype == np.uint8 else turn.shown
             self.replay.replace_newest(shown.cpu().numpy())
         return turn
@@ -110,7 +110,7 @@ class DQN(OffPolicyLearner[Q]):
         features, first_layer = self.network.encode(sample.obs)
         losses, td_target, td_error, q = self.standard_loss(sample, features)
         standard = losses.mean() if weight is None else (losses * weight).sum() / weight.sum()
-        if not self.hardening:
+        if not (self.hardening and self.hardening.has_terms):
             return standard, standard.new_zeros(()), td_error
         q = self.network.scores(features) if q is None else q
         extras, outcome = self.hardening.unpack_extras(sample.extras), (sample.reward, sample.discount, sample.next_obs)
@@ -121,12 +121,16 @@ class DQN(OffPolicyLearner[Q]):
     def standard_loss(self, sample: Sample, features: Tensor) -> StandardLoss:
         with torch.no_grad():
             next_q = self.target(sample.next_obs)
-            judged = self.network(sample.next_obs) if self.settings.double else next_q
+            judged = self.judged(sample.next_obs, self.network(sample.next_obs) if self.settings.double else next_q)
             ahead = next_q.gather(1, judged.argmax(1, keepdim=True)).squeeze(1)
             if self.replaced_share:
                 ahead = ahead.lerp(next_q.gather(1, judged.argmin(1, keepdim=True)).squeeze(1), self.replaced_share)
             td_target = sample.reward + sample.discount * ahead
         return td_loss(self.network.scores(features), sample.action, td_target)
+
+    def judged(self, next_obs: Tensor, q: Tensor) -> Tensor:
+        """The scores that choose the action to bootstrap from."""
+        return self.hardening.defence._next_scores(next_obs, q) if self.hardening else q
 
     @property
     def replaced_share(self) -> float:

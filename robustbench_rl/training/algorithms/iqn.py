@@ -27,7 +27,10 @@ class IQN(DQN[IQNSettings]):
             return network.quantiles_of(features, taus).take_along_dim(action[:, None, None], 2).squeeze(2), taus
 
         with torch.no_grad():
-            next_action = (judged := (self.network if self.settings.double else self.target)(sample.next_obs)).argmax(1)
+            judged = self.judged(
+                sample.next_obs, (self.network if self.settings.double else self.target)(sample.next_obs)
+            )
+            next_action = judged.argmax(1)
             if self.replaced_share:
                 draws = torch.rand(len(judged), generator=self.generator, device=self.device)
                 next_action = judged.argmin(1).where(draws < self.replaced_share, next_action)

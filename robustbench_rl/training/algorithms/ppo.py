@@ -13,7 +13,7 @@ from torch import Tensor
 
 from robustbench_rl.devices import repeatable
 from robustbench_rl.learning.normalising import RewardScale
-from robustbench_rl.learning.ppo import advantages, clipped_surrogate
+from robustbench_rl.learning.ppo import advantages, clipped_surrogate, standardised
 from robustbench_rl.networks.network import ScoreNetwork
 from robustbench_rl.play.training_games import Transitions
 from robustbench_rl.specs.learners import PPOSettings
@@ -57,10 +57,6 @@ class Rollout(NamedTuple):
     reward: Tensor
     discount: Tensor
     next_obs: Callable[[], NDArray[Any]]
-
-
-def standardised(advantage: Tensor) -> Tensor:
-    return (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
 
 
 def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
@@ -178,6 +174,11 @@ class PPO(Learner[PPOSettings]):
         choices = Choices(*(values[rows] for values in rollout.choices))
         if settings.standardise == "minibatch":
             choices = choices._replace(advantage=standardised(choices.advantage))
+        if self.hardening:
+            guided = self.hardening.defence._advantage(
+                obs, choices.action, choices.advantage, self.steps / settings.steps
+            )
+            choices = choices._replace(advantage=guided)
 
         def surrogate(scores: Tensor) -> Tensor:
             first_rows = Choices(*(values[: len(scores)] for values in choices))
@@ -190,7 +191,7 @@ class PPO(Learner[PPOSettings]):
         features, first_layer = self.network.encode(obs if rollout.shown is None else rollout.shown[rows])
         scores, value = self.network.scores(features), self.network.state_value(features)
         policy_loss, regret = -surrogate(scores).mean(), scores.new_zeros(())
-        if self.hardening:
+        if self.hardening and self.hardening.has_terms:
             parent_scores = None if rollout.parent_scores is None else rollout.parent_scores[rows]
             clean = CleanPass(obs, first_layer, scores, choices.action, parent_scores, None, outcome)
             if rollout.shown is not None:  # the defence starts from the true observations

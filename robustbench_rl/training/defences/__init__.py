@@ -1,1 +1,1 @@
-"""Robust losses: one file and one line in `registry.py` each."""
+"""Robust losses: one file and one line in specs/catalogue.py each."""

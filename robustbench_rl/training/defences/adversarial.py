@@ -9,7 +9,7 @@ from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.pgd import RI_FGSM_STEP, pgd
 from robustbench_rl.attacks.victim import input_gradient
 from robustbench_rl.play.loop import disturbed
-from robustbench_rl.spaces.base import ActionSpace
+from robustbench_rl.spaces.base import ActionSpace, Loss
 from robustbench_rl.spaces.losses import gaussian_divergence
 from robustbench_rl.specs.training import Settings
 from robustbench_rl.threats.base import Norm, Threat, per_row
@@ -81,6 +81,19 @@ def adversarial_examples(
             return space.loss_against(action)(attacked)
         return -(attacked.softmax(1) * (values if settings.inner_loss == "value" else attacked)).sum(1)
 
+    return raising(loss, scores, threat, obs, radius, settings, generator)
+
+
+def raising(
+    loss: Loss,
+    scores: Callable[[Tensor], Tensor],
+    threat: Threat,
+    obs: Tensor,
+    radius: float,
+    settings: Settings,
+    generator: torch.Generator,
+) -> Tensor:
+    """The inner attack: observations within the threat at which `loss` of the scores is high."""
     if isinstance(threat, Corruption):
         return _worst_corrupted(lambda shown: loss(scores(shown)), threat, obs, radius, settings.inner_steps, generator)
     if threat.disturbs:

@@ -10,6 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_rl.attacks.base import Attack
+from robustbench_rl.bounds.backends import TrainingBounds
+from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.spaces.base import ActionSpace, Loss
+from robustbench_rl.specs.training import Settings
 
 
 @dataclass
@@ -39,6 +43,9 @@ class Minibatch:
     """With box actions: [A], the deviation of the Gaussian policy. Scores are then its mean."""
     _outcome: Callable[[], tuple[Tensor, Tensor, Tensor]] | None = None
     _bound_scores: Callable[["Minibatch"], tuple[Tensor, Tensor]] | None = None
+    _search: Callable[[Loss], Tensor] | None = None
+    _bounds: Callable[[], TrainingBounds] | None = None
+    _log_std: Tensor | None = None  # with its gradient
 
     @cached_property
     def scores(self) -> Tensor:
@@ -57,6 +64,11 @@ class Minibatch:
         assert self._attack
         return self.network(self._attack(self))
 
+    def scores_that_raise(self, loss: Loss) -> Tensor:
+        """[B, A], with gradients: the scores where the inner attack has raised `loss`, which maps scores to [B]."""
+        assert self._search
+        return self.network(self._search(loss))
+
     @cached_property
     def gap_bounds(self) -> Tensor:
         """[B, A, A], with gradients: the most that score[i] - score[j] can be within `eps` of `obs`."""
@@ -64,7 +76,10 @@ class Minibatch:
 
     @cached_property
     def score_bounds(self) -> tuple[Tensor, Tensor]:
-        """With box actions: the least and the most [B, A] that the mean can be within `eps`, with gradients."""
+        """The least and the most [B, A] that each score can be within `eps`, with gradients.
+
+        A dueling network's value stream is taken as it is on `obs`, since it changes no action.
+        """
         assert self._bound_scores
         return self._bound_scores(self)
 
@@ -87,6 +102,15 @@ class PlayedStep(NamedTuple):
     ended: Tensor  # whether the game starts again
 
 
+class Trainee(NamedTuple):
+    """What a defence of ours needs to know to make networks of its own."""
+
+    network: ScoreNetwork
+    space: ActionSpace
+    settings: Settings
+    generator: torch.Generator
+
+
 class Defence:
     """A robust loss. Training lowers kappa x the standard loss + (1 - kappa) x this one.
 
@@ -97,11 +121,24 @@ class Defence:
     """If given, games are played under this attack, in place of the `play_attack` setting."""
     attacked_share: float = 1.0
     """The share of the games that `attack` meets."""
+    _learns_in_loss = False  # whether its loss must be computed even where it has no weight
+    _needs_shown = False  # whether Q-learning must store the attacked observations, in place of the true ones
 
     @cached_property
     def rollouts(self) -> dict[str, Tensor]:
         """Tensors in which the defence may keep play that it wants to remember. Checkpoints include them."""
         return {}
+
+    def _prepare(self, trainee: Trainee) -> None:
+        """Called once, before training."""
+
+    def _next_scores(self, next_obs: Tensor, q: Tensor) -> Tensor:
+        """Q-learning bootstraps from the action for which these are highest."""
+        return q
+
+    def _advantage(self, obs: Tensor, action: Tensor, advantage: Tensor, progress: float) -> Tensor:
+        """What PPO takes in place of the standardised advantages [B]."""
+        return advantage
 
     def after_step(self, step: PlayedStep) -> None:
         """Optional: called after each step of the games."""

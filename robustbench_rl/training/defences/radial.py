@@ -33,18 +33,18 @@ class Radial(Defence):
     def gaussian_loss(self, batch: Minibatch) -> Tensor:
         assert batch.std is not None
         if batch.parent_scores is not None:
-            return gaussian_divergence(_far_end(batch, batch.parent_scores), batch.parent_scores, batch.std)
+            return gaussian_divergence(far_end(batch, batch.parent_scores), batch.parent_scores, batch.std)
         assert batch.surrogate is not None
-        least_likely, most_likely = _far_end(batch, batch.action), batch.action.clamp(*batch.score_bounds)
+        least_likely, most_likely = far_end(batch, batch.action), batch.action.clamp(*batch.score_bounds)
         return -torch.minimum(batch.surrogate(least_likely), batch.surrogate(most_likely)).mean()
 
     def farthest(self, batch: Minibatch) -> Tensor:
-        return _far_end(batch, batch.scores)
+        return far_end(batch, batch.scores)
 
     def reachable(self, batch: Minibatch) -> Tensor:
         return (batch.gap_bounds >= 0).all(2)
 
 
-def _far_end(batch: Minibatch, point: Tensor) -> Tensor:
+def far_end(batch: Minibatch, point: Tensor) -> Tensor:
     lower, upper = batch.score_bounds
     return lower.where(point - lower > upper - point, upper)

@@ -8,7 +8,7 @@ from torch import Tensor, nn, optim
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.training.defences.base import Defence
-from robustbench_rl.user_code.imports import call_factory, described, is_reference, portable
+from robustbench_rl.user_code.imports import call_factory, described, is_call, portable
 from robustbench_rl.zoo.checkpoints import under
 
 
@@ -20,7 +20,7 @@ class ResolvedDefence(NamedTuple):
 
 def resolve_defence(request: object) -> ResolvedDefence:
     """Make a user's defence. A built-in name, or a mistake, is passed on for the settings to check."""
-    reference = request if isinstance(request, str) and is_reference(request) else None
+    reference = request if isinstance(request, str) and is_call(request) else None
     if reference:
         request = call_factory(reference, Defence).value
     if isinstance(request, type) and issubclass(request, Defence):

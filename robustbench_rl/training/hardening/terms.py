@@ -16,17 +16,20 @@ from robustbench_rl.attacks.registry import step_attack
 from robustbench_rl.bounds.backends import TrainingBounds
 from robustbench_rl.errors import UnsupportedError, UsageError
 from robustbench_rl.networks.network import ScoreNetwork
+from robustbench_rl.seeds import derive
 from robustbench_rl.spaces.base import ActionSpace, Distribution
 from robustbench_rl.specs.catalogue import DEFENCES, worst_case_from
 from robustbench_rl.specs.training import Settings
 from robustbench_rl.threats.base import Threat
+from robustbench_rl.threats.delay import Delay
 from robustbench_rl.threats.l2 import L2
 from robustbench_rl.threats.linf import Linf
-from robustbench_rl.training.defences.adversarial import adversarial_examples
-from robustbench_rl.training.defences.base import Defence, Minibatch, PlayedStep
+from robustbench_rl.training.defences.adversarial import adversarial_examples, raising
+from robustbench_rl.training.defences.base import Defence, Minibatch, PlayedStep, Trainee
 from robustbench_rl.training.defences.user import DefenceNetworks
 from robustbench_rl.training.hardening.anchor import Anchor, q_distance
 from robustbench_rl.training.hardening.pacing import Pacer, regret
+from robustbench_rl.user_code.generators import GlobalGenerators
 from robustbench_rl.user_code.imports import user_code
 
 _MOST_SHIFT = 1.0  # since regret is a share
@@ -63,11 +66,15 @@ class Hardening(nn.Module):
         super().__init__()
         self._network = lambda: network  # not a child, whose weights a checkpoint would hold twice
         self._threat, self._space, self._settings, self._generator = threat, space, settings, generator
-        self._defence, self._is_users = (
-            user_defence or DEFENCES[settings.robust].make(settings),
-            user_defence is not None,
-        )
-        self.defence_networks = DefenceNetworks(self._defence).to(generator.device)
+        self.defence: Defence = user_defence or DEFENCES[settings.robust].make(settings)
+        self._is_users = user_defence is not None
+        with GlobalGenerators(derive(settings.seed, "defence")).in_use():
+            self.defence._prepare(Trainee(network, space, settings, generator))
+        weighs_in = settings.kappa < 1 or settings.kappa_end is not None or settings.anchor or settings.pace
+        self.has_terms = bool(weighs_in or self._is_users or self.defence._learns_in_loss)
+        # A delay cannot be made again from a stored observation, nor can a learning adversary's answer.
+        self.learns_from_shown = isinstance(threat, Delay) or self.defence._needs_shown
+        self.defence_networks = DefenceNetworks(self.defence).to(generator.device)
         self._looked_for_late_networks = not self._is_users
         self.anchor = Anchor(network, settings.gap_scale) if settings.anchor else None
         self.pacer = Pacer(settings) if settings.pace else None
@@ -80,7 +87,7 @@ class Hardening(nn.Module):
 
     def attack_in_play(self) -> tuple[Attack | None, float]:
         """What attacks the games, and the share of them that it meets."""
-        defence, settings = self._defence, self._settings
+        defence, settings = self.defence, self._settings
         attack, share = (
             (defence.attack, defence.attacked_share)
             if defence.attack
@@ -104,9 +111,9 @@ class Hardening(nn.Module):
         return attack, share
 
     def after_step(self, step: Callable[[], PlayedStep]) -> None:
-        if self._defence.watches_play:
+        if self.defence.watches_play:
             with torch.enable_grad(), self._as_user_code():
-                self._defence.after_step(PlayedStep(*map(self._copy_for_defence, step())))
+                self.defence.after_step(PlayedStep(*map(self._copy_for_defence, step())))
 
     @property
     def extras_size(self) -> int:
@@ -138,7 +145,7 @@ class Hardening(nn.Module):
 
         batch = self._minibatch(clean, radius, goal)
         batch.td_target = self._copy_for_defence(td_target[: len(batch.obs)])
-        return self._terms(clean, batch, self._defence.q_loss, q_distance, partial(self._regret, worth=lambda q: q))
+        return self._terms(clean, batch, self.defence.q_loss, q_distance, partial(self._regret, worth=lambda q: q))
 
     def policy_terms(
         self, clean: CleanPass, radius: float, surrogate: Callable[[Tensor], Tensor], policy: Distribution
@@ -147,19 +154,19 @@ class Hardening(nn.Module):
         batch = self._minibatch(clean, radius, lambda batch: (batch.scores.detach(), batch.action))
         batch.surrogate, batch.std = surrogate, None if policy.std is None else self._copy_for_defence(policy.std)
         by_space: dict[str, tuple[Callable[[Minibatch], Tensor], ...]] = {
-            "discrete": (self._defence.policy_loss, partial(self._regret, worth=partial(torch.softmax, dim=1))),
-            "box": (self._defence.gaussian_loss, self._shift),
+            "discrete": (self.defence.policy_loss, partial(self._regret, worth=partial(torch.softmax, dim=1))),
+            "box": (self.defence.gaussian_loss, self._shift),
         }
         loss, at_stake = by_space[self._space.name]
         return self._terms(clean, batch, loss, policy.divergence, at_stake)
 
     def _regret(self, batch: Minibatch, worth: Callable[[Tensor], Tensor]) -> Tensor:
         judge = batch.scores if batch.parent_scores is None else batch.parent_scores
-        return regret(worth(judge), batch.scores.argmax(1), self._defence.reachable(batch))
+        return regret(worth(judge), batch.scores.argmax(1), self.defence.reachable(batch))
 
     def _shift(self, batch: Minibatch) -> Tensor:
         """What stands for regret in a box: how far an attacker can move the action."""
-        return (self._defence.farthest(batch) - batch.scores).abs().amax(1).clamp(max=_MOST_SHIFT).mean()
+        return (self.defence.farthest(batch) - batch.scores).abs().amax(1).clamp(max=_MOST_SHIFT).mean()
 
     def _minibatch(
         self, clean: CleanPass, radius: float, goal: Callable[[Minibatch], tuple[Tensor, Tensor]]
@@ -185,15 +192,25 @@ class Hardening(nn.Module):
 
         batch = Minibatch(self._network(), obs, action, radius, self._generator, lambda: scores, bound, attack, parent)
         batch._outcome = clean.outcome
-        batch._bound_scores = lambda batch: self._bounds.scores(batch.obs, radius, first_layer)
+        batch._bounds, batch._log_std = lambda: self._bounds, getattr(self._network(), "log_std", None)
+        batch._bound_scores = lambda batch: self._score_bounds(batch, first_layer)
+        rest = self._network().decision_scores, self._threat, obs, radius, self._settings, self._generator
+        batch._search = lambda loss: raising(loss, *rest)
         return batch
+
+    def _score_bounds(self, batch: Minibatch, first_layer: Tensor | None) -> tuple[Tensor, Tensor]:
+        lower, upper = self._bounds.scores(batch.obs, batch.eps, first_layer)
+        if self._network().architecture.head != "dueling":
+            return lower, upper
+        shared = batch.scores - self._network().decision_scores(batch.obs)
+        return lower + shared, upper + shared
 
     def _copy_for_defence(self, values: Tensor) -> Tensor:
         """A user's defence gets copies, so that it cannot change ours."""
         return values.clone() if self._is_users else values
 
     def _as_user_code(self) -> AbstractContextManager[None]:
-        return user_code(f"The defence {type(self._defence).__name__}") if self._is_users else nullcontext()
+        return user_code(f"The defence {type(self.defence).__name__}") if self._is_users else nullcontext()
 
     @cached_property
     def _bounds(self) -> TrainingBounds:
@@ -209,14 +226,14 @@ class Hardening(nn.Module):
         distance: Callable[[Tensor, Tensor], Tensor],
         regret_of: Callable[[Minibatch], Tensor],
     ) -> RobustTerms:
-        name = type(self._defence).__name__
+        name = type(self.defence).__name__
         with self._as_user_code():
             loss = robust_loss(batch)
         if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
             raise UsageError(f"The defence {name} must return one number, as a tensor that has gradients.")
         if not self._looked_for_late_networks:
             self._looked_for_late_networks = True
-            if len(DefenceNetworks(self._defence).learnt_parameters()) > len(self.defence_networks.learnt_parameters()):
+            if len(DefenceNetworks(self.defence).learnt_parameters()) > len(self.defence_networks.learnt_parameters()):
                 raise UsageError(
                     f"The defence {name} makes a network in its loss, too late to be trained. Make it in __init__."
                 )
