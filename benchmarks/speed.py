@@ -1,6 +1,6 @@
 """Our speed beside the peers', in one run and on the same cores: make benchmark
 
-Run it on an idle machine. Attacks are at eps 10.
+Run it on an idle machine. Attacks under linf are at eps 10.
 """
 
 import argparse
@@ -41,9 +41,9 @@ def median_rate(rounds: list[Timing]) -> float:
 def pgd(machine: Machine) -> None:
     for name, batch in (("nature", 1), (IMPALA, 64)):
         contestants = {
-            "ours": Contestant(partial(attacks.our_pgd, name), apart=True),
+            "ours": Contestant(partial(attacks.our_pgd, name, "linf"), apart=True),
             f"plain, batch {batch}": Contestant(partial(attacks.plain_pgd, name, batch)),
-            "foolbox": Contestant(partial(attacks.foolbox_pgd, name)),
+            "foolbox": Contestant(partial(attacks.foolbox_pgd, name, "linf")),
             "peak": Contestant(attacks.matrix_multiply, apart=True),
         }
         timings = measure(contestants, machine)
@@ -51,6 +51,14 @@ def pgd(machine: Machine) -> None:
         show(f"PGD-30 on {name}, frames", timings)
         share = median_rate(timings["ours"]) * attacks.pgd_operations(name) / peak
         print(f"  ours reaches {share:.0%} of the matrix-multiply peak, {peak / 1e9:.0f} GFLOP/s")
+
+
+def l2(machine: Machine) -> None:
+    contestants = {
+        "ours": Contestant(partial(attacks.our_pgd, "nature", "l2"), apart=True),
+        "foolbox": Contestant(partial(attacks.foolbox_pgd, "nature", "l2")),
+    }
+    show(f"PGD-30 under l2 at eps {attacks.EPS['l2']} on nature, frames", measure(contestants, machine))
 
 
 def evaluations(machine: Machine) -> None:
@@ -86,7 +94,7 @@ def learners(machine: Machine) -> None:
         show(f"Training {agent} with the {network} network, steps", measure(contestants, machine))
 
 
-PARTS: dict[str, Callable[[Machine], None]] = {part.__name__: part for part in (pgd, evaluations, bounds, learners)}
+PARTS: dict[str, Callable[[Machine], None]] = {part.__name__: part for part in (pgd, l2, evaluations, bounds, learners)}
 
 
 def main() -> None:

@@ -22,13 +22,14 @@ from robustbench_rl.networks.architecture import NATURE_CONVS, Architecture
 from robustbench_rl.networks.network import Network, he_initialise
 from robustbench_rl.play.jobs import Job
 from robustbench_rl.play.rollout import BATCH_EPISODES
-from robustbench_rl.specs.catalogue import ATTACKS
+from robustbench_rl.specs.catalogue import ATTACKS, THREATS
 from robustbench_rl.threats.ledger import TimeStep
 from robustbench_rl.threats.linf import Linf
 
 FRAMES = 64
 COPIES = {"cpu": 1, "cuda": 16}  # of those frames, to fill a GPU
 FIRST_LEVEL = 100_000
+EPS = {"linf": plain.EPS, "l2": 100}
 
 
 def load(name: str) -> rb.Model:
@@ -63,7 +64,7 @@ def plain_pgd(name: str, batch: int, machine: Machine) -> Round:
     return _in_batches(network, partial(plain.pgd, network), frames[: max(batch, 16)], batch)
 
 
-def foolbox_pgd(name: str, machine: Machine) -> Round:
+def foolbox_pgd(name: str, threat: str, machine: Machine) -> Round:
     """With frozen weights, and at the best of several batch sizes."""
     import foolbox  # here, so that it does not count in the others' memory
 
@@ -71,8 +72,9 @@ def foolbox_pgd(name: str, machine: Machine) -> Round:
     wrapped = foolbox.models.pytorch.PyTorchModel(network.requires_grad_(False), (0, 1), machine.device)
 
     def attack(obs: Tensor, steps: int = 30) -> Tensor:
-        method = foolbox.attacks.LinfPGD(rel_stepsize=0.1, steps=steps, random_start=False)
-        return method.run(wrapped, obs, network(obs).argmax(1), epsilon=plain.EPS / 255)
+        kind = foolbox.attacks.L2PGD if threat == "l2" else foolbox.attacks.LinfPGD
+        method = kind(rel_stepsize=0.1, steps=steps, random_start=False)
+        return method.run(wrapped, obs, network(obs).argmax(1), epsilon=EPS[threat] / 255)
 
     def seconds_each(size: int) -> float:
         attack(frames[:size], 1)
@@ -84,18 +86,16 @@ def foolbox_pgd(name: str, machine: Machine) -> Round:
     return _in_batches(network, attack, frames, min(sizes, key=seconds_each))
 
 
-def our_pgd(name: str, machine: Machine) -> Round:
+def our_pgd(name: str, threat: str, machine: Machine) -> Round:
     model, _, frames = _setting(name, machine)
-    method = UnderAttack("pgd", ATTACKS["pgd"].make(), skip_certified=False)
-    actor = method.actor(Job(model, method, (plain.EPS,), [], 1, machine.device))
+    method = UnderAttack("pgd", ATTACKS["pgd"].make(), skip_certified=False, threat=THREATS[threat].make())
+    actor = method.actor(Job(model, method, (eps := EPS[threat],), [], 1, machine.device))
 
     @torch.no_grad()
     @repeatable()
     def work() -> tuple[float, float]:
         batches = frames.split(BATCH_EPISODES[machine.device.type])
-        decisions = [
-            each for obs in batches for each in actor.decide(obs, None, [TimeStep(0, 0, plain.EPS)] * len(obs))[0]
-        ]
+        decisions = [each for obs in batches for each in actor.decide(obs, None, [TimeStep(0, 0, eps)] * len(obs))[0]]
         return len(frames), sum(decision.flipped for decision in decisions) / len(frames)
 
     work()

@@ -116,6 +116,17 @@ def test_a_curriculum_and_a_users_mistakes_on_a_cluster(dask, cli, monkeypatch):
     assert "Install the same" in cli(f"{line} catch-dqn", code=2).err
 
 
+def test_a_study_on_a_cluster_is_that_of_local_workers(dask, cli):
+    dask.worker(threads=2)
+    Path("study.toml").write_text(
+        'envs = "Catch"\nagent = "ppo"\nseeds = 1\neps = 5\nattacks = "fgsm"\nepisodes = 4\n[train]\nsteps = 400\n'
+        '[methods.sa]\nrobust = "sa"\nsteps = 400\n'
+    )
+    cli(f"study study.toml --cluster {dask.address} --out far")
+    cli("study study.toml --workers 1 --out near")
+    assert Path("far/episodes.csv").read_text() == Path("near/episodes.csv").read_text()
+
+
 def test_an_unreachable_scheduler_is_named(cli, monkeypatch):
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
     with socket.socket() as deaf:

@@ -48,9 +48,10 @@ def test_the_example_defence_hardens_an_agent_in_a_curriculum(cli):
 
 
 def test_the_example_files_are_accepted(cli):
-    for name in ("curriculum", "training", "attacks"):
+    for name in ("curriculum", "training", "attacks", "studies"):
         Path(f"{name}.toml").write_text(blocks(f"{name}.md", "toml")[0])
     assert "eps 2, 5, 10" in cli("curriculum curriculum.toml --dry-run").out
+    assert "12 of its 12 runs are left" in cli("study studies.toml --dry-run").out
     cli("train training.toml --steps 64 --no-final-attack --out run")
     assert rb.load_model("run").agent == "muzero"
     assert (
@@ -67,6 +68,17 @@ def test_the_tutorial_runs_from_top_to_bottom(cli):
         cli(f"{line} {shorter.get(line.split()[0], '--episodes 2 --workers 1')}")
     table = rb.merge_results(["results/tutorial"])
     assert {"standard", "absolute-worst-case"} <= set(table.query("model == 'hardened'")["attack"])
+
+
+def test_the_second_tutorial_runs_from_top_to_bottom(cli):
+    """With less training, fewer seeds and a quicker attack."""
+    (source,), (study,), (lines,) = (blocks("tutorial-defence.md", kind) for kind in ("python", "toml", "sh"))
+    Path("smooth.py").write_text(source)
+    study = study.replace("seeds = 3", "seeds = 1").replace("episodes = 30", 'attacks = "fgsm"\n[train]\nsteps = 700')
+    Path("study.toml").write_text(study.replace("robust =", "steps = 400\nrobust ="))
+    for line in lines.splitlines():
+        cli(line.removeprefix("robustbench-rl "), "--workers", 1)
+    assert set(pd.read_csv("results/study/pairs.csv").query("a == 'mine'")["b"]) == {"plain", "sa", "radial"}
 
 
 def test_each_method_leads_to_its_code():

@@ -242,17 +242,20 @@ def test_a_changed_robot_plays_as_gymnasiums_does_with_that_change(threat, field
     assert attacked != pytest.approx(clean, abs=0.1)
 
 
-def test_a_robot_is_itself_again_in_its_next_episode():
+def test_a_change_to_a_robot_reaches_neither_another_game_nor_its_next_episode():
     spec, action = rb.load_model("hopper-ppo-bcl").env, (0.5, -0.5, 0.5)
 
-    def first_steps(env):
+    def first_steps(env, *factors):
         env.reset(3)
+        if factors:
+            env.change_physics(*factors)
         return [env.step(action).obs.tolist() for _ in range(5)]
 
-    used = make_env(spec)
-    used.reset(0)
-    used.change_physics(2, 0.5)
-    assert first_steps(used) == first_steps(make_env(spec))
+    used, other = make_env(spec), make_env(spec)
+    unchanged, changed = first_steps(other), first_steps(used, 2, 0.5)
+    assert changed != unchanged == first_steps(other)
+    assert first_steps(used, 2, 0.5) == changed
+    assert first_steps(used) == unchanged
 
 
 @pytest.mark.parametrize(

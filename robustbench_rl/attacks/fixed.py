@@ -14,11 +14,12 @@ from robustbench_rl.attacks.victim import Victim
 from robustbench_rl.threats.choices import ListedChoice, Setting
 
 _STEPS_AT_ONCE = 64
+_VECTOR_STEPS, _IMAGE_STEPS = 256_000, 8_000
 
 
 @dataclass
 class Fixed(EpisodeAttack):
-    train_steps: int = 32_000
+    train_steps: int | None = None  # by default fewer on images, whose steps cost more
     deterministic = True
     needs_gradients = False
     cost = 1.0
@@ -31,7 +32,8 @@ class Fixed(EpisodeAttack):
         threat = simulator._threat
         assert isinstance(threat, ListedChoice)
         settings = torch.tensor(threat.settings(threat.radius(simulator._eps)))
-        yield {"setting": least_scoring(settings, simulator, self.train_steps)}
+        usual = _VECTOR_STEPS if len(simulator._game.obs_shape) == 1 else _IMAGE_STEPS
+        yield {"setting": least_scoring(settings, simulator, self.train_steps or usual)}
 
 
 @dataclass

@@ -24,7 +24,7 @@ def add_shared_flags(parser: Parser) -> None:
     parser.add_argument(
         "--model", nargs="+", action="extend", metavar="M",
         help="Zoo names or globs, checkpoints, training folders or file.py:factory; NAME=M renames one. "
-        "Default: every bundled model that needs no extra.",
+        "Default: every bundled model whose eps is in 1/255.",
     )  # fmt: skip
     parser.add_argument(
         "--eps", nargs="+", action="extend", metavar="X",

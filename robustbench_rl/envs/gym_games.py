@@ -144,6 +144,8 @@ class SeededGame:
         if (mass, friction) != (1, 1):
             robots.scale_physics(self.env.unwrapped, mass, friction)
             self._has_other_physics = True
+            if self.source.has_known_rules:
+                self.robot = Robot(self.env)
 
     def refuse_instability(self, counters: NDArray[np.int32] | None) -> None:
         if counters is not None and counters.any():

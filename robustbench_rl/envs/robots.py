@@ -1,6 +1,7 @@
 """What games on MuJoCo need: its extra, a watch on its warnings, and a picture. Imports it only on demand."""
 
 import sys
+from copy import copy
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -62,7 +63,9 @@ def outline(game: Any) -> list[tuple[float, float, float, float, float]]:
 
 
 def scale_physics(game: Any, mass: float, friction: float) -> None:
-    mujoco, model = sys.modules["mujoco"], game.model
+    """The game gets a model of its own, since games may share one, as those with the old physics do."""
+    mujoco, model = sys.modules["mujoco"], copy(game.model)
+    game.model = model
     model.body_mass[:] *= mass
     model.body_inertia[:] *= mass
     model.geom_friction[:, 0] *= friction

@@ -150,7 +150,8 @@ _PHASE: Tables = {
         | {"robust_share": 0.5, "max_regret": 0.25},
         "catch": {**_QUICK_GAME, "steps": 6_000, "steps_per_eps": 600, "envs": 32, "rollout_steps": 11, "epochs": 3}
         | {"lr": 2e-3, "entropy_weight": 0.1, "robust_share": 1},
-        "gymnasium discrete": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000},
+        # A controller stays near the boundary between its actions. Some can always be turned, so pacing would stall.
+        "gymnasium discrete": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000, "pace": False},
         # A robust policy needs a new gait, however small eps is, so nothing holds it to its parent's.
         "gymnasium box": {"steps": 1_500_000, "steps_per_eps": 0, "envs": 32, "rollout_steps": 128, "batch_size": 512}
         | {"epochs": 6, "clip": 0.2, "lr_hold": 0.5, "kappa": 0.8, "robust_share": 1, "anchor": 0, "pace": False}

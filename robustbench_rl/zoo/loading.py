@@ -18,7 +18,7 @@ from robustbench_rl.agents.policy import ModulePolicy, as_policy, decision_modul
 from robustbench_rl.agents.user_calls import copy_of
 from robustbench_rl.devices import without_autocast
 from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.names import OLD_ROBOTS, game
+from robustbench_rl.envs.names import game
 from robustbench_rl.envs.registry import describe, require_extra
 from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.networks.network import CardNetwork
@@ -62,7 +62,7 @@ _RUN_WEIGHTS = {"best": "best.toml", "final": "model.toml"}
 
 
 def load_models(sources: Iterable[Source], options: LoadOptions) -> list[Model]:
-    """Load each source. Without any, load every bundled model that needs no extra, or those for `options.env`."""
+    """Load each source. Without any, load the bundled models whose eps is in 1/255, or those for `options.env`."""
     expanded = [each for source in sources for each in _expand(source, options)]
     return [load(source, options) for source in expanded or _default_names(options)]
 
@@ -78,7 +78,7 @@ def _default_names(options: LoadOptions) -> list[str]:
     if not names:
         raise UsageError(f"The zoo has no model for {options.env}. Name your own with --model.")
     bundled = [name for name in names if not read_card(cards[name]).download]
-    return [name for name in bundled if read_card(cards[name]).env.id not in OLD_ROBOTS] or bundled or names
+    return [name for name in bundled if not read_card(cards[name]).env.eps_unit] or bundled or names
 
 
 def _expand(source: Source, options: LoadOptions) -> list[Source]:
