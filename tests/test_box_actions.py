@@ -70,12 +70,14 @@ def test_gradient_attacks_move_the_action_as_far_as_it_can_go(attack):
 
 
 def test_every_attack_stays_in_the_ball_or_says_why_it_cannot_play():
-    attacks = [f"{name}:restarts=2" if "multi" in name else name for name in ATTACKS if name != "director"]
+    attacks = [f"{name}:restarts=2" if "multi" in name else name for name in ATTACKS]
+    attacks = [name for name in attacks if name not in ("director", "transfer")]
     attacks[attacks.index("beam")] = "beam:width=4:train_steps=1"
+    attacks[attacks.index("universal")] = "universal:train_steps=1"
     table = rb.evaluate(linear(), env=Aim, attack=attacks, **SETTINGS | {"episodes": 1})
     returns, refused = table.query("eps > 0 and strongest == ''")["mean"], table.attrs["inapplicable"]
     assert len(returns) + len(refused) == len(attacks)
-    assert len(returns) == 8
+    assert len(returns) == 9
     assert returns.between(-STEPS * FARTHEST - 1e-4, -0.1).all()
     assert all("Use " in cell.reason for cell in refused)
 

@@ -95,7 +95,7 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[,']", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_quoted_tables_are_those_of_the_published_leaderboard():

@@ -152,7 +152,7 @@ def test_the_attack_seed_gives_another_attack_on_the_same_protocol(attack):
 
 
 def test_an_answer_beyond_eps_is_counted(caplog):
-    class Greedy(rb.Attack):
+    class Darken(rb.Attack):
         needs_gradients = False
 
         def __init__(self, factor):
@@ -161,8 +161,8 @@ def test_an_answer_beyond_eps_is_counted(caplog):
         def perturb(self, victim, obs, eps, rng):
             return obs - self.factor * eps
 
-    rows = rb.evaluate("catch-dqn", attack=[Greedy(1), Greedy(2)], eps=50, episodes=2, workers=1).set_index("attack")
-    assert rows.loc[["Greedy:factor=1", "Greedy:factor=2"], "clipped_rate"].tolist() == [0, 1]
+    rows = rb.evaluate("catch-dqn", attack=[Darken(1), Darken(2)], eps=50, episodes=2, workers=1).set_index("attack")
+    assert rows.loc[["Darken:factor=1", "Darken:factor=2"], "clipped_rate"].tolist() == [0, 1]
     assert "factor=1 went" not in caplog.text
     assert "factor=2 went beyond eps 50 at 100% of catch-dqn's steps" in caplog.text
     assert "--threat" in caplog.text

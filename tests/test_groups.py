@@ -33,7 +33,8 @@ def runs(shift=0):
 def test_a_worked_example_in_every_format(cli):
     out = cli(f"leaderboard {saved(runs())} --out out --group", "m & co=m-*", "alone=other").out
     groups = pd.read_csv("out/groups.csv")
-    assert ",".join(groups.columns) == "env,group,attack,eps,runs,mean,iqm,ci_low,ci_high,attacks,eps_reached,threat"
+    columns = "env,group,attack,eps,runs,mean,iqm,ci_low,ci_high,attacks,eps_reached,threat,aids,failed"
+    assert ",".join(groups.columns) == columns
     row = groups.set_index(["group", "attack"]).loc["m & co", "worst"]
     assert row[["eps", "runs", "mean", "iqm"]].tolist() == [1, 4, 3, 1.5]  # each run counts once
     assert row["ci_low"] < 0 < 8 < row["ci_high"]

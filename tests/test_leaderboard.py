@@ -99,7 +99,7 @@ def test_names_stay_text_in_every_output_and_read_back_unchanged():
         "<td[^>]*>(.*)</td>", MarkdownIt().enable("table").render(Path("out/leaderboard.md").read_text())
     )
     assert set(names) <= set(map(html.unescape, cells))
-    assert not any("<" in cell for cell in cells)
+    assert not any("<" in re.sub(r"^<strong>(.*)</strong>$", r"\1", cell) for cell in cells)  # the best is in bold
     page = Page("out/index.html")
     assert set(names) <= set(page.texts)
     assert page.tags.count("script") == 1

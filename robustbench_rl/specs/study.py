@@ -27,7 +27,7 @@ class Study(Record):
     seeds: UpToAThousand | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = 3
     """How many training seeds, or which. Each has its own parent."""
     eps: Annotated[tuple[float | str, ...], AsList, Field(min_length=1)]
-    """The values that are evaluated. Methods train to the last."""
+    """The values that are evaluated. Methods train to the largest."""
     threat: str = LINF
     step_share: StepShare = 1
     attacks: Annotated[tuple[str, ...], AsList, Field(min_length=1)] = ("standard",)
