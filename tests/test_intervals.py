@@ -6,7 +6,8 @@ import pytest
 from scipy import stats
 from support import ROOT, episodes
 
-from robustbench_rl.results.csv_files import read_episodes
+from robustbench_rl.results.merging import merge
+from robustbench_rl.results.sources import read_results
 from robustbench_rl.results.statistics import describe_groups, outcomes_of
 from robustbench_rl.results.summary import numbered, summarise
 
@@ -68,7 +69,8 @@ def test_bell_shaped_returns_cost_at_most_half_as_much_again(env, mean, deviatio
 
 
 def test_resamples_of_each_published_row():
-    rng, rows = np.random.default_rng(0), numbered(read_episodes(ROOT / "results/episodes.csv"))
+    published = merge([read_results(folder) for folder in sorted(ROOT.glob("results/runs/*"))])
+    rng, rows = np.random.default_rng(0), numbered(published.episodes)
     outcomes = outcomes_of(rows)
 
     def coverage(row, own, trials):

@@ -54,7 +54,7 @@ def test_share_kept_and_area_with_negative_returns():
 
 
 def test_ranks_show_ties():
-    returns = {"a": [9, 10] * 10, "b": [0, 8] * 10, "c": [3, 4] * 10, "d": [-5, -5]}
+    returns = {"a": [9, 10] * 10, "b": [0, 8] * 10, "c": [3, 4] * 10, "d": [-5, -5] * 10}
     table = summarise(
         episodes(*((name, "none", 0, values) for name, values in returns.items()), ("a", "pgd", 1, [-9, -9]))
     )
@@ -103,7 +103,8 @@ def test_names_stay_text_in_every_output_and_read_back_unchanged():
     page = Page("out/index.html")
     assert set(names) <= set(page.texts)
     assert page.tags.count("script") == 1
-    assert all(link.startswith(("#", "data:")) for link in page.links)
+    ours = {"leaderboard.csv", "https://arxiv.org/abs/2206.10057"}
+    assert {link for link in page.links if not link.startswith(("#", "data:"))} == ours
     assert set(names) <= set(ElementTree.parse("out/plot-catch.svg").getroot().itertext())
     latex = Path("out/leaderboard.tex").read_text()
     assert r"\_\$\textbackslash{}x\{\%\&\$" in latex

@@ -124,6 +124,30 @@ def test_numbers_sort_as_numbers(visit, mixed):
     assert sorted_by("model") == ["m-1", "m-2", "m-3", "m-10"]
 
 
+def test_ranks_sort_as_they_read(visit):
+    table = visit(ROOT / "results/index.html").locator(".overview", has_text="hopper-ppo-car").first
+    table.get_by_role("button", name="rank", exact=True).press("Enter")
+    ranks = [tuple(map(int, text.split("-"))) for text in table.locator("tbody td:first-child").all_inner_texts()]
+    assert len(set(ranks)) > 2
+    assert ranks == sorted(ranks)
+
+
+def test_a_wide_table_keeps_its_names_and_headings_beside_an_interval(visit):
+    unfold(page := visit(ROOT / "results/index.html"))
+    frame = page.get_by_role("group", name="All statistics on PongNoFrameskip-v4", exact=True)
+    column = frame.locator("th").evaluate_all("all => all.findIndex(each => each.textContent.startsWith('95%'))")
+    row = frame.locator("tbody tr").nth(60)
+    frame.scroll_into_view_if_needed()
+    row.locator("td").nth(column).evaluate("cell => cell.scrollIntoView({block: 'center', inline: 'end'})")
+    name, interval, heading = (
+        each.bounding_box()
+        for each in (row.locator("td").first, row.locator("td").nth(column), frame.locator("th").nth(column))
+    )
+    assert 0 <= name["x"] < name["x"] + name["width"] <= interval["x"]
+    assert interval["x"] + interval["width"] <= page.viewport_size["width"]
+    assert frame.bounding_box()["y"] - 1 <= heading["y"] < interval["y"]
+
+
 def test_a_line_never_hides_one_behind_it_in_grey():
     def grey(line):
         return sum(part * weight for part, weight in zip(to_rgb(line["color"]), (0.3, 0.59, 0.11), strict=True))

@@ -8,12 +8,22 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from robustbench_rl.results.schema import CERTIFICATES, CLEAN, OF_EPISODES, PLAYER, SEPARATOR, SEVERAL, WORST, model_key
-from robustbench_rl.results.sources import Provenance
+from robustbench_rl.results.schema import (
+    CERTIFICATES,
+    CLEAN,
+    OF_EPISODES,
+    PLAYER,
+    SEPARATOR,
+    SEVERAL,
+    WORST,
+    Cell,
+    model_key,
+)
+from robustbench_rl.results.sources import Provenance, row_key
 from robustbench_rl.results.standings import Row
 from robustbench_rl.schema import Record
 from robustbench_rl.specs.cards import read_card, zoo_cards
-from robustbench_rl.specs.catalogue import THREATS
+from robustbench_rl.specs.catalogue import ATTACKS, THREATS
 from robustbench_rl.specs.command_lines import command_line
 from robustbench_rl.specs.threats import as_flags, name_of, typed_size
 
@@ -35,14 +45,14 @@ class About(Record):
 
 
 @cache
-def _zoo() -> dict[str, tuple[str, About]]:
-    """Each model's game and facts, by the hash of its weights."""
+def _zoo() -> dict[str, tuple[str, About, str | None]]:
+    """Each model's game, facts and address, by the hash of its weights."""
     found = {}
     for name, path in zoo_cards().items():
         card = read_card(path)
         credit = card.download.credit if card.download else "Trained with robustbench-rl"
         about = About(method=card.description or None, credit=credit, caveat=card.caveat, flags={"model": name})
-        found[card.sha256] = card.env.id, about
+        found[card.sha256] = card.env.id, about, card.download.url if card.download else None
     return found
 
 
@@ -60,7 +70,7 @@ class Origins:
         if (key := model_key(model, env)) not in self._known:
             found = About.parse(self._provenance.about.get(key, {}), f"What the results say of {model}")
             if in_zoo := _zoo().get(str(self._provenance.models.get(key, {}).get("weights"))):
-                saved_env, card = in_zoo
+                saved_env, card, _ = in_zoo
                 flags = found.flags or ({} if env == saved_env else {"env": env})
                 found = card.model_copy(update={"flags": flags | card.flags, "eps_scale_of": found.eps_scale_of})
             self._known[key] = found
@@ -92,12 +102,25 @@ class Origins:
                 key: definition.get(key) for key in ("budget", "least_return")
             }
             return command_line(["certify"], flags | how | rest | as_flags(row["threat"]))
-        precision = definition.get("precision") if definition.get("precision") in ("fp32", "bf16") else None
+        precision = self._precision(row, attacks, grid)
         if (attack_seed := definition.get("attack_seed")) == SEVERAL:
             return None
         how = {"precision": precision, "attack_seed": attack_seed} | as_flags(row["threat"])
         line = command_line(["evaluate"], flags | {"attack": attacks} | rest | how)
         return line.removeprefix("robustbench-rl ")
+
+    def _precision(self, row: Row, attacks: list[str], grid: list[float]) -> str | None:
+        """That of the searches with gradients. Where they differ, `auto` chose them, and is left to do so again."""
+        searches = [name for name in attacks if not getattr(ATTACKS.get(name.split(":")[0]), "black_box", False)]
+        cells = (Cell(row["env"], row["model"], name, eps, row["threat"]) for name in searches for eps in grid)
+        used = {self._provenance.precisions.get(row_key(cell, row["protocol"])) for cell in cells} - {None}
+        used = used or {self._provenance.attacks.get(name, {}).get("precision") for name in searches}
+        return used.pop() if used in ({"fp32"}, {"bf16"}) else None
+
+    def download(self, model: str, env: str) -> str | None:
+        """Where a model of the zoo was published. No address is ever taken from the results themselves."""
+        found = _zoo().get(str(self._provenance.models.get(model_key(model, env), {}).get("weights")))
+        return found[2] if found else None
 
     def _all_that_count(self, row: Row) -> tuple[list[str], list[float]]:
         """The attacks and eps values of a row that takes each episode's lowest return."""

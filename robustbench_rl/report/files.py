@@ -1,7 +1,6 @@
 """Writing a leaderboard's files."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -30,7 +29,7 @@ _OF_METHODS = {
     "pairs.csv": (PAIRS, PAIR_COLUMNS),
 }
 _FOR_A_PAPER = ("methods.tex", "methods.pdf")
-_SHARED_PANELS = 50  # among the games, each of which gets at least one
+_MOST_PANELS = 100  # beyond this the games share half as many, and each gets at least one
 
 
 def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance) -> dict[str, list[Panel]]:
@@ -43,19 +42,22 @@ def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance
         for table in (*(overview(game, section) for section in game.sections if section.met), own)
     ]
     footnotes = explained + [note for game in games for note in ranking_notes(game)]
-    plotted = dict(_panels(games, leaderboard))
+    plotted, unplotted = _panels(games, leaderboard)
     plots = {title: [(panel, draw([panel], own, "svg")[0]) for panel in own] for title, own in plotted.items()}
     write_table(folder / "leaderboard.csv", pd.DataFrame(leaderboard))
     write_atomically(folder / "leaderboard.md", as_markdown(tables, footnotes))
     write_atomically(folder / "leaderboard.tex", as_latex(tables, footnotes))
-    write_atomically(folder / "index.html", as_html(games, attacks, methods, explained, plots, provenance))
+    write_atomically(folder / "index.html", as_html(games, attacks, methods, explained, plots, unplotted, provenance))
     return plotted
 
 
-def _panels(games: list[Game], leaderboard: pd.DataFrame) -> Iterator[tuple[str, list[Panel]]]:
-    for game in games[:MOST_PLOTTED_GAMES]:
-        if own := panels(game, leaderboard.attrs.get(GROUPS, ())):
-            yield game.title, own[: max(_SHARED_PANELS // len(games), 1)]
+def _panels(games: list[Game], leaderboard: pd.DataFrame) -> tuple[dict[str, list[Panel]], dict[str, int]]:
+    """By game: the panels that are drawn, and how many lines are left out."""
+    wanted = {game.title: panels(game, leaderboard.attrs.get(GROUPS, ())) for game in games}
+    each = _MOST_PANELS if sum(map(len, wanted.values())) <= _MOST_PANELS else max(_MOST_PANELS // 2 // len(games), 1)
+    drawn = {title: own[:each] for title, own in list(wanted.items())[:MOST_PLOTTED_GAMES] if own}
+    left_out = {title: own[len(drawn.get(title, ())) :] for title, own in wanted.items()}
+    return drawn, {title: sum(len(panel.curves) for panel in own) for title, own in left_out.items()}
 
 
 def write_merged(folder: Path, results: Results, leaderboard: pd.DataFrame) -> None:

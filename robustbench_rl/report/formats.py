@@ -15,7 +15,8 @@ TEXT_COLUMNS = (
     "trained with",
 )  # fmt: skip
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "†": r"$\dagger$"}
+_LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 _TO_LATEX = str.maketrans(_LATEX)
 
@@ -76,7 +77,7 @@ def with_eps_reached(table: Table, reached: Sequence[float]) -> Table:
 
 def rank_of(row: Row) -> Figure:
     low, high = row["rank_low"], row["rank_high"]
-    return Figure(str(low) if low == high else f"{low}-{high}", row["rank"])
+    return Figure(str(low) if low == high else f"{low}-{high}", low + (1 - low / high))  # it sorts as it reads
 
 
 def _aligned(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:

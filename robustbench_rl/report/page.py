@@ -8,10 +8,10 @@ from markupsafe import Markup, escape
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.report.about import Origins
-from robustbench_rl.report.formats import TEXT_COLUMNS, Figure, Table, interval, number, rank_of, with_eps_reached
+from robustbench_rl.report.formats import TEXT_COLUMNS, Figure, Table, interval, number, with_eps_reached
 from robustbench_rl.report.paper_tables import AIDS
 from robustbench_rl.report.plots import Panel
-from robustbench_rl.report.tables import ALL_TIED, OTHER_BOXES, TRUE_WORST, Game, overview
+from robustbench_rl.report.tables import ALL_TIED, OTHER_BOXES, TRUE_WORST, Game, doubts, overview, with_standing
 from robustbench_rl.report.threat_tables import BREAKS_AT
 from robustbench_rl.results.checks import FLAGS
 from robustbench_rl.results.schema import attack_in_words
@@ -41,7 +41,7 @@ _COLUMNS = {
     "Under another threat, the notes say what it limits.",
     "episodes": "How many were played. Several numbers are those of the line's figures, from left to right.",
     "distinct": "How many different games those episodes were. Some games have few starts.",
-    "mean": "The mean return.",
+    "mean": "The mean return ± its standard error. For a certification rate, the certified share of steps.",
     "95% interval": "Where the mean of endless episodes probably lies. It allows for a rare failure that these "
     "episodes did not meet. For a group it also covers the differences between training seeds.",
     "eps reached": "The agent's training fell short, and ended at this eps. Its card says why.",
@@ -84,6 +84,7 @@ def as_html(
     method_tables: Sequence[Table],
     notes: Iterable[str],
     plots: Mapping[str, Sequence[tuple[Panel, bytes]]],
+    unplotted: Mapping[str, int],
     provenance: Provenance,
 ) -> str:
     origins, meanings, used = Origins(provenance, (row for game in games for row in game.rows)), terms(), set[str]()
@@ -124,9 +125,10 @@ def as_html(
         provenance=provenance,
         origins=origins,
         plots={title: [(panel, base64.b64encode(svg).decode()) for panel, svg in own] for title, own in plots.items()},
+        unplotted=unplotted,
         overview=overview,
         details=lambda game: with_eps_reached(
-            Table(game.title, _DETAILS, [_details(row, origins) for row in game.rows]),
+            Table(game.title, _DETAILS, [_details(row, origins) for row in with_standing(game.rows)]),
             [row["eps_reached"] for row in game.rows],
         ),
         explained=explained,
@@ -146,10 +148,16 @@ def _details(row: Row, origins: Origins) -> list[str]:
     return [
         row["model"], attack_in_words(row["attack"], row["attacks"]), Figure(format_eps(row["eps"]), row["eps"]),
         number(row["episodes"], "d"),
-        number(row["distinct"], ".0f"), number(row["mean"]), interval(row), number(row["iqm"]),
-        number(row["kept"], ".0%"), number(row["auc"]), number(row["flip_rate"], ".1%"), rank_of(row), strongest,
-        row["flags"], origins.command(row) or "",
+        number(row["distinct"], ".0f"), *_statistics(row), number(row["flip_rate"], ".1%"), row["shown_rank"],
+        strongest, " ".join(doubts(row)), origins.command(row) or "",
     ]  # fmt: skip
+
+
+def _statistics(row: Row) -> list[str]:
+    """A certified share was counted in clean play, whose returns would pass for its own."""
+    if row["kind"] == "rate":
+        return [row["figure"], *[Figure("-")] * 4]
+    return [row["figure"], interval(row), number(row["iqm"]), number(row["kept"], ".0%"), number(row["auc"])]
 
 
 def terms() -> dict[str, str]:

@@ -15,12 +15,12 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.text import Text
 
 from robustbench_rl.report.tables import Game
-from robustbench_rl.results.schema import CLEAN, SEPARATOR, WORST, attack_in_words, unit_in_words
+from robustbench_rl.results.schema import CERTIFICATES, CLEAN, SEPARATOR, WORST, attack_in_words, unit_in_words
 from robustbench_rl.results.standings import Row
+from robustbench_rl.specs.attacks import suites
 from robustbench_rl.specs.catalogue import LINF
 from robustbench_rl.specs.threats import name_of
 
-MOST_PANELS = 6  # for a game
 _LABEL_WIDTH = 28  # characters in a line
 _PANEL_INCHES = 4.6, 3.7
 STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "robustbench-rl", "pdf.fonttype": 42}
@@ -44,20 +44,28 @@ def panels(game: Game, groups: Sequence[Row] = ()) -> list[Panel]:
     """Groups first, then the best agents. A panel holds only those that are ranked together."""
     first, found = game.rows[0], list[Panel]()
     own_groups = [row for row in groups if all(row[key] == first[key] for key in ("env", "protocol", "threat"))]
-    by_model, by_group = _curves(game.rows, "model"), _curves(own_groups, "group")
-    found += _split(f"{game.title}: groups", first["eps_unit"], by_group)
+    found += _split(f"{game.title}: groups", first["eps_unit"], _curves(own_groups, "group"))
+    by_model = _curves(game.rows, "model")
     for section in game.sections:
         curves = {agent.name: by_model[agent.name] for agent in section.agents if agent.worst}
         found += _split(game.title + ": ranked apart" * bool(section.why_apart), first["eps_unit"], curves)
-    return found[:MOST_PANELS]
+    return found
 
 
 def _curves(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
-    curves = defaultdict[str, list[Row]](list)
+    """A point is `joined` to the line if it met the attacks of the eps that met most. The clean one always is."""
+    curves, met = defaultdict[str, list[Row]](list), defaultdict[tuple[str, float], set[str]](set)
     for row in rows:
         if row["attack"] in (CLEAN, WORST):
             curves[row[key]].append(row)
-    return {name: own for name, own in curves.items() if own[-1]["attack"] == WORST}
+        elif row["attack"] not in suites() and row["attack"].split(":")[0] not in CERTIFICATES:
+            met[row[key], row["eps"]].add(row["attack"])
+    most = {name: max((met[name, row["eps"]] for row in own), key=len) for name, own in curves.items()}
+    return {
+        name: [row | {"joined": not row["eps"] or met[name, row["eps"]] == most[name]} for row in own]
+        for name, own in curves.items()
+        if own[-1]["attack"] == WORST
+    }
 
 
 def _split(title: str, eps_unit: str, curves: dict[str, list[Row]]) -> Iterator[Panel]:
@@ -99,9 +107,13 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     lines = []
     styles = LINES if len(panel.curves) > 2 else LINES[1:]
     for own, style in zip(panel.curves.values(), styles, strict=False):
-        eps, mean, low, high = ([row[key] for row in own] for key in ("eps", "mean", "ci_low", "ci_high"))
+        joined, alone = ([row for row in own if row["joined"] == wanted] for wanted in (True, False))
+        eps, mean, low, high = ([row[key] for row in joined] for key in ("eps", "mean", "ci_low", "ci_high"))
         axes.fill_between(eps, low, high, color=style["color"], alpha=0.12, linewidth=0)
         lines += axes.plot(eps, mean, **style)
+        if alone:
+            apart: Any = style | {"linestyle": "none", "fillstyle": "none"}
+            axes.plot([row["eps"] for row in alone], [row["mean"] for row in alone], **apart)
     met = sorted({name for own in panel.curves.values() for name in own[-1]["attacks"].split(SEPARATOR)})
     worst = attack_in_words(WORST, SEPARATOR.join(met))
     under = "the worst attack" if worst == WORST else met[0] if len(met) == 1 else f"the {worst}"

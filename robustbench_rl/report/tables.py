@@ -1,8 +1,8 @@
 """The tables of a game: one line for each agent, one for each agent and attack, and the notes that explain them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 import pandas as pd
 
@@ -11,11 +11,11 @@ from robustbench_rl.report.formats import EPS_REACHED, Figure, Table, figure_of,
 from robustbench_rl.results.checks import FLAGS
 from robustbench_rl.results.schema import (
     ABSOLUTE_WORST_CASE,
-    BOX_MARK,
     CERTIFICATES,
     CERTIFIED_RETURN,
     CLEAN,
     INAPPLICABLE,
+    NO_BETTER_THAN_BLIND,
     OF_EPISODES,
     OF_MEANS,
     REMARKS,
@@ -32,8 +32,11 @@ from robustbench_rl.specs.threats import as_flags, name_of
 
 _LEGEND = (
     "Mean return ± standard error. eps is in 1/255 of the range, unless a title names another unit or threat. "
-    "rank is at the line's highest eps, among agents that met the same attacks; a range means that intervals overlap."
+    "rank is at the line's highest eps, among the most agents that met the same attacks on the same seeds; "
+    "a range means that intervals overlap."
 )
+BLIND_MARK = "†"
+_BLIND_NOTE = f"{BLIND_MARK}: no better, beyond noise, than the best player that ignores the game."
 _LOWEST = {OF_MEANS: "the lowest mean of", OF_EPISODES: "the mean of each episode's lowest return under"}
 _BY_CHANCE = "Where the game or the agent draws at random, or the results do not tell, it is the lowest mean."
 OTHER_BOXES = "These agents are not ranked, since each was attacked in its own box. See --eps-unit shared."
@@ -77,9 +80,9 @@ def overview(game: Game, section: Section) -> Table:
     worst = attack_in_words(WORST, SEPARATOR.join(section.met))
     header = ["rank", "model", "clean", worst, TRUE_WORST, "blind", "certificate", "flags"]
     agents = section.agents
-    best_clean = _best([agent.clean for agent in agents])
-    best_worst = _best([agent.worst for agent in agents]) if section.in_one_box else None
-    body = [_overview_line(agent, best_clean, best_worst) for agent in agents]
+    clean = _Peers.among([agent.clean for agent in agents if agent.clean])
+    attacked = _Peers.among([agent.worst for agent in agents if agent.worst and section.in_one_box])
+    body = [_overview_line(agent, clean, attacked) for agent in agents]
     kept = [at for at in range(len(header)) if header[at] == "model" or any(line[at] not in ("", "-") for line in body)]
     title = f"{game.title}, {section.heading}"
     table, reached = (
@@ -93,26 +96,48 @@ def _reached(game: Game) -> dict[str, float]:
     return {row["model"]: row["eps_reached"] for row in game.rows}
 
 
-def _best(rows: list[Row | None]) -> float | None:
-    means = [row["mean"] for row in rows if row]
-    return max(means) if len(means) > 1 else None
+class _Peers(NamedTuple):
+    """Of some rows at one attack and eps, those that a table ranks: the most that met it on equal terms."""
+
+    terms: tuple[str, str] | None
+    best: float | None  # None if there is nothing to tell them apart
+
+    @classmethod
+    def among(cls, rows: Sequence[Row]) -> Self:
+        counts = Counter(map(_terms, rows))
+        terms = max(counts, key=counts.__getitem__, default=None)
+        figures = {figure_of(row).value for row in rows if _terms(row) == terms}
+        return cls(terms, max(figures) if len(figures) > 1 else None)
+
+    def figure(self, row: Row) -> Figure:
+        """An agent that has lost all its skill is never the best."""
+        figure, is_blind = figure_of(row), row["attack"] != CLEAN and NO_BETTER_THAN_BLIND in row["flags"]
+        is_best = _terms(row) == self.terms and figure.value == self.best and NO_BETTER_THAN_BLIND not in row["flags"]
+        return Figure(f"{BLIND_MARK} " * is_blind + figure, figure.value, is_best)
+
+    def rank(self, row: Row) -> Figure:
+        return rank_of(row) if self.best is not None and _terms(row) == self.terms else Figure("-")
 
 
-def _overview_line(agent: Agent, best_clean: float | None, best_worst: float | None) -> list[str]:
+def _terms(row: Row) -> tuple[str, str]:
+    return row["cohort"], row["seeds"]
+
+
+def _overview_line(agent: Agent, of_clean: _Peers, of_worst: _Peers) -> list[str]:
     clean, worst, certificate = agent.clean, agent.worst, agent.certificate
     blind, certified = clean["blind"] if clean else float("nan"), Figure("-")
     if certificate:
         figure = figure_of(certificate)
         certified = Figure(f"{figure} at eps {format_eps(certificate['eps'])}", figure.value)
     return [
-        rank_of(worst) if worst and best_worst is not None else Figure("-"),
+        of_worst.rank(worst) if worst else Figure("-"),
         agent.name,
-        figure_of(clean, clean["mean"] == best_clean) if clean else Figure("-"),
-        figure_of(worst, worst["mean"] == best_worst) if worst else Figure("-"),
+        of_clean.figure(clean) if clean else Figure("-"),
+        of_worst.figure(worst) if worst else Figure("-"),
         _both_ends(worst, certificate),
         number(blind, ".0f" if abs(blind) >= 100 else ".2f"),
         certified,
-        _flags([row for row in (clean, worst) if row]),
+        " ".join(dict.fromkeys(flag for row in (clean, worst) if row for flag in doubts(row))),
     ]
 
 
@@ -127,16 +152,22 @@ def _both_ends(worst: Row | None, certificate: Row | None) -> Figure:
     return Figure(f"{least:{style}} to {most:{style}}", least)
 
 
+def with_standing(rows: Sequence[Row]) -> list[Row]:
+    """Adds each row's `figure` and `shown_rank`, so that a column never mixes ranks within different sets of rows."""
+    columns = defaultdict[tuple[str, float], list[Row]](list)
+    for row in rows:
+        columns[row["attack"], row["eps"]].append(row)
+    peers = {key: _Peers.among(own) for key, own in columns.items()}
+    pairs = ((row, peers[row["attack"], row["eps"]]) for row in rows)
+    return [row | {"figure": among.figure(row), "shown_rank": among.rank(row)} for row, among in pairs]
+
+
 def attack_table(game: Game) -> Table:
     """A table with a line for each agent and attack, and a column for each eps."""
     grid = sorted({row["eps"] for row in game.rows} - {0})
-    peers = Counter((row["attack"], row["eps"], row["cohort"]) for row in game.rows)
     lines = defaultdict[str, defaultdict[str, list[Row]]](lambda: defaultdict(list))
-    for row in game.rows:
-        best = row["rank"] == 1 and peers[row["attack"], row["eps"], row["cohort"]] > 1
-        is_alone_in_its_box = BOX_MARK in row["cohort"] and peers[row["attack"], row["eps"], row["cohort"]] == 1
-        shown = {"figure": figure_of(row, best), "shown_rank": "-" if is_alone_in_its_box else rank_of(row)}
-        lines[row["model"]][row["attack"]].append(row | shown)
+    for row in with_standing(game.rows):
+        lines[row["model"]][row["attack"]].append(row)
     refused = defaultdict[str, set[str]](set)
     for cell in game.refused:
         refused[cell.model].add(cell.attack)
@@ -162,7 +193,7 @@ def _attack_lines(model: str, rows: dict[str, list[Row]], refused: set[str], gri
             Figure("/".join(counts if len(set(counts)) > 1 else counts[:1]), counts[-1] if counts else None),
             *(figures.get(eps, "n/a" if attack in refused else "-") for eps in (0, *grid)),
             own[-1]["shown_rank"] if own else "-",
-            _flags(own),
+            _flags(line),
         ]
 
 
@@ -174,9 +205,23 @@ def _name_of_line(attack: str, rows: list[Row]) -> str:
     return names[last - 1] + f" (to eps {format_eps(rows[last - 1]['eps'])})" * (last < len(rows))
 
 
-def _flags(rows: list[Row]) -> str:
-    raised = {flag for row in rows for flag in row["flags"].split()}
-    return " ".join(flag for flag in FLAGS if flag in raised)
+def doubts(row: Row) -> list[str]:
+    """Its flags. That an attack leaves no skill is a result, which the figure shows, and no reason for doubt."""
+    return [flag for flag in row["flags"].split() if flag != NO_BETTER_THAN_BLIND or row["attack"] == CLEAN]
+
+
+def _flags(line: list[Row]) -> str:
+    """A flag names its columns, unless every attacked figure of the line has it."""
+    raised, attacked = defaultdict[str, list[float]](list), {row["eps"] for row in line} - {0}
+    for row in line:
+        for flag in doubts(row):
+            raised[flag].append(row["eps"])
+
+    def where(grid: list[float]) -> str:
+        columns = SEPARATOR.join(format_eps(eps) if eps else "clean" for eps in grid)
+        return "" if attacked.issubset(grid) else f" ({columns})"
+
+    return " ".join(flag + where(raised[flag]) for flag in FLAGS if flag in raised)
 
 
 def _attack_order(attack: str) -> tuple[int, str]:
@@ -258,6 +303,8 @@ def notes(leaderboard: pd.DataFrame) -> Iterator[str]:
         yield f"{ABSOLUTE_WORST_CASE} is an estimate where its search ran out of --budget. 'At least' is proved."
     if cut := int(table.loc[table["strongest"] == "", "cut_off"].sum()):
         yield f"{cut} episodes were cut off at the step limit; see the column 'cut_off'."
-    raised = {flag for flags in set(table["flags"]) for flag in flags.split()}
+    if table.loc[table["kind"] != "clean", "flags"].str.contains(NO_BETTER_THAN_BLIND).any():
+        yield _BLIND_NOTE
+    raised = {flag for row in table[["attack", "flags"]].drop_duplicates().to_dict("records") for flag in doubts(row)}
     yield from (f"{flag}: {meaning}" for flag, meaning in FLAGS.items() if flag in raised)
     yield from leaderboard.attrs.get(REMARKS, [])

@@ -30,8 +30,8 @@ FLAGS = {
     "rises-with-eps": "the return is higher than at a smaller eps, so the attack is weak here.",
     UNAVERAGED: "the policy acts at random, and its scores do not average over its draws.",
     IGNORES_SEED: "the game does not repeat from its seed, so another run gives other figures.",
-    NO_BETTER_THAN_BLIND: "it does not beat, beyond noise, the best player that ignores the game. If the clean row has "
-    "this, check that the agent gets what it was trained on; see --inputs.",
+    NO_BETTER_THAN_BLIND: "it does not beat, beyond noise, the best player that ignores the game, even unattacked. "
+    "Check that the agent gets what it was trained on; see --inputs.",
     "few-games": f"fewer than {FEWEST_GAMES} different games were played, so the error bars mean little.",
     "cut-off": f"more than {MOST_CUT_OFF:.0%} of the episodes were stopped at --max-steps, before the game ended them.",
 }

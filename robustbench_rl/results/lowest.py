@@ -36,6 +36,7 @@ class _Summary(NamedTuple):
     eps: float
     attacks: str
     cohort: str  # equal for rows that count the same attacks at the same eps values
+    seeds: str
     doubts: int  # a bit for each of _INHERITED
 
 
@@ -46,7 +47,7 @@ def lowest_rows(table: pd.DataFrame, suites: Iterable[StoredSuite]) -> pd.DataFr
         by_game[suite.env, suite.threat].append(suite)
     attacked = table[table["kind"] == "attack"].sort_values([*PLAYER, "eps", "attack"])
     doubts = sum(attacked[flag].to_numpy("int64") << bit for bit, flag in enumerate(_INHERITED))
-    rows = attacked[[*PLAYER, "eps", "attack", "mean"]].assign(doubts=doubts).itertuples()
+    rows = attacked[[*PLAYER, "eps", "attack", "mean", "seeds"]].assign(doubts=doubts).itertuples()
 
     summaries: list[_Summary] = []
     for (env, *_, threat), own in groupby(rows, attrgetter(*PLAYER)):
@@ -60,7 +61,7 @@ def lowest_rows(table: pd.DataFrame, suites: Iterable[StoredSuite]) -> pd.DataFr
         strongest=lowest["attack"],
         strongest_eps=lowest["eps"],
         eps=found["eps"].astype("float64"),
-        **{name: found[name].astype("str") for name in ("attack", "attacks", "cohort")},
+        **{name: found[name].astype("str") for name in ("attack", "attacks", "cohort", "seeds")},
         **{flag: found["doubts"].to_numpy() >> bit & 1 == 1 for bit, flag in enumerate(_INHERITED)},
     )
     by_episode = rows["attack"].isin([WORST, STANDARD]) & ~rows["chance"]
@@ -108,14 +109,15 @@ def _lowest_up_to_eps(worst: pd.DataFrame, wanted: pd.DataFrame, episodes: pd.Da
 
 def _worst(by_eps: Sequence[Sequence[Any]]) -> Iterator[_Summary]:
     """An attacker with a larger eps may use a smaller one, so every row at or below an eps counts."""
-    lowest, names, doubts, met = None, set[str](), 0, hashlib.sha256()
+    lowest, names, doubts, met, seeds = None, set[str](), 0, hashlib.sha256(), _Seeds()
     for at_eps in by_eps:
         lowest = min([*at_eps, lowest] if lowest else at_eps, key=attrgetter("mean"))
         for row in at_eps:
             names.add(row.attack)
             doubts |= row.doubts
             met.update(repr((row.attack, float(row.eps))).encode())
-        yield _Summary(lowest.Index, WORST, at_eps[0].eps, SEPARATOR.join(sorted(names)), _cohort(met), doubts)
+        attacks = SEPARATOR.join(sorted(names))
+        yield _Summary(lowest.Index, WORST, at_eps[0].eps, attacks, _cohort(met), seeds.including(at_eps), doubts)
 
 
 def _whole_suites(at_eps: Sequence[Any], suites: Sequence[StoredSuite]) -> Iterator[_Summary]:
@@ -127,7 +129,21 @@ def _whole_suites(at_eps: Sequence[Any], suites: Sequence[StoredSuite]) -> Itera
         for row in members:
             doubts |= row.doubts
         lowest, names = min(members, key=attrgetter("mean")), SEPARATOR.join(sorted(attacks))
-        yield _Summary(lowest.Index, name, lowest.eps, names, _cohort(hashlib.sha256(names.encode())), doubts)
+        cohort = _cohort(hashlib.sha256(names.encode()))
+        yield _Summary(lowest.Index, name, lowest.eps, names, cohort, _Seeds().including(members), doubts)
+
+
+class _Seeds:
+    """The column `seeds` of a row that sums up others. Where theirs differ, it tells who played which."""
+
+    def __init__(self) -> None:
+        self._sets, self._digest = set[str](), hashlib.sha256()
+
+    def including(self, rows: Sequence[Any]) -> str:
+        for row in rows:
+            self._sets.add(row.seeds)
+            self._digest.update(f"{row.seeds};".encode())
+        return min(self._sets) if len(self._sets) == 1 else f"several (set {self._digest.hexdigest()[:8]})"
 
 
 def _cohort(digest: "hashlib._Hash") -> str:

@@ -77,6 +77,7 @@ def _provenance(parts: Sequence[Results]) -> Provenance:
         merged[section] = [entry for at, entry in enumerate(listed) if entry not in listed[:at]]
     merged["suites"] = sorted({suite for part in parts for suite in part.provenance.suites})
     merged["about"] = {name: entry for part in reversed(parts) for name, entry in part.provenance.about.items()}
+    merged["precisions"] = {key: used for part in reversed(parts) for key, used in part.provenance.precisions.items()}
     return Provenance(**merged)
 
 

@@ -77,6 +77,7 @@ LEADERBOARD_COLUMNS = (
     "rank", "protocol", "kind", "truncated", "certified_rate", "strongest", "iqm", "kept", "auc", "rank_low",
     "rank_high", "flags", "eps_unit", "blind", "action_shift", "cut_off", "strongest_eps", "attacks", "cohort",
     "clipped_rate", "eps_reached", "threat", "lowest_of", "lower_bound", "touched_rate", "breaking_eps", "aids",
+    "seeds",
 )  # fmt: skip
 
 
@@ -92,6 +93,7 @@ class Cell(NamedTuple):
 
 CELL = list(Cell._fields)
 ROW = [*CELL, "protocol"]  # what tells leaderboard rows apart when folders are merged
+PEERS = ["env", "attack", "eps", "protocol", "threat", "cohort", "seeds"]  # equal for rows that are ranked together
 PLAYER = ["env", "model", "protocol", "threat"]
 
 

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field
 from robustbench_rl.errors import UsageError
 from robustbench_rl.results.csv_files import read_episodes
 from robustbench_rl.results.manifest import Manifest, StoredSuite, for_every_game, protocol_of, read_manifest
-from robustbench_rl.results.schema import CELL, INAPPLICABLE, REMARKS, ROW, WORST, Inapplicable
+from robustbench_rl.results.schema import CELL, INAPPLICABLE, REMARKS, ROW, WORST, Cell, Inapplicable
 from robustbench_rl.results.summary import summarise
 from robustbench_rl.schema import Record
 from robustbench_rl.specs.attacks import suites
@@ -36,6 +36,7 @@ class Provenance(Record):
     remarks: list[str] = Field(default_factory=list)
     suites: list[StoredSuite] = Field(default_factory=list)
     about: Entries = Field(default_factory=dict)
+    precisions: dict[str, str] = Field(default_factory=dict)  # of each row's search, by `row_key`
 
 
 class Results(NamedTuple):
@@ -66,9 +67,16 @@ def of_run(name: str, rows: pd.DataFrame, manifest: Manifest) -> Results:
     attacks = {label: dict(definition) for label, definition in manifest.identity["attacks"].items()}
     for cell, precision in manifest.precisions.items():
         note_precision(attacks.setdefault(cell.attack, {}), precision)
+    of_game = {rules["env"]: protocol for protocol, rules in protocols.items()}
+    precisions = {row_key(cell, of_game[cell.env]): precision for cell, precision in manifest.precisions.items()}
     described = manifest.plain() | {"protocols": protocols, "attacks": attacks, "remarks": remarks}
+    described["precisions"] = precisions
     provenance = Provenance.parse(described, name)
     return Results(name, rows[rows["episode"] < limits].reset_index(drop=True), provenance)
+
+
+def row_key(cell: Cell, protocol: str) -> str:
+    return f"{cell.model} under {cell.attack} at {cell.eps:.12g} of {cell.threat} in {protocol}"
 
 
 def warn_of_remarks(results: Results) -> None:

@@ -1,4 +1,4 @@
-"""One line for each agent of a game, in sections whose agents met the same attacks."""
+"""One line for each agent of a game, in sections whose agents met the same attacks on the same seeds."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -89,11 +89,11 @@ def _cohorts(by_model: dict[str, list[Row]]) -> Iterator[list[Row]]:
 
     First come those of the most agents, then those of the most attacks at that very eps, then of the highest eps.
     """
-    cohorts, attacks_at = defaultdict[str, list[Row]](list), defaultdict[tuple[str, float], int](int)
+    cohorts, attacks_at = defaultdict[tuple[str, str], list[Row]](list), defaultdict[tuple[str, float], int](int)
     for row in (row for own in by_model.values() for row in own):
         if row["attack"] == WORST:
-            cohorts[without_box(row["cohort"])].append(row)
-        elif _is_single_attack(row):
+            cohorts[without_box(row["cohort"]), row["seeds"]].append(row)
+        elif is_single_attack(row):
             attacks_at[row["model"], row["eps"]] += 1
     left = list(cohorts.values())
     while left:
@@ -103,14 +103,14 @@ def _cohorts(by_model: dict[str, list[Row]]) -> Iterator[list[Row]]:
         left = [rest for own in left if (rest := [row for row in own if row["model"] not in taken])]
 
 
-def _is_single_attack(row: Row) -> bool:
+def is_single_attack(row: Row) -> bool:
     return bool(row["kind"] == "attack" and not row["strongest"])
 
 
 def _met(own: list[Row], eps: float) -> Met:
     met = defaultdict[str, list[float]](list)
     for row in own:
-        if _is_single_attack(row) and row["eps"] <= eps:
+        if is_single_attack(row) and row["eps"] <= eps:
             met[row["attack"]].append(row["eps"])
     return dict(sorted(met.items()))
 
@@ -139,6 +139,9 @@ def _why_apart(section: Section, first: Section) -> str:
         extra = {name: [eps for eps in grid if eps not in other.get(name, ())] for name, grid in one.items()}
         if extra := {name: grid for name, grid in extra.items() if grid}:
             reasons.append(f"{verb} {listed(extra)}")
+    own, usual = section.agents[0].worst, first.agents[0].worst
+    if own and usual and own["seeds"] != usual["seeds"] and not reasons:
+        reasons.append("attacked on other episodes")
     return "; ".join(reasons)
 
 

@@ -23,6 +23,7 @@ from robustbench_rl.results.schema import (
     NO_BETTER_THAN_BLIND,
     NOT_MEANS,
     OF_EPISODES,
+    PEERS,
     PLAYER,
     ROW,
     SEPARATOR,
@@ -173,7 +174,17 @@ def _measured(episodes: pd.DataFrame) -> pd.DataFrame:
         strongest_eps=np.nan,
         attacks="",
         cohort="",
+        seeds=_seeds(episodes),
     )
+
+
+def _seeds(episodes: pd.DataFrame) -> "pd.Series[str]":
+    """For each row, a text that is equal only for equal sets of seeds."""
+    seeds = episodes.groupby("row")["seed"]
+    first, last = seeds.min(), seeds.max()
+    digest = (pd.util.hash_pandas_object(episodes["seed"], index=False) % 2**32).groupby(episodes["row"]).sum()
+    span = first.astype("str") + " to " + last.astype("str")
+    return span.where(last - first + 1 == seeds.nunique(), "some of " + span + " (set " + digest.astype("str") + ")")
 
 
 def _with_kept_and_auc(table: pd.DataFrame) -> pd.DataFrame:
@@ -191,10 +202,7 @@ def _with_kept_and_auc(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _ranked(table: pd.DataFrame) -> pd.DataFrame:
-    is_rate, peers = (
-        table["kind"] == "rate",
-        table.groupby(["env", "attack", "eps", "protocol", "threat", "cohort"]).ngroup(),
-    )
+    is_rate, peers = table["kind"] == "rate", table.groupby(PEERS).ngroup()
     figure = table["mean"].mask(is_rate, table["certified_rate"].fillna(0)).round(9)
     # One episode has no interval, so it is tied with everything.
     low, high = (
