@@ -153,9 +153,10 @@ _PHASE: Tables = {
         # A controller stays near the boundary between its actions. Some can always be turned, so pacing would stall.
         "gymnasium discrete": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000, "pace": False},
         # A robust policy needs a new gait, however small eps is, so nothing holds it to its parent's.
+        # The return dips on the way there, so the guard looks only at the end.
         "gymnasium box": {"steps": 1_500_000, "steps_per_eps": 0, "envs": 32, "rollout_steps": 128, "batch_size": 512}
         | {"epochs": 6, "clip": 0.2, "lr_hold": 0.5, "kappa": 0.8, "robust_share": 1, "anchor": 0, "pace": False}
-        | {"ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.5, "guard_episodes": 10},
+        | {"ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.5, "guard_episodes": 10, "guard_checks": 1},
         "procgen": {"steps": 100_000, "steps_per_eps": 20_000, "envs": 64, "rollout_steps": 32, "epochs": 1}
         | {"batch_size": 32, "lr": 3e-4, "robust_share": 1, "reward_gamma": 0.99, "guard_episodes": 32},
     },
@@ -183,7 +184,7 @@ _DEFENCES: Tables = {
         "car": {"car_temperature": 1000.0},
         "catch atla": {"steps": 60_000},
         "procgen mtl-ibp": {"ibp_weight": 1e-6},
-        **{f"gymnasium box {name}": {"kappa": 0.91} for name in ("sa", "wocar")},
+        **{f"gymnasium box {name}": {"kappa": 0.97} for name in ("sa", "wocar")},
         "gymnasium box car": {"kappa": 0.77, "inner_steps": 10},
         "gymnasium box atla": {"adversary": "ppo", "steps": 3_000_000},
     },
