@@ -93,7 +93,7 @@ def _cohorts(by_model: dict[str, list[Row]]) -> Iterator[list[Row]]:
     for row in (row for own in by_model.values() for row in own):
         if row["attack"] == WORST:
             cohorts[without_box(row["cohort"]), row["seeds"]].append(row)
-        elif is_single_attack(row):
+        elif _is_single_attack(row):
             attacks_at[row["model"], row["eps"]] += 1
     left = list(cohorts.values())
     while left:
@@ -103,14 +103,14 @@ def _cohorts(by_model: dict[str, list[Row]]) -> Iterator[list[Row]]:
         left = [rest for own in left if (rest := [row for row in own if row["model"] not in taken])]
 
 
-def is_single_attack(row: Row) -> bool:
+def _is_single_attack(row: Row) -> bool:
     return bool(row["kind"] == "attack" and not row["strongest"])
 
 
 def _met(own: list[Row], eps: float) -> Met:
     met = defaultdict[str, list[float]](list)
     for row in own:
-        if is_single_attack(row) and row["eps"] <= eps:
+        if _is_single_attack(row) and row["eps"] <= eps:
             met[row["attack"]].append(row["eps"])
     return dict(sorted(met.items()))
 
