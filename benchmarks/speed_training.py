@@ -48,30 +48,36 @@ def ours(agent: str, network: str, machine: Machine) -> Round:
     return work
 
 
-def stable_baselines(agent: str, network: str, machine: Machine) -> Round:
-    # Here, so that they do not count in the others' memory.
+def their_games(count: int, frames: int, **wrappers: bool) -> Any:
+    # Imported here, so that they do not count in the others' memory.
     import ale_py
     import gymnasium
-    import stable_baselines3
     from stable_baselines3.common.env_util import make_atari_env
-    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
     from stable_baselines3.common.vec_env import VecFrameStack
+
+    gymnasium.register_envs(ale_py)
+    return VecFrameStack(make_atari_env(GAME, count, seed=0, wrapper_kwargs=wrappers), frames)
+
+
+def their_learner(agent: str, network: str, games: Any, **settings: Any) -> Any:
+    import stable_baselines3
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
     class Small(BaseFeaturesExtractor):
         def __init__(self, space: Any) -> None:
             super().__init__(space, 128)
-            convs = nn.Conv2d(1, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()
+            convs = nn.Conv2d(space.shape[0], 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()
             self.layers = nn.Sequential(*convs, nn.Flatten(), nn.Linear(32 * 9 * 9, 128), nn.ReLU())
 
         def forward(self, obs: Tensor) -> Tensor:
             return self.layers(obs)
 
     shape = {"features_extractor_class": Small, "net_arch": []} if network == "small" else {}
-    gymnasium.register_envs(ale_py)
-    games = VecFrameStack(make_atari_env(GAME, GAMES, seed=0), FRAMES[network])
-    learner = getattr(stable_baselines3, agent.upper())(
-        "CnnPolicy", games, device=machine.device, policy_kwargs=shape, **THEIRS[agent]
-    )
+    return getattr(stable_baselines3, agent.upper())("CnnPolicy", games, policy_kwargs=shape, **settings)
+
+
+def stable_baselines(agent: str, network: str, machine: Machine) -> Round:
+    learner = their_learner(agent, network, their_games(GAMES, FRAMES[network]), device=machine.device, **THEIRS[agent])
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.num_timesteps

@@ -6,22 +6,27 @@ from pathlib import Path
 
 import pandas as pd
 
-from robustbench_rl.results_api import merge_results
 from robustbench_rl.specs.cards import read_card, zoo_cards
 
 ROOT = Path(__file__).parents[1]
 HEADLINES = (
-    ("pong-dqn", 10), ("pong-dqn-radial", 10), ("pong-dqn-radial-at", 10), ("pong-dqn-radial-at", 20),
-    ("pong-ppo-bcl", 15), ("pong-sticky", 10), ("pong-sticky-robust", 10), ("fruitbot-ppo", 10),
-    ("fruitbot-ppo-bcl-v", 10), ("fruitbot-ppo-bcl-v", 20), ("hopper-ppo-wocar", 0.075),
-    ("hopper-ppo-bcl", 0.075), ("catch-dqn", 10), ("catch-dqn-bcl", 25),
+    ("roadrunner-dqn", 10), ("roadrunner-dqn-bcl", 10), ("bankheist-dqn", 10), ("bankheist-dqn-bcl", 10),
+    ("pong-dqn", 10), ("pong-dqn-radial", 10), ("pong-dqn-radial-at", 20), ("pong-ppo-bcl", 15),
+    ("freeway-dqn", 10), ("freeway-dqn-radial", 10), ("fruitbot-ppo", 10), ("fruitbot-ppo-bcl-v", 10),
+    ("fruitbot-ppo-bcl-v", 20), ("hopper-ppo-wocar", 0.075), ("hopper-ppo-bcl", 0.075),
 )  # fmt: skip
-HARDENED = (("pong-dqn-radial", 10), ("pong-ppo-bcl", 15), ("pong-dqn-radial-at", 20))
+HARDENED = (
+    ("pong-dqn-radial", 10), ("pong-ppo-bcl", 15), ("pong-dqn-radial-at", 20), ("freeway-dqn-radial", 10),
+    ("freeway-dqn-radial", 15), ("bankheist-dqn-bcl", 5), ("bankheist-dqn-bcl", 10), ("roadrunner-dqn-bcl", 5),
+    ("roadrunner-dqn-bcl", 10),
+)  # fmt: skip
 MISSING, ATTACKED_PLAY = "not run", "attacked play"
 
 
 def figure(board: pd.DataFrame, model: str, attack: str, eps: float) -> str:
+    """A robot's is in the shared box, if the board has that."""
     rows = board[(board["model"] == model) & (board["attack"] == attack) & (board["eps"] == eps)]
+    rows = rows.sort_values("eps_unit", key=lambda units: units == "std")
     if rows.empty:
         return MISSING
     mean, sem, episodes = rows.iloc[0][["mean", "sem", "episodes"]]
@@ -39,10 +44,9 @@ def headlines(board: pd.DataFrame) -> Iterator[Sequence[str]]:
 
 
 def hardened(board: pd.DataFrame) -> Iterator[Sequence[str]]:
-    sources = {"pgd": board, "ri-fgsm": merge_results([ROOT / "results/ri-fgsm"]), "standard": board}
     yield "Agent", "eps", "Clean", "`pgd`", "`ri-fgsm`", "`standard`"
     for model, eps in HARDENED:
-        attacked = (figure(source, model, attack, eps) for attack, source in sources.items())
+        attacked = (figure(board, model, attack, eps) for attack in ("pgd", "ri-fgsm", "standard"))
         yield f"`{model}`", str(eps), figure(board, model, "none", 0), *attacked
 
 
@@ -50,15 +54,13 @@ def published(board: pd.DataFrame) -> Iterator[Sequence[str]]:
     def theirs(value: float | None) -> str:
         return "" if value is None else f"{value:g}".replace("-", "\N{MINUS SIGN}")
 
-    adversaries = merge_results([ROOT / "results/adversaries"])
-    in_own_boxes = merge_results(sorted(ROOT.glob("results/own-box/*")))
-    board = pd.concat([board[board["eps_unit"] != "shared"], in_own_boxes])
+    board = board[board["eps_unit"] != "shared"]
     yield "Agent", "eps", "Clean: theirs", "Ours", "Attacked: theirs", "Their adversary, here", "Our `standard`"
     for name, path in zoo_cards().items():
         if (card := read_card(path)).published:
             eps = card.eps[0] if card.eps else 10
             clean = theirs(card.published.clean), figure(board, name, "none", 0)
-            adversary = figure(adversaries, name, f"{name}-adversary", eps) if card.adversary else ""
+            adversary = figure(board, name, f"{name}-adversary", eps) if card.adversary else ""
             attacked = theirs(card.published.attacked), adversary, figure(board, name, "standard", eps)
             yield f"`{name}`", f"{eps:g}", *clean, *attacked
 
@@ -135,7 +137,7 @@ def with_tables(page: str, tables: Sequence[str]) -> str:
 
 def pages() -> dict[Path, str]:
     """As they should be."""
-    board = pd.read_csv(ROOT / "results/leaderboard.csv")
+    board = pd.read_csv(ROOT / "results/leaderboard.csv").query("threat == 'linf'")
     return {
         ROOT / name: with_tables((ROOT / name).read_text("utf-8"), [as_markdown(rows(board)) for rows in tables])
         for name, tables in QUOTED.items()

@@ -12,8 +12,11 @@ from support import ROOT, episodes
 
 import robustbench_rl as rb
 from robustbench_rl.report import files
+from robustbench_rl.report.bcl_tables import bcl_tables
+from robustbench_rl.report.method_tables import method_tables
+from robustbench_rl.report.paper_tables import paper_tables
 from robustbench_rl.report.plots import panels
-from robustbench_rl.report.tables import attack_table, by_game, overview
+from robustbench_rl.report.tables import UNRANKED, attack_table, by_game, overview
 from robustbench_rl.results.csv_files import write_table
 from robustbench_rl.results.merging import merge
 from robustbench_rl.results.schema import PEERS, ROW
@@ -21,6 +24,7 @@ from robustbench_rl.results.sources import read_results
 from robustbench_rl.results.summary import summarise
 
 SPREAD = np.linspace(-0.5, 0.5, 20)
+STANDARD = "lookahead", "square"  # as a CSV without a manifest has it
 
 
 def game_of(*cells, blind=-21):
@@ -135,3 +139,64 @@ def test_all_statistics_give_a_certificate_as_what_it_is(cli, attack, ending):
     (line,) = (line for line in statistics_in(Path("run/index.html").read_text("utf-8")) if line["attack"] == attack)
     assert line["mean"].endswith(ending)
     assert (line["interval"] == "-") == (ending == "%")
+
+
+def test_standard_ranks_agents_that_further_attacks_would_set_apart():
+    cells = [(name, attack, 10, level + SPREAD) for name, level in (("a", 9), ("b", 5)) for attack in STANDARD]
+    game = game_of(*cells, ("a", "a-adversary", 10, 1 + SPREAD))
+    (section,) = game.sections
+    table = overview(game, section)
+    first, second = (dict(zip(table.header, line, strict=True)) for line in table.body)
+    assert [(line["rank"], line["model"], line["standard"].value) for line in (first, second)] == [
+        ("1", "a", 9),
+        ("2", "b", 5),
+    ]
+    assert [(line[UNRANKED].value, line[UNRANKED].best) for line in (first, second)] == [(1, False), (5, False)]
+    assert lines_of(attack_table(game))["a", "a-adversary"]["rank"] == "-"
+    game = game_of(*cells, ("a", "a-adversary", 10, 15 + SPREAD))
+    assert UNRANKED not in overview(game, game.sections[0]).header
+
+
+def test_bcls_table_has_its_games_and_says_where_episodes_are_fewer():
+    cells = [("a", "none", 0, 9 + SPREAD), ("a", "pgd", 10, 5 + SPREAD), ("only-pgd", "pgd", 10, SPREAD)]
+    on_atari = episodes(*cells, ("a", "ri-fgsm-multi", 10, [3] * 5)).assign(env="PongNoFrameskip-v4")
+    others = [episodes(*cells).assign(env=env) for env in ("procgen:jumper", "procgen:coinrun")]
+    pong, jumper = bcl_tables(by_game(summarise(pd.concat([on_atari, *others], ignore_index=True))))
+    assert pong.header == ["model", "eps", "clean", "pgd", "ri-fgsm-multi"]
+    assert pong.body == [["a", "10", "9.00 ± 0.07", "5.00 ± 0.07", "3.00 ± 0.00 (5 episodes)"]]
+    assert [line[0] for line in jumper.body] == ["a", "only-pgd"]
+    assert not bcl_tables(by_game(summarise(on_atari)))
+
+
+def test_a_claim_stands_beside_our_figure_in_its_authors_own_box():
+    shared, own, adversaries = (ROOT / "results/runs" / name for name in ("hopper", "own-box-hopper", "adversaries"))
+    rb.merge_results(shared, out="shared")
+    assert "claimed" not in Path("shared/leaderboard.md").read_text("utf-8")
+    board = rb.merge_results([shared, own, adversaries], out="both")
+    claims = Path("both/leaderboard.md").read_text("utf-8").split("## What papers claim")[1].split("##")[0]
+    (line,) = (line for line in claims.splitlines() if line.startswith("| hopper-ppo-wocar"))
+    cells = [cell.split()[0] for cell in line.strip("|").split("|")]
+    ours = board.query("model == 'hopper-ppo-wocar' and eps_unit == 'std'").set_index("attack")["mean"]
+    assert cells[1:] == ["0.075", "3624", f"{ours['none']:.0f}", "2642", "-", f"{ours['standard']:.0f}"]
+
+
+def test_a_method_gets_a_score_across_games_without_being_a_group(cli):
+    def played(game, level):
+        rows = episodes((f"{game}-mine", "none", 0, level + SPREAD), (f"{game}-best", "none", 0, 10 + SPREAD))
+        return rows.assign(env=game, blind_return=0.0)
+
+    write_table(Path("rows.csv"), pd.concat([played("one", 5), played("two", 7)]))
+    cli("leaderboard rows.csv --across mine=*-mine --out out")
+    assert pd.read_csv("out/scores.csv")[["name", "games", "score"]].to_numpy().tolist() == [["mine", 2, 0.6]]
+    assert not Path("out/groups.csv").exists()
+
+
+def test_groups_and_comparisons_rank_only_on_the_same_seeds(cli):
+    cells = [("a1", "pgd", 10, 5 + SPREAD), ("b1", "pgd", 10, 3 + SPREAD), ("few1", "pgd", 10, 9 + SPREAD[:10])]
+    write_table(Path("rows.csv"), episodes(*cells))
+    board = rb.merge_results("rows.csv", group=["a=a*", "b=b*", "few=few*"])
+    best = {line[0] for table in method_tables(board) for line in table.body if line[4].best}
+    assert best == {"a"}
+    assert not any(getattr(cell, "best", False) for line in paper_tables(board)[0].body for cell in line)
+    ranks = rb.compare("rows.csv", "rows.csv").query("attack == 'pgd'").set_index("model")["rank_a"]
+    assert ranks.to_dict() == {"a1": 1, "b1": 2, "few1": 1}

@@ -1,6 +1,8 @@
 import math
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -118,3 +120,19 @@ def test_each_way_to_act_is_a_model_of_its_own_in_one_folder(cli):
         assert f"catch-{name}" in out
     assert "--search is for MuZero" in cli("evaluate --model catch-dqn --search direct", code=2).err
     assert "no simulations" in cli("evaluate --model catch-muzero --search direct --simulations 3", code=2).err
+
+
+@pytest.mark.parametrize(("share", "imitates"), [(1, True), (0, False)])
+def test_a_demonstrator_plays_its_share_of_the_games(cli, share, imitates):
+    flags = f"--demonstrator catch-dqn --demonstrated-share {share} --steps 800 --learning-starts 400"
+    cli(f"train --agent muzero --env Catch {flags} --simulations 2 --train-every 200 --out run")
+    assert (pd.read_csv("run/curve.csv")["return"].iloc[-1] > 0.8) == imitates
+
+
+def test_a_demonstrator_that_does_not_fit_is_refused_before_training(cli):
+    for flags, cause in (
+        ("Pong --demonstrator pong-sticky", "--frames"),
+        ("Catch --demonstrator catch-muzero", "search"),
+    ):
+        assert cause in cli(f"train --agent muzero --env {flags} --out run", code=2).err
+    assert not Path("run/train.json").exists()

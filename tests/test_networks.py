@@ -96,3 +96,16 @@ def test_where_the_place_matters_each_row_keeps_its_own(by_seed):
 def test_fixed_batch_sizes_refuse_a_size_that_agrees_on_only_some_rows():
     sample = torch.arange(8.0)[:, None, None]
     assert FixedBatchSizes.probe(lambda obs: obs + (len(obs) == 1) * (obs == 5), sample).size_for(1) == 2
+
+
+@pytest.mark.parametrize(("repeats_after", "period", "size"), [(4, 8, 24), (5, 64, 64)])
+def test_a_kernel_that_rounds_by_place_gets_the_smallest_batch_that_keeps_each_result(repeats_after, period, size):
+    def kernel(obs):
+        return obs + 1e-3 * (torch.arange(len(obs)) % repeats_after + (len(obs) > 64))[:, None]
+
+    fixed, obs = FixedBatchSizes.probe(kernel, torch.rand(8, 3)), torch.rand(150, 3)
+    assert (fixed.period, [batch.size for batch in fixed.batches(obs[:20], list(range(20)))]) == (period, [size])
+    alone = torch.cat([fixed.map(kernel, obs[[place]], places=[place]) for place in range(150)])
+    for count in (2, 9, 20, 64, 150):
+        rows = torch.randperm(150, generator=torch.Generator().manual_seed(count))[:count]
+        assert torch.equal(fixed.map(kernel, obs[rows], places=rows.tolist()), alone[rows])

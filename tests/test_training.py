@@ -8,6 +8,7 @@ import torch
 from support import CPU, frames_of, settings_for
 
 import robustbench_rl as rb
+from robustbench_rl.envs.registry import make_env
 from robustbench_rl.training import loop
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.learner import Setup
@@ -149,6 +150,21 @@ def test_a_run_with_older_frames_learns_to_use_them_and_its_card_says_so(cli):
 )
 def test_older_frames_are_refused_where_they_mean_nothing(cli, flags, message):
     assert message in cli(f"train {flags} --out run", code=2).err
+
+
+@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+def test_a_new_network_sees_breakouts_paddle_and_an_older_folder_keeps_its_crop(cli, agent):
+    def sees_the_paddle(folder):
+        with closing(make_env(rb.load_model(folder).env)) as env:
+            after = [[env.reset(0), *(env.step(action).obs for _ in range(3))][-1] for action in (2, 3)]
+        return bool((after[0] != after[1]).any())
+
+    brief = "--steps 32 --envs 2 --threads 1" + " --rollout-steps 8" * (agent == "ppo")
+    line = f"train --agent {agent} --env Breakout {brief}"
+    cli(f"{line} --out new")
+    cli(f"{line} --preprocessing bcl --out old")
+    cli(f"{line} --steps 48 --out old")
+    assert (sees_the_paddle("new"), sees_the_paddle("old")) == (True, False)
 
 
 def test_a_new_atari_dqn_sees_two_frames_and_its_children_keep_its_kind_of_value(cli):

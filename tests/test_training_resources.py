@@ -50,10 +50,23 @@ def test_an_update_in_bfloat16_goes_the_way_of_float32(agent):
     assert torch.equal(reduced.network(obs), before)
 
 
+@pytest.mark.parametrize("robust", ["radial", "at", "sa", "car", "wocar", "mtl-ibp"])
+def test_a_robust_loss_keeps_a_small_eps_beside_a_standard_loss_in_bfloat16(robust):
+    phase = {"robust": robust, "kappa": 0, "eps_start": 0.1, "eps": 0.1, "clip_box": False, "inner_start": "clean"}
+    exact, reduced = (trained("dqn", PONG, "narrow", Resources(bfloat16=on), 8, **phase) for on in (False, True))
+    gradients = [
+        torch.cat([each.grad.flatten() for each in one.network.trunk.parameters()]) for one in (exact, reduced)
+    ]
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.98
+
+
 @pytest.mark.parametrize(
     ("agent", "env", "chosen", "expected"),
     [
-        ("dqn", PONG, {"network": "small"}, (1, 3, False)),
+        ("dqn", PONG, {"network": "small"}, (1, 3, True)),
+        ("dqn", PONG, {"network": "small", "robust": "radial", "eps": 1}, (1, 3, True)),
+        ("dqn", CATCH, {}, (1, 0, False)),
+        ("iqn", PONG, {"network": "small"}, (1, 3, False)),
         ("dqn", PONG, {"network": "nature"}, (4, 0, True)),
         ("ppo", PONG, {"network": "nature"}, (4, 3, True)),
         ("ppo", PONG, {"network": "small", "batch_size": 256}, (2, 3, False)),

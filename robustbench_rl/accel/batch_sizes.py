@@ -3,7 +3,7 @@
 Maths libraries choose kernels by the size of a batch, and even by a row's place in it, and kernels round differently.
 PGD amplifies one changed bit into another action, so results would depend on the cache, the workers and interruptions.
 We therefore run only batch sizes that were seen to agree bit for bit, and pad up to them. Where even the places of one
-size disagree, there is a single size, and each row always gets the same place in it.
+size disagree, each row always gets the same place, or one that was seen to round alike.
 """
 
 import logging
@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 # A number for each row that does not depend on the batch, such as its episode's seed. With None, a hash of the row.
 Places = Sequence[int] | None
 
-_REPEATS = 3
+_REPEATS, _PERIOD = 3, 8
 _MOST_PADDED_IMAGES, _MOST_PADDED_ROWS = 3, 32  # beyond which a second, small batch is quicker
 # The first is the size that the others must agree with. A row of a vector costs little beside a call.
 SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32, 48, 64), "cuda": (64, 16, 32, 128, 256, 1024)}
@@ -71,8 +71,12 @@ def join(batches: Sequence[Batch], results: Sequence[Tensor], rows: int) -> Tens
 @dataclass(frozen=True)
 class FixedBatchSizes:
     candidates: tuple[int, ...]  # rising
-    by_place: bool = False  # whether a row's result depends on its place. There is then one size.
+    period: int = 0  # if a row's result depends on its place: places that lie so far apart round alike
     agrees: Callable[[int], bool] = lambda size: True  # whether a candidate may be used
+
+    @property
+    def by_place(self) -> bool:
+        return self.period > 0
 
     @classmethod
     def probe(cls, function: Callable[[Tensor], Tensor], sample: Tensor, only: int | None = None) -> "FixedBatchSizes":
@@ -97,12 +101,27 @@ class FixedBatchSizes:
             # A short run needs few sizes, so each is tried on first use. Within a CUDA graph that would be too late.
             return cls(tuple(sorted([base, *(others if sample.is_cpu else filter(agrees, others))])), agrees=agrees)
         if all(torch.equal(function(sample[torch.arange(base) % len(sample)]), expected) for _ in range(_REPEATS)):
-            return cls((base,), by_place=True)
+            periodic = cls._periodic(function, sample, [base, *others]) if sample.is_cpu else None
+            return periodic or cls((base,), period=base)
         log.warning(
             "This policy's kernels round differently each time they run, so its rows may not repeat exactly. "
             "torch.use_deterministic_algorithms(True), or --device cpu, may mend that."
         )
         return cls((base,))
+
+    @classmethod
+    def _periodic(cls, function: Callable[[Tensor], Tensor], sample: Tensor, sizes: list[int]) -> Self | None:
+        """A CPU's kernels often go by a row's alignment in memory, which repeats every few rows."""
+
+        def results(size: int) -> Tensor:
+            """[shifts, size / period, period, ...]"""
+            batches = (sample[(torch.arange(size) % _PERIOD + shift) % len(sample)] for shift in range(_REPEATS))
+            return torch.stack(list(map(function, batches))).unflatten(1, (-1, _PERIOD))
+
+        expected = results(sizes[0])[:, :1]
+        agrees = cache(lambda size: bool((results(size) == expected).all()))
+        multiples = tuple(sorted(size for size in sizes if size % _PERIOD == 0))
+        return cls(multiples, _PERIOD, agrees) if agrees(sizes[0]) else None
 
     def fits(self, rows: int, places: Places) -> bool:
         """Whether these rows are one batch as they stand."""
@@ -130,15 +149,23 @@ class FixedBatchSizes:
             start += size
 
     def _by_place(self, obs: Tensor, places: Places) -> Iterator[Batch]:
-        """Rows that want the same slot go into successive batches."""
-        (size,), taken, turns = self.candidates, Counter[int](), defaultdict[int, list[tuple[int, int]]](list)
+        """A row whose slot is taken goes one period farther, and beyond the largest size into the next batch."""
         if places is None:
             places = [zlib.crc32(row.tobytes()) for row in obs.detach().cpu().numpy()]
-        for row, place in enumerate(places):
-            turns[taken[place % size]].append((row, place % size))
-            taken[place % size] += 1
+        free, slots = list(range(self.period)), []
+        for place in places:
+            slots.append(free[place % self.period])
+            free[place % self.period] += self.period
+        size, count = self.size_for(max(slots) + 1), len(slots)
+        if count <= size and slots == list(range(count)):
+            yield Batch(size, slice(count), slice(count))
+            return
+        turns = defaultdict[int, list[tuple[int, int]]](list)
+        for row, slot in enumerate(slots):
+            turns[slot // size].append((row, slot % size))
         for pairs in turns.values():
-            yield Batch(size, *torch.tensor(pairs, device=obs.device).T)
+            least = self.size_for(max(slot for _, slot in pairs) + 1)
+            yield Batch(least, *torch.tensor(pairs, device=obs.device).T)
 
     def map(
         self, function: Callable[..., Tensor], obs: Tensor, *others: Tensor | None, places: Places = None

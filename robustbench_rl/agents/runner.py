@@ -137,14 +137,19 @@ class Runner:
     def search_loop(self, name: Hashable, loop: Callable[..., Tensor], *rows: Tensor, places: Places) -> Tensor:
         """`loop(places, *rows)`, which calls `search_scores` often, padded only once."""
         sizes = self.search_sizes
-        function: Callable[..., Tensor] = partial(loop, range(sizes.candidates[0]) if sizes.by_place else None)
+        slots_will_do = sizes.by_place and self._score_sizes.period <= sizes.period  # for the exact scores too
+
+        def in_its_slots(*batch: Tensor) -> Tensor:
+            return loop(range(len(batch[0])) if slots_will_do else None, *batch)
+
+        function: Callable[..., Tensor] = in_its_slots
         if self.uses_graphs and not self._score_sizes.by_place:  # a graph cannot look at rows to place them
             function = self.as_graph(name, function)
         return sizes.map(function, *rows, places=places)
 
     def rows_to_keep(self, rows: int, unfinished: int) -> int:
         """How many of a search's rows to go on with, so that they are still one batch."""
-        return min(self.search_sizes.size_for(unfinished), rows)
+        return rows if self.search_sizes.by_place else min(self.search_sizes.size_for(unfinished), rows)
 
     def as_graph(self, name: Hashable, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`function` as a CUDA graph, where that is possible. Functions with the same name must do the same work."""

@@ -24,6 +24,10 @@ def configure_leaderboard(parser: Parser) -> None:
         "--out", type=Path, default=DEFAULT_OUT, metavar="DIR", help=f"Output folder. Default: {DEFAULT_OUT}."
     )
     add_group_flag(parser)
+    parser.add_argument(
+        "--across", nargs="+", action="extend", metavar="NAME=GLOB",
+        help="Give the models that match, one on each game, a score across games. Quote the glob.",
+    )  # fmt: skip
 
 
 def run_leaderboard(arguments: Arguments) -> None:

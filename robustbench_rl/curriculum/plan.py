@@ -85,6 +85,7 @@ class CurriculumPlan:
             self.device,
             defence=copy_of(self.defence) if learns else self.defence,
             user_threat=self.user_threat,
+            precision=self.machine.precision,
             tensorboard=self.machine.tensorboard,
         )
 

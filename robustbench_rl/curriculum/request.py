@@ -97,6 +97,7 @@ def make_plan(arguments: Mapping[str, Any]) -> CurriculumPlan:
 
     # Names in place of paths, since a card travels to other machines.
     named = {"from": parent.name_in_commands, **options.as_flags(parent.env.id), **flags}
+    named |= machine.model_dump(include={"precision"}, exclude_defaults=True)
     named |= {"loss": loss.flag} if "loss" in flags else {}
     named |= {"threat": threat.flag} if "threat" in flags else {}
     command = command_line(["curriculum", *([Path(reference).name] if reference else [])], named | {"out": folder.name})

@@ -7,6 +7,7 @@ from robustbench_rl.errors import UsageError, unknown
 from robustbench_rl.user_code.imports import is_reference, portable
 
 BUILTIN_GAMES = ("Catch", "PushBlock", "PushBlock:extras")
+BCL_ATARI_GAMES = ("Pong", "Freeway", "BankHeist", "RoadRunner")
 PROCGEN_GAMES = (
     "bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot",
     "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",

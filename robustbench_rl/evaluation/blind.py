@@ -12,6 +12,7 @@ from robustbench_rl import seeds
 from robustbench_rl.envs.base import Env, EnvSpec
 from robustbench_rl.envs.registry import describe, make_env
 from robustbench_rl.play.episodes import Episode, step_together
+from robustbench_rl.play.jobs import GAME_STEP_COST
 from robustbench_rl.spaces.base import Action
 
 _TRIAL_STEPS = 5000  # shared among the players, each of which finishes at least one episode
@@ -37,6 +38,11 @@ class BlindPlay:
     def typical_steps(self) -> int:
         """The usual number of steps in all the episodes of the best blind player."""
         return len(self.seeds) * min(describe(self.env).typical_steps, self.max_steps)
+
+    @property
+    def cost(self) -> float:
+        """As a `Job` has it."""
+        return (self.typical_steps + _TRIAL_STEPS) * GAME_STEP_COST
 
 
 @lru_cache(maxsize=16)

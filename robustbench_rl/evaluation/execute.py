@@ -135,9 +135,11 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
     jobs = [replace(job, emulator_processes=spare_cores) for _, job in pending]
     protocols = {env: protocol_of(env, rules) for env, rules in plan.manifest.identity["envs"].items()}
     work: list[Any] = [*jobs, *baselines]
-    events: Iterator[tuple[int, Any]] = pool.run(work, alone=len(jobs) <= 1)
+    order = _in_order([each.cost for each in work])
+    events: Iterator[tuple[int, Any]] = pool.run([work[at] for at in order], alone=len(jobs) <= 1)
     with ProgressBar(jobs, pool.count, show_progress, baselines) as progress:
-        for index, event in events:
+        for place, event in events:
+            index = order[place]
             if index >= len(jobs):
                 for cell in baselines[work[index]]:
                     store.add_baseline(cell, event)
@@ -207,20 +209,18 @@ def share_out(cells: Iterable[tuple[Cell, Job]], workers: int) -> list[tuple[Cel
     if workers in wanted:  # one job takes every worker, and most would idle through a whole one after it
         wanted = [workers] * len(wanted)
     pairs = zip(joined.values(), wanted, strict=True)
-    jobs = [(cell, part) for (cell, job), count in pairs for part in _parts(job, count)]
-    return _in_order(jobs)
+    return [(cell, part) for (cell, job), count in pairs for part in _parts(job, count)]
 
 
 def _slack(job: Job) -> float:
     return _SLACK_WITH_CACHE if job.new_frames < 1 else _SLACK
 
 
-def _in_order(jobs: list[tuple[Cell, Job]]) -> list[tuple[Cell, Job]]:
+def _in_order(costs: list[float]) -> list[int]:
     """The quickest few, for a first table. Then the costliest first, so that no worker is left with a long one."""
-    rising = sorted(jobs, key=lambda pair: pair[1].cost)
-    so_far = list(accumulate(job.cost for _, job in rising))
-    quick = sum(cost <= _QUICK_SHARE * so_far[-1] for cost in so_far)
-    return rising[:quick] + sorted(rising[quick:], key=lambda pair: -pair[1].cost)
+    rising = sorted(range(len(costs)), key=costs.__getitem__)
+    quick = sum(so_far <= _QUICK_SHARE * sum(costs) for so_far in accumulate(sorted(costs)))
+    return rising[:quick] + sorted(rising[quick:], key=lambda at: -costs[at])
 
 
 def _parts(job: Job, wanted: int) -> list[Job]:

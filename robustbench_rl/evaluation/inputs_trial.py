@@ -37,9 +37,9 @@ def with_inputs_checked(model: Model, max_steps: int | None) -> Model:
     raw: list[float] = []
     with suppress(UsageError, RunError):  # then it was not trained on those
         raw = returns(make_raw())
-    if raw and beats(raw, blind := blind_returns(model.env, seeds, steps)):
-        unit = returns(model)
-        if beats(raw, unit) and fmean(raw) - fmean(blind) > 2 * (fmean(unit) - fmean(blind)):
+    if raw and beats(raw, unit := returns(model)):
+        blind = blind_returns(model.env, seeds, steps)
+        if beats(raw, blind) and fmean(raw) - fmean(blind) > 2 * (fmean(unit) - fmean(blind)):
             raise UsageError(
                 f"In a short trial, {model.name} scores {fmean(raw):.2f} on the game's own values and "
                 f"{fmean(unit):.2f} on values in [0, 1]. Say which it was trained on: --inputs raw or --inputs unit."

@@ -22,7 +22,7 @@ from robustbench_rl.results.schema import (
 from robustbench_rl.results.sources import Provenance, row_key
 from robustbench_rl.results.standings import Row
 from robustbench_rl.schema import Record
-from robustbench_rl.specs.cards import read_card, zoo_cards
+from robustbench_rl.specs.cards import Card, read_card, zoo_cards
 from robustbench_rl.specs.catalogue import ATTACKS, THREATS
 from robustbench_rl.specs.command_lines import command_line
 from robustbench_rl.specs.threats import as_flags, name_of, typed_size
@@ -45,15 +45,10 @@ class About(Record):
 
 
 @cache
-def _zoo() -> dict[str, tuple[str, About, str | None]]:
-    """Each model's game, facts and address, by the hash of its weights."""
-    found = {}
-    for name, path in zoo_cards().items():
-        card = read_card(path)
-        credit = card.download.credit if card.download else "Trained with robustbench-rl"
-        about = About(method=card.description or None, credit=credit, caveat=card.caveat, flags={"model": name})
-        found[card.sha256] = card.env.id, about, card.download.url if card.download else None
-    return found
+def _zoo() -> dict[str, tuple[str, Card]]:
+    """Each model's name and card, by the hash of its weights."""
+    cards = {name: read_card(path) for name, path in zoo_cards().items()}
+    return {card.sha256: (name, card) for name, card in cards.items()}
 
 
 class Origins:
@@ -69,12 +64,24 @@ class Origins:
         """What is known of a model. For one of the zoo, today's card is used, since it may have gained a caveat."""
         if (key := model_key(model, env)) not in self._known:
             found = About.parse(self._provenance.about.get(key, {}), f"What the results say of {model}")
-            if in_zoo := _zoo().get(str(self._provenance.models.get(key, {}).get("weights"))):
-                saved_env, card, _ = in_zoo
-                flags = found.flags or ({} if env == saved_env else {"env": env})
-                found = card.model_copy(update={"flags": flags | card.flags, "eps_scale_of": found.eps_scale_of})
+            if in_zoo := self._in_zoo(model, env):
+                name, card = in_zoo
+                found = About(
+                    method=card.description or None,
+                    credit=card.download.credit if card.download else "Trained with robustbench-rl",
+                    caveat=card.caveat,
+                    eps_scale_of=found.eps_scale_of,
+                    flags=(found.flags or ({} if env == card.env.id else {"env": env})) | {"model": name},
+                )
             self._known[key] = found
         return self._known[key]
+
+    def _in_zoo(self, model: str, env: str) -> tuple[str, Card] | None:
+        return _zoo().get(str(self._provenance.models.get(model_key(model, env), {}).get("weights")))
+
+    def card(self, model: str, env: str) -> Card | None:
+        """The zoo's card for these very weights, whatever the results call them."""
+        return in_zoo[1] if (in_zoo := self._in_zoo(model, env)) else None
 
     def command(self, row: Row) -> str | None:
         """The command that repeats a row, or None if the results do not say how to load its model and attack."""
@@ -119,8 +126,8 @@ class Origins:
 
     def download(self, model: str, env: str) -> str | None:
         """Where a model of the zoo was published. No address is ever taken from the results themselves."""
-        found = _zoo().get(str(self._provenance.models.get(model_key(model, env), {}).get("weights")))
-        return found[2] if found else None
+        card = self.card(model, env)
+        return card.download.url if card and card.download else None
 
     def _all_that_count(self, row: Row) -> tuple[list[str], list[float]]:
         """The attacks and eps values of a row that takes each episode's lowest return."""

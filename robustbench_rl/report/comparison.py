@@ -23,7 +23,7 @@ LOWER, HIGHER, SAME, UNCLEAR = "lower", "higher", "same", "within noise"
 ONLY_A, ONLY_B, INCOMPARABLE = "only in A", "only in B", "other protocol"
 REGRESSIONS = (LOWER, ONLY_A, INCOMPARABLE)
 
-_COMPARED = [*ROW, "mean", "sem", "row", "cohort", "attacks", "eps_reached"]
+_COMPARED = [*ROW, "mean", "sem", "row", "cohort", "seeds", "attacks", "eps_reached"]
 _LEGEND = (
     "difference is B minus A, with its 95% interval. It is paired over the seeds that both sides played, "
     "where both have their episodes. Ranks are among the models that both sides have."
@@ -71,7 +71,7 @@ def compare(first: Path, second: Path, globs: Globs = ()) -> Comparison:
     mismatched = both & known & (rows["protocol_a"] != rows["protocol_b"])
     rows = _with_differences(rows, a, b, both & ~mismatched)
     for side in "ab":
-        alike = [rows[key] for key in ("env", "attack", "eps", "threat", "among", f"cohort_{side}")]
+        alike = [rows[key] for key in ("env", "attack", "eps", "threat", "among", f"cohort_{side}", f"seeds_{side}")]
         peers = rows[f"mean_{side}"].where(both).round(9).groupby(alike)
         rows[f"rank_{side}"] = peers.rank(method="min", ascending=False).astype("Int64")
     same = (rows["difference"] == 0) & ~(rows["ci_high"] > 0)

@@ -7,9 +7,12 @@ import pandas as pd
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.files import claim_folder, write_atomically
-from robustbench_rl.report.formats import as_latex, as_markdown
+from robustbench_rl.report.about import Origins
+from robustbench_rl.report.bcl_tables import bcl_tables
+from robustbench_rl.report.claims import CLAIMS_NOTE, claims_tables
+from robustbench_rl.report.formats import Table, as_latex, as_markdown
 from robustbench_rl.report.method_tables import method_notes, method_tables
-from robustbench_rl.report.page import as_html
+from robustbench_rl.report.page import Summaries, as_html
 from robustbench_rl.report.paper_plots import as_pdf
 from robustbench_rl.report.paper_tables import PAPER_NOTES, comparisons, paper_tables
 from robustbench_rl.report.plots import Panel, draw, panels
@@ -34,20 +37,30 @@ _MOST_PANELS = 100  # beyond this the games share half as many, and each gets at
 
 def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance) -> dict[str, list[Panel]]:
     """Returns the page's panels by game."""
-    games, methods = by_game(leaderboard), [*paper_tables(leaderboard), *method_tables(leaderboard)]
-    attacks, explained = [attack_table(game) for game in games], [*notes(leaderboard), *method_notes(leaderboard)]
-    tables = methods + [
-        table
-        for game, own in zip(games, attacks, strict=True)
-        for table in (*(overview(game, section) for section in game.sections if section.met), own)
-    ]
+    games = by_game(leaderboard)
+    origins = Origins(provenance, (row for game in games for row in game.rows))
+    claims = claims_tables(games, origins)
+    summaries = Summaries([*paper_tables(leaderboard), *bcl_tables(games)], [*claims, *method_tables(leaderboard)])
+    attacks = [attack_table(game) for game in games]
+    explained = [*notes(leaderboard), *[CLAIMS_NOTE] * len(claims), *method_notes(leaderboard)]
+
+    def of_games(aside: bool) -> list[Table]:
+        return [
+            table
+            for game, own in zip(games, attacks, strict=True)
+            if game.is_aside == aside
+            for table in (*(overview(game, section) for section in game.sections if section.met), own)
+        ]
+
+    tables = [*summaries.opening, *of_games(aside=False), *summaries.later, *of_games(aside=True)]
     footnotes = explained + [note for game in games for note in ranking_notes(game)]
     plotted, unplotted = _panels(games, leaderboard)
     plots = {title: [(panel, draw([panel], own, "svg")[0]) for panel in own] for title, own in plotted.items()}
     write_table(folder / "leaderboard.csv", pd.DataFrame(leaderboard))
     write_atomically(folder / "leaderboard.md", as_markdown(tables, footnotes))
     write_atomically(folder / "leaderboard.tex", as_latex(tables, footnotes))
-    write_atomically(folder / "index.html", as_html(games, attacks, methods, explained, plots, unplotted, provenance))
+    page = as_html(games, attacks, summaries, explained, plots, unplotted, provenance, origins)
+    write_atomically(folder / "index.html", page)
     return plotted
 
 

@@ -51,13 +51,14 @@ def _in_order(rows: pd.DataFrame, figure: str) -> list[Row]:
 def _attack_and_eps(row: Row) -> list[str]:
     eps = Figure("each game's highest" if pd.isna(row["eps"]) else format_eps(row["eps"]), row["eps"])
     return [
-        attack_in_words(row["attack"], row["attacks"]) + " (other attacks or protocol: ranked apart)" * row["apart"],
+        attack_in_words(row["attack"], row["attacks"])
+        + " (other attacks, seeds or protocol: ranked apart)" * row["apart"],
         eps,
     ]
 
 
 def _group_table(title: str, rows: pd.DataFrame) -> Table:
-    ordered = _in_order(rows, "mean")
+    ordered = _in_order(rows.assign(cohort=rows["cohort"] + rows["seeds"]), "mean")
     body = [
         [
             row["group"] + " (failed)" * bool(row["failed"]), *_attack_and_eps(row), number(row["runs"], "d"),

@@ -2,16 +2,27 @@
 
 import base64
 from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup, escape
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.report.about import Origins
+from robustbench_rl.report.claims import CLAIMED, CLAIMED_CLEAN, THEIR_ADVERSARY
 from robustbench_rl.report.formats import TEXT_COLUMNS, Figure, Table, interval, number, with_eps_reached
 from robustbench_rl.report.paper_tables import AIDS
 from robustbench_rl.report.plots import Panel
-from robustbench_rl.report.tables import ALL_TIED, OTHER_BOXES, TRUE_WORST, Game, doubts, overview, with_standing
+from robustbench_rl.report.tables import (
+    ALL_TIED,
+    OTHER_BOXES,
+    TRUE_WORST,
+    UNRANKED,
+    Game,
+    doubts,
+    overview,
+    with_standing,
+)
 from robustbench_rl.report.threat_tables import BREAKS_AT
 from robustbench_rl.results.checks import FLAGS
 from robustbench_rl.results.schema import attack_in_words
@@ -30,6 +41,10 @@ _COLUMNS = {
     "worst": "The mean of each episode's lowest return under any attack that was run at this eps or below, ± its "
     "standard error. Where the game or the agent draws at random, it is the lowest mean of those attacks. A stronger "
     "attack may score lower.",
+    UNRANKED: "The same as worst. Some agents met attacks that others did not, so it ranks none of them.",
+    CLAIMED_CLEAN: "The return without an attack that the agent's authors report.",
+    CLAIMED: "The return that the agent's authors report under their strongest attack, at this eps.",
+    THEIR_ADVERSARY: "The return that we measure under the adversary that the authors trained against this agent.",
     TRUE_WORST: "Where the lowest return that any attack can reach lies: from what bounds prove to what attacks found.",
     "blind": "The mean return of the best player that ignores the game: random actions, or one action held throughout. "
     "An agent at or below it has lost all its skill.",
@@ -78,16 +93,24 @@ _ADVERSARY = "An adversary that the agent's authors trained against it."
 _FLAGS = {flag: text[0].upper() + text[1:] for flag, text in FLAGS.items()}
 
 
+class Summaries(NamedTuple):
+    """The tables that are not of one game's standings."""
+
+    opening: list[Table]
+    later: list[Table]  # after the games under the benchmark's own threat
+
+
 def as_html(
     games: Sequence[Game],
     attack_tables: Sequence[Table],
-    method_tables: Sequence[Table],
+    summaries: Summaries,
     notes: Iterable[str],
     plots: Mapping[str, Sequence[tuple[Panel, bytes]]],
     unplotted: Mapping[str, int],
     provenance: Provenance,
+    origins: Origins,
 ) -> str:
-    origins, meanings, used = Origins(provenance, (row for game in games for row in game.rows)), terms(), set[str]()
+    meanings, used = terms(), set[str]()
     term_ids = {term: f"term-{at}" for at, term in enumerate(meanings)}
 
     def explained(text: str, label: str | None = None) -> Markup:
@@ -120,7 +143,7 @@ def as_html(
     )
     return templates.get_template("page.html").render(
         games=list(zip(games, attack_tables, strict=True)),
-        method_tables=method_tables,
+        summaries=summaries,
         notes=notes,
         provenance=provenance,
         origins=origins,

@@ -7,8 +7,8 @@ import pandas as pd
 
 from robustbench_rl.eps import format_eps
 from robustbench_rl.report.formats import Figure, Table, with_eps_reached
-from robustbench_rl.results.schema import CERTIFICATES, CLEAN, GROUPS, SEPARATOR, WORST
-from robustbench_rl.results.standings import Row, games
+from robustbench_rl.results.schema import CLEAN, GROUPS, SEPARATOR
+from robustbench_rl.results.standings import Row, games, is_single_attack
 from robustbench_rl.specs.attacks import suites
 
 AIDS = "trained with"
@@ -33,7 +33,7 @@ def comparisons(leaderboard: pd.DataFrame) -> Iterator[Comparison]:
     for title, frame in games(pd.DataFrame(groups)):
         rows, names = frame.sort_values("eps", kind="stable").to_dict("records"), frame["group"].unique()
         members = {name for row in rows if row["attack"] in suites() for name in row["attacks"].split(SEPARATOR)}
-        attacks = {name for name in frame["attack"] if name.split(":")[0] not in (CLEAN, WORST, *CERTIFICATES)}
+        attacks = {name for name in frame["attack"] if is_single_attack(name) or name in suites()}
         for attack in sorted(attacks - members) or [CLEAN]:
             curves = {
                 name: [r for r in rows if r["group"] == name and r["attack"] in (CLEAN, attack)] for name in names
@@ -62,10 +62,10 @@ def _table(comparison: Comparison) -> Table:
 
 
 def _column(rows: Sequence[Row | None]) -> list[Figure]:
-    """The best is marked only if all that have a figure met the same attacks, and not all are equal."""
+    """The best is marked only if all figures are of the same attacks on the same seeds, and not all are equal."""
     scored = [row for row in rows if row and not row["failed"]]
     means = {row["mean"] for row in scored}
-    best = max(means) if len(means) > 1 and len({row["cohort"] for row in scored}) == 1 else None
+    best = max(means) if len(means) > 1 and len({(row["cohort"], row["seeds"]) for row in scored}) == 1 else None
     digits = 0 if max(map(abs, means), default=0) >= 100 else 2
     return [_cell(row, best, digits) for row in rows]
 

@@ -15,9 +15,8 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.text import Text
 
 from robustbench_rl.report.tables import Game
-from robustbench_rl.results.schema import CERTIFICATES, CLEAN, SEPARATOR, WORST, attack_in_words, unit_in_words
-from robustbench_rl.results.standings import Row
-from robustbench_rl.specs.attacks import suites
+from robustbench_rl.results.schema import CLEAN, SEPARATOR, WORST, attack_in_words, unit_in_words
+from robustbench_rl.results.standings import Row, is_single_attack
 from robustbench_rl.specs.catalogue import LINF
 from robustbench_rl.specs.threats import name_of
 
@@ -58,7 +57,7 @@ def _curves(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
     for row in rows:
         if row["attack"] in (CLEAN, WORST):
             curves[row[key]].append(row)
-        elif row["attack"] not in suites() and row["attack"].split(":")[0] not in CERTIFICATES:
+        elif is_single_attack(row["attack"]):
             met[row[key], row["eps"]].add(row["attack"])
     most = {name: max((met[name, row["eps"]] for row in own), key=len) for name, own in curves.items()}
     return {

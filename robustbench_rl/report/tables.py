@@ -40,7 +40,7 @@ _BLIND_NOTE = f"{BLIND_MARK}: no better, beyond noise, than the best player that
 _LOWEST = {OF_MEANS: "the lowest mean of", OF_EPISODES: "the mean of each episode's lowest return under"}
 _BY_CHANCE = "Where the game or the agent draws at random, or the results do not tell, it is the lowest mean."
 OTHER_BOXES = "These agents are not ranked, since each was attacked in its own box. See --eps-unit shared."
-TRUE_WORST = "true worst"
+TRUE_WORST, UNRANKED = "true worst", "worst (not ranked)"
 _TRUE_WORST_NOTE = (
     f"{TRUE_WORST}: the lowest return that any attack can reach lies between what bounds prove and what attacks found."
 )
@@ -65,6 +65,11 @@ class Game(NamedTuple):
     sections: list[Section]
     refused: list[Inapplicable]
 
+    @property
+    def is_aside(self) -> bool:
+        """Whether it is under another threat than the benchmark's own, or in each agent's own box."""
+        return bool(self.rows[0]["threat"] != LINF or self.rows[0]["eps_unit"] == "std")
+
 
 def by_game(leaderboard: pd.DataFrame) -> list[Game]:
     refused, found = _inapplicable(leaderboard), []
@@ -72,18 +77,20 @@ def by_game(leaderboard: pd.DataFrame) -> list[Game]:
         rows = frame.to_dict("records")
         game = rows[0]["env"], rows[0]["threat"]
         found.append(Game(title, rows, sections(rows), [cell for cell in refused if (cell.env, cell.threat) == game]))
-    return found
+    return sorted(found, key=lambda game: game.is_aside)
 
 
 def overview(game: Game, section: Section) -> Table:
     """A column that no agent has a figure for is left out."""
-    worst = attack_in_words(WORST, SEPARATOR.join(section.met))
-    header = ["rank", "model", "clean", worst, TRUE_WORST, "blind", "certificate", "flags"]
     agents = section.agents
+    ranks_by = attack_in_words(agents[0].worst["attack"] if agents[0].worst else WORST, SEPARATOR.join(section.met))
+    header = ["rank", "model", "clean", ranks_by, UNRANKED, TRUE_WORST, "blind", "certificate", "flags"]
     clean = _Peers.among([agent.clean for agent in agents if agent.clean])
     attacked = _Peers.among([agent.worst for agent in agents if agent.worst and section.in_one_box])
     body = [_overview_line(agent, clean, attacked) for agent in agents]
     kept = [at for at in range(len(header)) if header[at] == "model" or any(line[at] not in ("", "-") for line in body)]
+    if all(agent.unranked["mean"] == agent.worst["mean"] for agent in agents if agent.unranked and agent.worst):
+        kept = [at for at in kept if header[at] != UNRANKED]
     title = f"{game.title}, {section.heading}"
     table, reached = (
         Table(title, [header[at] for at in kept], [[line[at] for at in kept] for line in body]),
@@ -134,7 +141,8 @@ def _overview_line(agent: Agent, of_clean: _Peers, of_worst: _Peers) -> list[str
         agent.name,
         of_clean.figure(clean) if clean else Figure("-"),
         of_worst.figure(worst) if worst else Figure("-"),
-        _both_ends(worst, certificate),
+        _Peers(None, None).figure(agent.unranked) if agent.unranked else Figure("-"),
+        _both_ends(agent.unranked or worst, certificate),
         number(blind, ".0f" if abs(blind) >= 100 else ".2f"),
         certified,
         " ".join(dict.fromkeys(flag for row in (clean, worst) if row for flag in doubts(row))),

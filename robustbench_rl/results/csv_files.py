@@ -33,6 +33,7 @@ _FIGURES = {name: EPISODE_COLUMNS[name] for name in ROW} | {
     "episodes": "int64",
     "certified_rate": "Float64",
     "cohort": "str",
+    "seeds": "str",
     "attacks": "str",
     "eps_reached": "Float64",
 }
@@ -69,11 +70,8 @@ def read_episodes(path: Path) -> pd.DataFrame:
 
 def read_figures(path: Path) -> pd.DataFrame:
     """What a comparison needs from a leaderboard.csv."""
-    rows = _read(
-        path,
-        _FIGURES,
-        {"protocol": UNKNOWN, "threat": LINF, "certified_rate": "", "cohort": "", "attacks": "", "eps_reached": ""},
-    )
+    may_be_blank = dict.fromkeys(("certified_rate", "cohort", "seeds", "attacks", "eps_reached"), "")
+    rows = _read(path, _FIGURES, {"protocol": UNKNOWN, "threat": LINF, **may_be_blank})
     _refuse_repeats(rows, ROW, path, "row")
     return rows.astype({"sem": "float64", "certified_rate": "float64", "eps_reached": "float64"}).reset_index(drop=True)
 
@@ -146,7 +144,7 @@ def _typed(cells: pd.Series, kind: str, path: Path) -> pd.Series:
     else:
         values = _numbers(column, path)
         bad = ~np.isfinite(values) | (((values % 1 != 0) | (values.abs() > 2**53)) & (kind.lower() == "int64"))
-    if kind in ("Int64", "Float64", "boolean") or column.name in ("flags", "cohort", "attacks"):
+    if kind in ("Int64", "Float64", "boolean") or column.name in ("flags", "cohort", "seeds", "attacks"):
         bad &= ~blank
     if bad.any():
         line = bad.idxmax()

@@ -11,7 +11,7 @@ import pandas as pd
 from robustbench_rl.envs.rewards import return_range
 from robustbench_rl.errors import UsageError
 from robustbench_rl.results.lowest import episodes_behind
-from robustbench_rl.results.schema import NOT_MEANS, model_key, without_box
+from robustbench_rl.results.schema import NOT_MEANS, SEPARATOR, model_key, without_box
 from robustbench_rl.results.sources import Provenance
 from robustbench_rl.results.standings import listed
 from robustbench_rl.results.statistics import (
@@ -115,11 +115,12 @@ def describe_methods(rows: pd.DataFrame, group_of: Mapping[str, str]) -> tuple[p
                 lacking.setdefault(cause, {}).setdefault(attack, []).append(eps)
                 continue
             alike = own.iloc[0][["protocol", "cohort", "attacks", "eps_unit", "threat"]].to_dict()
+            alike["seeds"] = SEPARATOR.join(sorted(set(own["seeds"])))
             found.append({"env": env, "group": group, "attack": attack, "eps": eps, **_figures(own), **alike})
         reasons += [
             f"The group {group} has no row for {listed(met)} on {env}, since {cause}." for cause, met in lacking.items()
         ]
-    return pd.DataFrame(found, columns=[*GROUP_COLUMNS, "protocol", "cohort", "eps_unit"]), reasons
+    return pd.DataFrame(found, columns=[*GROUP_COLUMNS, "protocol", "cohort", "seeds", "eps_unit"]), reasons
 
 
 def _why_unlike(cohorts: pd.Series) -> str:

@@ -23,6 +23,7 @@ from robustbench_rl.results.schema import (
     PLAYER,
     ROW,
     SEPARATOR,
+    SEVERAL,
     STANDARD,
     WORST,
 )
@@ -143,7 +144,7 @@ class _Seeds:
         for row in rows:
             self._sets.add(row.seeds)
             self._digest.update(f"{row.seeds};".encode())
-        return min(self._sets) if len(self._sets) == 1 else f"several (set {self._digest.hexdigest()[:8]})"
+        return min(self._sets) if len(self._sets) == 1 else f"{SEVERAL} (set {self._digest.hexdigest()[:8]})"
 
 
 def _cohort(digest: "hashlib._Hash") -> str:

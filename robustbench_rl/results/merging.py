@@ -8,7 +8,7 @@ import pandas as pd
 
 from robustbench_rl.errors import UsageError
 from robustbench_rl.results.manifest import fingerprint_entry
-from robustbench_rl.results.schema import ROW, SEVERAL, Subject
+from robustbench_rl.results.schema import DEFAULT_UNIT, ROW, SEVERAL, Subject
 from robustbench_rl.results.sources import Entries, Provenance, Results, note_precision
 from robustbench_rl.schema import differences
 from robustbench_rl.user_code.fingerprints import Fingerprint, change_between
@@ -64,10 +64,14 @@ def _provenance(parts: Sequence[Results]) -> Provenance:
                 if "precision" in entry:
                     note_precision(known, str(entry["precision"]))
     fingerprints: dict[Subject, Fingerprint] = {}
+    units: dict[Subject, set[str]] = {}
     for part in parts:
         try:
             for subject, found in map(fingerprint_entry, part.provenance.fingerprints):
-                if change := change_between(fingerprints.setdefault(subject, found), found):
+                known, own = fingerprints.setdefault(subject, found), _units(part, subject.env)
+                if units.setdefault(subject, own) != own:  # the unit of eps scales the inputs of a probe
+                    found = {key: value for key, value in found.items() if key != "probe"}
+                if change := change_between(known, found):
                     raise _name_conflict(part, str(subject), change)
         except (KeyError, TypeError, IndexError) as error:
             raise UsageError(f"The fingerprints in {part.name} are damaged ({error}). Restore its JSON file.") from None
@@ -79,6 +83,11 @@ def _provenance(parts: Sequence[Results]) -> Provenance:
     merged["about"] = {name: entry for part in reversed(parts) for name, entry in part.provenance.about.items()}
     merged["precisions"] = {key: used for part in reversed(parts) for key, used in part.provenance.precisions.items()}
     return Provenance(**merged)
+
+
+def _units(part: Results, env: str) -> set[str]:
+    protocols = part.provenance.protocols.values()
+    return {rules.get("eps_unit", DEFAULT_UNIT) for rules in protocols if rules.get("env") == env}
 
 
 def _name_conflict(part: Results, name: str, change: str) -> UsageError:

@@ -18,9 +18,16 @@ Failures = Mapping[tuple[str, str], int]  # how many runs failed, by game and gr
 
 
 def with_groups(
-    results: Results, leaderboard: pd.DataFrame, group_of: Mapping[str, str], failures: Failures
+    results: Results,
+    leaderboard: pd.DataFrame,
+    group_of: Mapping[str, str],
+    failures: Failures,
+    method_of: Mapping[str, str],
 ) -> pd.DataFrame:
-    """The same leaderboard, with the rows of groups.csv, pairs.csv and scores.csv in its attrs."""
+    """The same leaderboard, with the rows of groups.csv, pairs.csv and scores.csv in its attrs.
+
+    `method_of` names models that share a score across games, and are no group within a game.
+    """
     rows = with_returns(leaderboard, results.episodes)
     refuse_copies(rows, group_of, results.provenance)
     groups, reasons = describe_methods(rows, group_of)
@@ -32,7 +39,7 @@ def with_groups(
     leaderboard.attrs[GROUPS] = groups.to_dict("records")
     leaderboard.attrs[PAIRS] = compare_methods(groups, rows, group_of).to_dict("records")
     leaderboard.attrs[REMARKS] = [*leaderboard.attrs[REMARKS], *reasons]
-    leaderboard.attrs[SCORES] = across_games(whole, results.episodes, group_of).to_dict("records")
+    leaderboard.attrs[SCORES] = across_games(whole, results.episodes, {**method_of, **group_of}).to_dict("records")
     return leaderboard
 
 

@@ -8,7 +8,7 @@ from robustbench_rl.specs.threats import eps_rule
 CLEAN = "none"
 WORST, STANDARD = "worst", "standard"
 UNKNOWN = "unknown"
-SEVERAL = "several"  # an attack's seed, where merged sources differ in it
+SEVERAL = "several"  # an attack's seed or a row's seeds, where those that it stands for differ
 CERTIFICATION_RATE = "certification-rate"
 GREEDY_WORST_CASE = "greedy-worst-case"
 ABSOLUTE_WORST_CASE = "absolute-worst-case"

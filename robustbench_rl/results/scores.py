@@ -28,6 +28,8 @@ class _Scale(NamedTuple):
 
 def across_games(rows: pd.DataFrame, episodes: pd.DataFrame, group_of: Mapping[str, str]) -> pd.DataFrame:
     """One score across games for each name, attack and eps. `rows` are from `with_returns`."""
+    in_own_box = rows["eps_unit"] == "std"  # such rows count only for a model that has no others
+    rows = rows[~in_own_box | in_own_box.groupby([rows["model"], rows["env"]]).transform("all")]
     found = [
         score | {"threat": threat}
         for threat, own in rows.groupby("threat")
@@ -91,5 +93,6 @@ def _score(by_game: ByGame, scales: Mapping[Game, _Scale]) -> dict[str, Any]:
         "attacks": SEPARATOR.join(sorted({name for row in rows for name in row.attacks.split(SEPARATOR)})),
         "eps_reached": np.fmin.reduce([row.eps_reached for row in rows]),
         "envs": SEPARATOR.join(env for env, _ in games),
-        "cohort": " ".join(f"{game[1]}{by_game[game][0].cohort}" for game in games),
+        "cohort": " ".join(f"{game[1]}{by_game[game][0].cohort}" for game in games)
+        + "".join(f" {seeds}" for game in games for seeds in sorted({row.seeds for row in by_game[game]})),
     }

@@ -8,7 +8,19 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from robustbench_rl.eps import format_eps
-from robustbench_rl.results.schema import CERTIFICATES, CLEAN, DEFAULT_UNIT, UNITS, WORST, unit_in_words, without_box
+from robustbench_rl.results.schema import (
+    CERTIFICATES,
+    CLEAN,
+    DEFAULT_UNIT,
+    SEPARATOR,
+    SEVERAL,
+    STANDARD,
+    UNITS,
+    WORST,
+    unit_in_words,
+    without_box,
+)
+from robustbench_rl.specs.attacks import suites
 from robustbench_rl.specs.catalogue import LINF
 
 Row = dict[str, Any]
@@ -20,8 +32,9 @@ _MOST_NAMED = 6  # eps values in a sentence
 class Agent(NamedTuple):
     name: str
     clean: Row | None
-    worst: Row | None
+    worst: Row | None  # the row that ranks it: `worst`, or else `standard`
     certificate: Row | None
+    unranked: Row | None = None  # `worst`, where `standard` ranks it
 
 
 class Section(NamedTuple):
@@ -75,7 +88,7 @@ def sections(rows: list[Row]) -> list[Section]:
         order = "rank" if len({row["cohort"] for row in worst}) == 1 else "model"
         eps, ranked = worst[0]["eps"], sorted(worst, key=itemgetter(order))
         agents = [_agent(by_model[row["model"]], row) for row in ranked]
-        found.append(Section(eps, _met(by_model[worst[0]["model"]], eps), agents))
+        found.append(Section(eps, _met(by_model[worst[0]["model"]], worst[0]), agents))
     found.sort(key=lambda section: (-len(section.met), -len(section.agents), -section.eps))
 
     placed = {agent.name for section in found for agent in section.agents}
@@ -85,32 +98,42 @@ def sections(rows: list[Row]) -> list[Section]:
 
 
 def _cohorts(by_model: dict[str, list[Row]]) -> Iterator[list[Row]]:
-    """`worst` rows that can be ranked together, with each agent once.
+    """Rows of `worst` or of `standard` that can be ranked together, with each agent once.
 
-    First come those of the most agents, then those of the most attacks at that very eps, then of the highest eps.
+    First come those of the most agents, then those whose attacks all had the same seeds, then those of the most
+    attacks at that very eps, then of the highest eps. `standard` serves where further attacks set agents apart.
     """
-    cohorts, attacks_at = defaultdict[tuple[str, str], list[Row]](list), defaultdict[tuple[str, float], int](int)
+    cohorts, attacks_at = defaultdict[tuple[Any, ...], list[Row]](list), defaultdict[tuple[str, float], int](int)
     for row in (row for own in by_model.values() for row in own):
-        if row["attack"] == WORST:
-            cohorts[without_box(row["cohort"]), row["seeds"]].append(row)
-        elif _is_single_attack(row):
+        if row["attack"] in (WORST, STANDARD):
+            cohorts[row["attack"], row["eps"], without_box(row["cohort"]), row["seeds"]].append(row)
+        elif is_single_attack(row["attack"]):
             attacks_at[row["model"], row["eps"]] += 1
+
+    def preference(own: list[Row]) -> tuple[float, ...]:
+        first = own[0]
+        on_same_seeds, attacks = not first["seeds"].startswith(SEVERAL), attacks_at[first["model"], first["eps"]]
+        return len(own), on_same_seeds, attacks, first["eps"], first["attack"] == WORST
+
     left = list(cohorts.values())
     while left:
-        chosen = max(left, key=lambda own: (len(own), attacks_at[own[0]["model"], own[0]["eps"]], own[0]["eps"]))
-        yield chosen
+        yield (chosen := max(left, key=preference))
         taken = {row["model"] for row in chosen}
         left = [rest for own in left if (rest := [row for row in own if row["model"] not in taken])]
 
 
-def _is_single_attack(row: Row) -> bool:
-    return bool(row["kind"] == "attack" and not row["strongest"])
+def is_single_attack(name: str) -> bool:
+    """Whether a row of this name was played under an attack, and does not sum up others."""
+    return name not in (CLEAN, WORST, *suites()) and name.split(":")[0] not in CERTIFICATES
 
 
-def _met(own: list[Row], eps: float) -> Met:
+def _met(own: list[Row], summary: Row) -> Met:
+    """The attacks that count in a row of `worst` or `standard`."""
+    if summary["attack"] == STANDARD:
+        return {name: [summary["eps"]] for name in summary["attacks"].split(SEPARATOR)}
     met = defaultdict[str, list[float]](list)
     for row in own:
-        if _is_single_attack(row) and row["eps"] <= eps:
+        if is_single_attack(row["attack"]) and row["eps"] <= summary["eps"]:
             met[row["attack"]].append(row["eps"])
     return dict(sorted(met.items()))
 
@@ -125,7 +148,8 @@ def _agent(own: list[Row], worst: Row | None) -> Agent:
         return ("bound", "rate", "estimate").index(kind), row["eps"] < eps, abs(row["eps"] - min(eps, 1e9))
 
     clean = next((row for row in own if row["attack"] == CLEAN), None)
-    return Agent(own[0]["model"], clean, worst, min(certificates, key=preference, default=None))
+    unranked = next((row for row in own if (row["attack"], row["eps"]) == (WORST, eps) and row is not worst), None)
+    return Agent(own[0]["model"], clean, worst, min(certificates, key=preference, default=None), unranked)
 
 
 def _why_apart(section: Section, first: Section) -> str:

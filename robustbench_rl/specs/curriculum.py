@@ -17,14 +17,14 @@ from robustbench_rl.specs.catalogue import DEFENCES, LINF, adds_to_standard_loss
 from robustbench_rl.specs.evaluation import Hardware
 from robustbench_rl.specs.stored import read_recipe
 from robustbench_rl.specs.threats import StepShare, eps_rule
-from robustbench_rl.specs.training import KnownThreat, Reporting, Robust
+from robustbench_rl.specs.training import KnownThreat, Robust, RunOptions
 
 Variant = Literal["at", "ncl", "bcl-c", "bcl-mos", "bcl-radial", "bcl-radial-at", "bcl-distill", "bcl-radial-distill"]
 BCL_LOSSES = ("at", "radial")
 _SET_BY_THE_CURRICULUM = ("robust", "threat", "step_share", "eps", "eps_start", "seed")
 
 
-class CurriculumMachine(Reporting, Hardware):
+class CurriculumMachine(RunOptions, Hardware):
     pass
 
 

@@ -55,6 +55,8 @@ class QSettings(ReplaySettings):
     """Whether the online network, not the target, chooses the action to bootstrap from."""
     rewards: Literal["clip", "sqrt", "raw"] = "clip"
     """For learning: clip to [-1, 1], take the square root in units of the smallest reward, or (PPO) normalise."""
+    revive_every: Annotated[int, Field(ge=0, le=10**9)] = 0
+    """A hidden unit that has had no gradient for this many updates becomes a copy of a busy one; 0 leaves it dead."""
     perturb_once: bool = False
     """Adversarial training: attack each step when it is collected and store the result, as BCL's authors do."""
 
@@ -177,6 +179,10 @@ class MuZeroSettings(ReplaySettings):
     """Concentration of the Dirichlet noise on the root's prior."""
     temperature_end: PositiveFloat = 0.25
     """The temperature on the visit counts falls from 1 to this."""
+    demonstrator: str | None = None
+    """A model that plays the first games. Its actions are their policy targets, in place of the visit counts."""
+    demonstrated_share: Share = 0.5
+    """Share of the run that the demonstrator plays."""
 
     def head(self, extra_inputs: int) -> dict[str, Any]:
         return {"head": "muzero", "planner": MuZeroShape(**self.model_dump(include=set(MuZeroShape.model_fields)))}

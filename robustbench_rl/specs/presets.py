@@ -139,7 +139,9 @@ _PHASE: Tables = {
         "atari": {"steps": 100_000, "robust_share": 0.25, "envs": 8, "n_step": 3, "prioritise": 0, "double": True}
         | {"target_every": 2_000, "explore_zeta": 0, "explore_steps": 60_000},
         "atari at": {"kappa": 0.5},
-        "atari radial": {"robust_share": 0.125, "guard_checks": 3},
+        # Bounds narrow only once the first layer's filters are sparse, which takes a high learning rate.
+        "atari radial": {"lr": 2e-3, "anchor": 5.0, "kappa": 0.5, "pace_share": 0.5, "guard_checks": 3, "double": False}
+        | {"revive_every": 200, "attacked_share": 0.25, "play_attack": "ri-fgsm"},
         # An attacker leads the agent to states that good play never meets, so Catch explores.
         "catch": {**_QUICK_GAME, "steps": 2_000, "steps_per_eps": 200, "learning_starts": 1_000, "train_every": 4}
         | {"lr": 2e-3, "explore_start": 0.5, "explore_end": 0.5, "n_step": 1, "robust_share": 1, "kappa": 0.5},
@@ -165,7 +167,8 @@ _PHASE: Tables = {
     "iqn": {
         "atari": {"gap_scale": 4.0, "anchor": 2.0, "kappa": 0.1, "lr": 4e-4, "lr_hold": 0.4}
         | {"guard_checks": 3, "robust_share": 0.5},
-        "atari radial": {"robust_share": 0.25, "anchor": 12.0},  # bounds cost a network more skill than attacks do
+        "atari radial": {"robust_share": 0.25, "anchor": 12.0}  # bounds cost a network more skill than attacks do
+        | {"pace_share": 0.3, "double": True, "revive_every": 0, "attacked_share": 0},
     },
 }
 

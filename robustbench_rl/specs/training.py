@@ -194,22 +194,22 @@ class Settings(Record):
         return {"head": "plain"}
 
 
-class Reporting(Record):
-    """What `train` and `curriculum` share. It changes no weights."""
+class RunOptions(Record):
+    """What `train` and `curriculum` share. A folder may be resumed with other values."""
 
     final_attack: bool = True
     """End by playing the hardened model under the standard attack. Without that, no robustness is claimed."""
     tensorboard: bool = False
     """Also write each learning curve for TensorBoard."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """With auto, nature, impala and DQN on Atari update in bfloat16 on a CPU that has it. Robust losses never do."""
 
 
-class TrainingMachine(Reporting):
+class TrainingMachine(RunOptions):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     threads: UpToAThousand | None = None
     """CPU threads (default: every core for nature and impala; else few, and the other cores step Atari games)."""
-    precision: Literal["auto", "fp32"] = "auto"
-    """With auto, plain training of nature and impala updates in bfloat16 on a CPU that has it."""
 
 
 def training_recipes() -> dict[str, Path]:

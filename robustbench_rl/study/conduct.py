@@ -102,7 +102,7 @@ def _write_tables(plan: StudyPlan, folder: Path) -> pd.DataFrame:
     results = results._replace(provenance=results.provenance.model_copy(update={"remarks": failures}))
     group_of = {cell.run.name: cell.method for cell in plan.cells}
     leaderboard = with_groups(
-        results, results.leaderboard(), group_of, Counter((cell.env, cell.method) for cell in failed)
+        results, results.leaderboard(), group_of, Counter((cell.env, cell.method) for cell in failed), {}
     )
     leaderboard.attrs[FAILURES] = failures
     write_merged_files(folder, results, leaderboard)

@@ -19,6 +19,7 @@ from robustbench_rl.spaces.observations import to_tensor
 from robustbench_rl.specs.stored import read_json
 from robustbench_rl.specs.training import Settings
 from robustbench_rl.threats.registry import NamedThreat
+from robustbench_rl.training.algorithms.demonstrator import load_demonstrator
 from robustbench_rl.training.algorithms.intrinsic import load_user_reward
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.defences.user import DefenceNetworks
@@ -78,6 +79,8 @@ def fingerprints(
         found["the threat"] = user_threat.fingerprint
     if reference := getattr(settings, "intrinsic", None):
         found["the intrinsic reward"] = _of_intrinsic_reward(reference, env)
+    if source := getattr(settings, "demonstrator", None):
+        found["the demonstrator"] = model_fingerprint(load_demonstrator(source, env))
     return found
 
 

@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import Any
 
 from robustbench_rl.devices import choose_device
-from robustbench_rl.envs.base import EnvSpec
-from robustbench_rl.envs.names import family
+from robustbench_rl.envs.base import EnvSpec, Preprocessing
+from robustbench_rl.envs.names import BCL_ATARI_GAMES, family, game
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
 from robustbench_rl.learning.normalising import wants_normaliser
@@ -115,13 +115,18 @@ def _env_for_new_network(options: LoadOptions, agent: str, stored: Mapping[str, 
         return raw  # a running normaliser goes before the network
     if options.eps_unit == "shared":
         raise UsageError("A new network has eps in deviations only with box actions on vectors. Leave out --eps-unit.")
-    env = new_env(options, "bcl", "The command")
-    if env.preprocessing == "bcl" and not (options.preprocessing or options.frames):
+    env = new_env(options, stored.get("preprocessing") or _atari_preprocessing(options), "The command")
+    if env.preprocessing and not (options.preprocessing or options.frames):
         frames = stored.get("frames") if stored else ATARI_FRAMES.get(agent)
         return describe(env.model_copy(update={"frames": frames})).spec
     if stored and env.channels and not (options.channels or "channels" in stored):  # it read images as bytes
         return describe(env.model_copy(update={"channels": None, "low": None, "high": None})).spec
     return env
+
+
+def _atari_preprocessing(options: LoadOptions) -> Preprocessing:
+    """BCL's crop suits its own games. In others it cuts off what matters, such as Breakout's paddle."""
+    return "bcl" if game(env_id_of(options) or "Catch") in map(str.lower, BCL_ATARI_GAMES) else "sb3"
 
 
 def _box_game_on_vectors(options: LoadOptions) -> EnvSpec | None:

@@ -15,7 +15,8 @@ from robustbench_rl.errors import UsageError
 from robustbench_rl.networks.architecture import NATURE_CONVS
 from robustbench_rl.networks.network import CardNetwork, Network
 from robustbench_rl.networks.user import UserNetwork
-from robustbench_rl.specs.learners import PPOSettings
+from robustbench_rl.specs.catalogue import DEFENCES, NO_DEFENCE
+from robustbench_rl.specs.learners import DQNSettings, PPOSettings
 from robustbench_rl.specs.training import Settings
 
 _FRAMES_FOR_EACH_THREAD = 128  # of a small network's batch. With fewer, threads wait more than they work.
@@ -35,8 +36,12 @@ class Resources(NamedTuple):
             threads = max(threads, min(cores, settings.batch_size // _FRAMES_FOR_EACH_THREAD))
         # A core that also computes only slows both, but PPO plays and learns by turns.
         playing_threads = 1 if by_turns else threads
-        # bfloat16 cannot hold a small eps, and a small network gains little speed from it.
-        reduced = large and isinstance(network, Network) and settings.robust == "none" and has_fast_bfloat16(device)
+        # Only DQN's standard loss is kept apart from the robust one, whose eps bfloat16 cannot hold.
+        if isinstance(settings, DQNSettings) and settings.robust in (NO_DEFENCE, *DEFENCES):
+            pays = large or (on_atari and device.type == "cpu")
+        else:
+            pays = large and settings.robust == NO_DEFENCE
+        reduced = pays and isinstance(network, Network) and has_fast_bfloat16(device)
         return cls(threads, cores - playing_threads if on_atari else 0, reduced)
 
 

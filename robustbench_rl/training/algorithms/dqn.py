@@ -20,6 +20,7 @@ from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer
 from robustbench_rl.training.defences.losses import penalty
 from robustbench_rl.training.hardening.terms import CleanPass
 from robustbench_rl.training.learner import Setup
+from robustbench_rl.training.revival import Revival
 
 Q = TypeVar("Q", bound=QSettings)
 
@@ -59,6 +60,7 @@ class DQN(OffPolicyLearner[Q]):
         extras = self.hardening.extras_size if self.hardening else 0
         self.replay = ReplayBuffer(settings.buffer_size, self.envs.obs, self.device, extras)
         self._least_reward = np.float32(np.inf)  # the smallest size of any reward so far, other than 0
+        self._revival = Revival(network, self.optimiser, settings.revive_every, self.generator)
 
     def advance(self) -> None:
         period = self.steps // self.settings.target_every
@@ -96,9 +98,9 @@ class DQN(OffPolicyLearner[Q]):
         else:
             places = self.replay.draw_uniformly(settings.batch_size, self.rng)
         sample = Sample(*map(self.tensor, self.replay.batch(places, settings.n_step, settings.gamma, self._scaled)))
-        with self.precision():
-            loss, regret, td_error = self.loss(sample, self.radius, self.kappa, weight)
+        loss, regret, td_error = self.loss(sample, self.radius, self.kappa, weight)
         self.descend(loss)
+        self._revival.after_update()
         self.pace(regret)
         if settings.prioritise:
             self.replay.record_errors(places, td_error.abs().cpu().numpy())
@@ -107,12 +109,14 @@ class DQN(OffPolicyLearner[Q]):
         self, sample: Sample, radius: float, kappa: float, weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, the regret that paces eps, and each step's TD error. `weight` is each step's importance."""
-        features, first_layer = self.network.encode(sample.obs)
-        losses, td_target, td_error, q = self.standard_loss(sample, features)
+        with self.precision():
+            features, first_layer = self.network.encode(sample.obs)
+            losses, td_target, td_error, q = self.standard_loss(sample, features)
         standard = losses.mean() if weight is None else (losses * weight).sum() / weight.sum()
         if not (self.hardening and self.hardening.has_terms):
             return standard, standard.new_zeros(()), td_error
         q = self.network.scores(features) if q is None else q
+        first_layer = None if self.resources.bfloat16 else first_layer  # bounds start again, in float32
         extras, outcome = self.hardening.unpack_extras(sample.extras), (sample.reward, sample.discount, sample.next_obs)
         clean = CleanPass(sample.obs, first_layer, q, sample.action, *extras, lambda: outcome)
         robust = self.hardening.q_terms(clean, radius, td_target, self.target)

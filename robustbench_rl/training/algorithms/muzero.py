@@ -12,6 +12,7 @@ from robustbench_rl.networks.muzero import MuZeroNetwork, two_hot
 from robustbench_rl.play.training_games import Transitions
 from robustbench_rl.specs.learners import MuZeroSettings
 from robustbench_rl.training import schedules
+from robustbench_rl.training.algorithms.demonstrator import load_demonstrator
 from robustbench_rl.training.algorithms.off_policy import OffPolicyLearner
 from robustbench_rl.training.algorithms.replay_buffer import ReplayBuffer, Segment
 from robustbench_rl.training.learner import Setup
@@ -51,6 +52,8 @@ class MuZero(OffPolicyLearner[MuZeroSettings]):
         network.planner = network.planner.model_copy(update=settings.model_dump(include={"gamma", "simulations"}))
         network.architecture = network.architecture.model_copy(update={"planner": network.planner})
         self.replay = ReplayBuffer(settings.buffer_size, self.envs.obs, self.device, extras=self.envs.actions + 1)
+        source = settings.demonstrator
+        self._demonstrator = load_demonstrator(source, setup.env).policy.to(self.device) if source else None
 
     def greedy_actions(self, shown: Tensor) -> NDArray[np.int64]:
         """Drawn from the visit counts, more and more sharply."""
@@ -58,6 +61,8 @@ class MuZero(OffPolicyLearner[MuZeroSettings]):
         noise = self.rng.dirichlet([settings.root_noise] * self.envs.actions, settings.envs)
         found = tree_search(self.network, shown, settings.simulations, noise)
         shares = found.visits / settings.simulations
+        if self._demonstrator and self.steps < settings.demonstrated_share * settings.steps:
+            shares = np.eye(self.envs.actions)[self._demonstrator.scores(shown, None).argmax(1).cpu().numpy()]
         self._extras = np.column_stack([shares, found.value])
         temperature = schedules.linear(1, settings.temperature_end, self.steps / settings.steps)
         weights = (shares / shares.max(1, keepdims=True)) ** (1 / temperature)
