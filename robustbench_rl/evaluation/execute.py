@@ -136,6 +136,8 @@ def _play(plan: EvaluationPlan, missing: dict[Cell, Job], store: Store, pool: Po
     protocols = {env: protocol_of(env, rules) for env, rules in plan.manifest.identity["envs"].items()}
     work: list[Any] = [*jobs, *baselines]
     order = _in_order([each.cost for each in work])
+    if pool.count == 1:  # no order saves time, and the agents' rows matter most
+        order.sort(key=lambda at: at >= len(jobs))
     events: Iterator[tuple[int, Any]] = pool.run([work[at] for at in order], alone=len(jobs) <= 1)
     with ProgressBar(jobs, pool.count, show_progress, baselines) as progress:
         for place, event in events:
