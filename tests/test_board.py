@@ -173,11 +173,13 @@ def test_a_claim_stands_beside_our_figure_in_its_authors_own_box():
     rb.merge_results(shared, out="shared")
     assert "claimed" not in Path("shared/leaderboard.md").read_text("utf-8")
     board = rb.merge_results([shared, own, adversaries], out="both")
+    assert len(list(Path("both").glob("plot-hopper*.svg"))) == 2
+    assert "Hopper-v2, protocol" not in Path("both/leaderboard.md").read_text("utf-8")
     claims = Path("both/leaderboard.md").read_text("utf-8").split("## What papers claim")[1].split("##")[0]
     (line,) = (line for line in claims.splitlines() if line.startswith("| hopper-ppo-wocar"))
     cells = [cell.split()[0] for cell in line.strip("|").split("|")]
     ours = board.query("model == 'hopper-ppo-wocar' and eps_unit == 'std'").set_index("attack")["mean"]
-    assert cells[1:] == ["0.075", "3624", f"{ours['none']:.0f}", "2642", "-", f"{ours['standard']:.0f}"]
+    assert cells[1:] == ["0.075", "2642", f"{ours['standard']:.0f}", "-", "3624", f"{ours['none']:.0f}"]
 
 
 def test_a_method_gets_a_score_across_games_without_being_a_group(cli):

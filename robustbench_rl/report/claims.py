@@ -17,7 +17,7 @@ CLAIMS_NOTE = (
     f"{CLAIMED}: the return that the agent's authors report under their strongest attack. "
     "The figures beside it are ours, at their eps and in their own box, so agents are not ranked there."
 )
-_HEADER = ["model", "eps", CLAIMED_CLEAN, "clean", CLAIMED, THEIR_ADVERSARY, STANDARD]
+_HEADER = ["model", "eps", CLAIMED, STANDARD, THEIR_ADVERSARY, CLAIMED_CLEAN, "clean"]
 
 
 def claims_tables(games: Sequence[Game], origins: Origins) -> list[Table]:
@@ -43,6 +43,6 @@ def _lines(model: str, card: Card, rows: Sequence[Row]) -> list[list[str]]:
     adversary = next((found[name] for name in found if name.endswith("-adversary")), None)
     if not (adversary or STANDARD in found):
         return []
-    clean, attacked = (number(value, "g") for value in (card.published.clean, card.published.attacked))
-    ours = [figure or Figure("-") for figure in (found.get(CLEAN), adversary, found.get(STANDARD))]
-    return [[model, Figure(format_eps(eps), eps), clean, ours[0], attacked, *ours[1:]]]
+    claimed, claimed_clean = (number(value, "g") for value in (card.published.attacked, card.published.clean))
+    figures = claimed, found.get(STANDARD), adversary, claimed_clean, found.get(CLEAN)
+    return [[model, Figure(format_eps(eps), eps), *(figure or Figure("-") for figure in figures)]]

@@ -98,8 +98,11 @@ def write_merged_files(folder: Path, results: Results, leaderboard: pd.DataFrame
         else:  # an earlier one would pass for current
             (folder / name).unlink(missing_ok=True)
     _write_for_a_paper(folder, leaderboard)
+    named = set[str]()
     for title, own in write_report(folder, leaderboard, results.provenance).items():
-        stem = "plot-" + re.sub("[^a-z0-9]+", "-", title.partition(", eps in")[0].lower())[:100]
+        name = title.partition(", eps in")[0]
+        stem = "plot-" + re.sub("[^a-z0-9]+", "-", (title if name in named else name).lower())[:100]
+        named.add(name)
         for suffix, image in zip(("svg", "pdf"), draw(own, own, "svg", "pdf"), strict=True):
             write_atomically(folder / f"{stem}.{suffix}", image)
 

@@ -67,10 +67,12 @@ class Section(NamedTuple):
 def games(leaderboard: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """The rows that share a game, a threat and a protocol, under a title."""
     plain = pd.DataFrame(leaderboard)  # without attrs, which pandas would copy for every group
-    protocols = plain.groupby(["env", "threat"])["protocol"].nunique()
+    protocols = plain.groupby(["env", "threat", "eps_unit"])["protocol"].nunique()
     for (env, threat, protocol), rows in plain.groupby(["env", "threat", "protocol"]):
-        title, unit = under_threat(str(env), str(threat)), unit_in_words(str(threat), rows["eps_unit"].iloc[0])
-        title += f", protocol {protocol}" if protocols[env, threat] > 1 else ""
+        eps_unit = rows["eps_unit"].iloc[0]
+        title, unit = under_threat(str(env), str(threat)), unit_in_words(str(threat), eps_unit)
+        unit_tells_apart = threat == LINF and protocols[env, threat, eps_unit] == 1
+        title += f", protocol {protocol}" if protocols[env, threat].sum() > 1 and not unit_tells_apart else ""
         yield title if unit in ("", UNITS[DEFAULT_UNIT]) else f"{title}, eps in {unit}", rows
 
 
