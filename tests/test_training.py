@@ -177,3 +177,9 @@ def test_a_new_atari_dqn_sees_two_frames_and_its_children_keep_its_kind_of_value
         for chosen in ({}, {"robust": "radial", "eps": 1}):
             found = settings_for("dqn", model.env, model, chosen)
             assert (found.rewards, found.terminal_on_life_loss) == expected
+
+
+def test_a_default_radial_phase_on_atari_runs_under_l2(cli):
+    flags = "--threat l2 --eps 20 --steps 64 --max-steps 20 --no-final-attack --threads 1"
+    cli(f"train --from pong-dqn --robust radial {flags} --out run")
+    assert rb.load_model("run").history[-1].settings["threat"] == "l2"

@@ -125,7 +125,7 @@ _RAMPED = {"pace": False, "ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.3}
 # The agent must learn to act otherwise than its parent, and only from the rewards of games that meet the threat.
 _IN_PLAY = {**_RAMPED, "anchor": 0, "kappa": 1, "attacked_share": 0.75, "play_attack": "random"}
 _BY_THREAT: dict[str, Values] = {
-    **{norm: {"inner_start": "clean"} for norm in ("l2", "l2-episode", "l0")},
+    **{norm: {"inner_start": "clean", "attacked_share": 0} for norm in ("l2", "l2-episode", "l0")},
     **dict.fromkeys(("noise", "brightness", "blur", "shift", "rotation"), _RAMPED),
     "in play": _IN_PLAY,
 }
