@@ -13,6 +13,7 @@ import pandas as pd
 from studies import Row, run
 
 import robustbench_rl as rb
+from robustbench_rl.specs.catalogue import DEFENCES
 from robustbench_rl.specs.command_lines import command_line
 from robustbench_rl.specs.defaults import resolve_settings
 from robustbench_rl.training.hardening.verdict import Verdict
@@ -79,7 +80,7 @@ def main() -> None:
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--out", type=Path, default=Path("runs/phases"))
     parser.add_argument("--parents", nargs="+")
-    parser.add_argument("--losses", nargs="+", choices=LOSSES, default=LOSSES)
+    parser.add_argument("--losses", nargs="+", choices=DEFENCES, default=LOSSES)
     parser.add_argument("--cores", type=int, help="Default: as each command chooses.")
     args = parser.parse_args()
     print(pd.DataFrame(STUDIES[args.study](args)).fillna("").to_string(index=False))

@@ -20,7 +20,7 @@ from robustbench_rl.specs.catalogue import dedicated_learner
 from robustbench_rl.specs.curriculum import CurriculumMachine, Recipe, Stage
 from robustbench_rl.specs.defaults import resolve_settings
 from robustbench_rl.specs.learners import LEARNER_SETTINGS
-from robustbench_rl.specs.training import Settings
+from robustbench_rl.specs.training import OF_HARDENING, Settings
 from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.defences.user import DefenceNetworks
@@ -59,9 +59,7 @@ class CurriculumPlan:
         recipe, chosen = self.recipe, dict(self.recipe.train)
         if learner := dedicated_learner(phase.loss):  # the agent's settings mean nothing to it
             foreign = LEARNER_SETTINGS[self.agent].model_fields.keys() - LEARNER_SETTINGS[learner].model_fields.keys()
-            chosen = {
-                key: chosen[key] for key in chosen if key not in {*foreign, "anchor", "pace", "guard", "attacked_share"}
-            }
+            chosen = {key: chosen[key] for key in chosen if key not in {*foreign, *OF_HARDENING}}
         chosen |= {"steps": recipe.phase_steps} if recipe.phase_steps else {}
         chosen |= recipe.by_loss.get(phase.loss, {})
         seed = seeds.derive(recipe.seed, phase.number, run) % 2**31

@@ -23,6 +23,15 @@ from robustbench_rl.specs.training import Settings
 from robustbench_rl.threats.ledger import Ledger, TimeStep
 
 _LONGEST_HOLD = 100  # steps
+_STEPS_FROM_A_START = 150  # by then the agent has failed, or is back among the states of other episodes
+
+
+class Start(NamedTuple):
+    """A state in the midst of an episode."""
+
+    snapshot: Any
+    obs: Observation
+    length: int
 
 
 class Transitions(NamedTuple):
@@ -53,7 +62,9 @@ class VectorEnv:
         emulator_processes: int = 0,
         normaliser: RunningNormaliser | None = None,
         here_too: bool = True,
+        starts: Sequence[Start] = (),
     ) -> None:
+        self._starts, self._began_midway = starts, [False] * count
         self._open = ExitStack()
         self._envs = self._open.enter_context(open_envs(spec, count, emulator_processes, here_too))
         self._spec, self._settings, self._rng = spec, settings, rng
@@ -75,6 +86,12 @@ class VectorEnv:
         env = self._envs[index]
         seed = draw_seed(self._spec, self._settings, self._rng) if seed is None else seed
         self._in_play[index] = episode = Episode(env, [seed], env.reset(seed), self._max_steps)
+        self._began_midway[index] = bool(self._starts) and self._rng.random() < self._settings.start_share
+        if self._began_midway[index]:
+            snapshot, episode.obs, episode.length = self._starts[int(self._rng.integers(len(self._starts)))]
+            episode.max_steps = min(episode.length + _STEPS_FROM_A_START, episode.max_steps)
+            env.restore(snapshot)
+            env.redraw(seed)
         self._potentials[index] = env.potential() if self._settings.shaping else 0.0
         return episode.obs
 
@@ -98,7 +115,7 @@ class VectorEnv:
     def _for_learning(self, index: int, step: Step) -> Step:
         env, episode, settings = self._envs[index], self._in_play[index], self._settings
         obs, reward, terminated, _, lost_life = step
-        if episode.ended:
+        if episode.ended and not self._began_midway[index]:
             self.episodes += 1
             self.recent_returns.append(episode.total)
         reward = env.reward_to_learn_from(reward)

@@ -23,7 +23,7 @@ from robustbench_rl.specs.presets import PRESETS, Values
 from robustbench_rl.specs.threats import known_threat
 from robustbench_rl.specs.training import Settings
 
-_STARTS_FROM = {"iqn": "dqn", "rnd-ppo": "ppo"}  # learners whose presets add to another's
+_STARTS_FROM = {"iqn": "dqn", "rnd-ppo": "ppo"}  # their presets add to another's, save those that are "only" for it
 _USUAL_RISE = 10  # a phase under another threat is as long as one in which L-infinity's eps rises by this much
 
 
@@ -37,7 +37,8 @@ def default_settings(
 ) -> dict[str, Any]:
     """A value for every setting, and the rules for a phase's length. `history` is the parent's, if there is one."""
     learner, info = learner_name(agent, robust), describe(env)
-    fields, learners = LEARNER_SETTINGS[learner].model_fields, ["any", _STARTS_FROM.get(learner, learner), learner]
+    fields = LEARNER_SETTINGS[learner].model_fields
+    learners = ["any", _STARTS_FROM.get(learner, learner), learner, f"only {learner}"]
     kind = family(env.id)
     games = ["any", kind, f"{kind} {info.action_space.name}", game(env.id), robust, f"{kind} {robust}"]
     games.append(f"{kind} {info.action_space.name} {robust}")
@@ -89,8 +90,8 @@ def resolve_settings(
     if chosen.keys() & {"ramp", "ramp_start", "ramp_end", "ramp_foldings"}:
         values["pace"] = False
     settings = LEARNER_SETTINGS[learner].parse(values | dict(chosen) | {"robust": robust}, "Training settings")
-    if history is None and (settings.anchor or settings.guard):
-        raise UsageError("The anchor and the guard need a parent. Name one with --from.")
+    if history is None and (settings.anchor or settings.guard or settings.start_share):
+        raise UsageError("The anchor, the guard and --start-share need a parent. Name one with --from.")
     return settings
 
 

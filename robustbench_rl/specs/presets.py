@@ -121,6 +121,12 @@ _EVERY_PHASE = {
     "ramp": "quartic", "ramp_start": 0.25, "ramp_end": 0.7,
 }  # fmt: skip
 _QUICK_GAME = {"guard_checks": 10}
+# Bounds narrow only once the first layer's filters are sparse, which takes a high learning rate. Now and then they
+# widen a hundredfold in one update, so the gradient is clipped to its usual size.
+_ON_BOUNDS = {
+    "lr": 2e-3, "lr_hold": 0.4, "max_grad_norm": 0.15, "anchor": 5.0, "kappa": 0.5, "pace_share": 0.4,
+    "guard_checks": 3, "double": False, "revive_every": 200,
+}  # fmt: skip
 _RAMPED = {"pace": False, "ramp": "linear", "ramp_start": 0.0, "ramp_end": 0.3}
 # The agent must learn to act otherwise than its parent, and only from the rewards of games that meet the threat.
 _IN_PLAY = {**_RAMPED, "anchor": 0, "kappa": 1, "attacked_share": 0.75, "play_attack": "random"}
@@ -139,13 +145,14 @@ _PHASE: Tables = {
         "atari": {"steps": 100_000, "robust_share": 0.25, "envs": 8, "n_step": 3, "prioritise": 0, "double": True}
         | {"target_every": 2_000, "explore_zeta": 0, "explore_steps": 60_000},
         "atari at": {"kappa": 0.5},
-        # Bounds narrow only once the first layer's filters are sparse, which takes a high learning rate.
-        "atari radial": {"lr": 2e-3, "anchor": 5.0, "kappa": 0.5, "pace_share": 0.5, "guard_checks": 3, "double": False}
-        | {"revive_every": 200, "attacked_share": 0.25, "play_attack": "ri-fgsm"},
         # An attacker leads the agent to states that good play never meets, so Catch explores.
         "catch": {**_QUICK_GAME, "steps": 2_000, "steps_per_eps": 200, "learning_starts": 1_000, "train_every": 4}
         | {"lr": 2e-3, "explore_start": 0.5, "explore_end": 0.5, "n_step": 1, "robust_share": 1, "kappa": 0.5},
         "gymnasium discrete": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000, "learning_starts": 4_000},
+    },
+    "only dqn": {
+        **{f"atari {name}": _ON_BOUNDS for name in ("sa", "car", "wocar", "mtl-ibp")},
+        "atari radial": {**_ON_BOUNDS, "attacked_share": 0.25, "play_attack": "ri-fgsm"},
     },
     "ppo": {
         "any": {"steps": 50_000, "steps_per_eps": 12_000, "envs": 16, "rollout_steps": 64, "epochs": 4, "clip": 0.1}
@@ -167,8 +174,7 @@ _PHASE: Tables = {
     "iqn": {
         "atari": {"gap_scale": 4.0, "anchor": 2.0, "kappa": 0.1, "lr": 4e-4, "lr_hold": 0.4}
         | {"guard_checks": 3, "robust_share": 0.5},
-        "atari radial": {"robust_share": 0.25, "anchor": 12.0}  # bounds cost a network more skill than attacks do
-        | {"pace_share": 0.3, "double": True, "revive_every": 0, "attacked_share": 0},
+        "atari radial": {"robust_share": 0.25, "anchor": 12.0},  # bounds cost a network more skill than attacks do
     },
 }
 
@@ -177,9 +183,9 @@ _DEFENCES: Tables = {
     "any": {"atla": {**_RAMPED, "anchor": 0, "kappa": 1}},
     "dqn": {
         "sa": {"kappa": 0.9},
-        "atari sa": {"kappa": 0.98, "robust_share": 0.25},
+        "atari sa": {"kappa": 0.95, "robust_share": 0.25},
         "car": {"kappa": 0, "robust_share": 1},
-        "atari car": {"batch_size": 32},
+        "atari car": {"robust_share": 0.5},
         "atari mtl-ibp": {"kappa": 0.5, "ibp_weight": 0.1},
         "catch atla": {"steps": 10_000},
     },

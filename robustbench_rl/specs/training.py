@@ -28,6 +28,8 @@ from robustbench_rl.specs.threats import StepShare, known_threat
 
 Share = Annotated[float, Field(ge=0, le=1)]
 NetworkName = Literal["tiny", "narrow", "small", "nature", "impala", "vae", "mlp"]
+# Settings that only a phase with a robust loss can have.
+OF_HARDENING = ("anchor", "pace", "guard", "attacked_share", "start_share")
 
 
 Robust = Annotated[str, AfterValidator(known_defence)]
@@ -139,6 +141,10 @@ class Settings(Record):
     """Share of the games that are played under attack, at the eps that training has reached."""
     play_attack: str = "pgd"
     """The attack on those games, as for evaluate. It must attack one step at a time."""
+    start_share: Share = 0
+    """Share of the episodes that start from a state that an attack has led the parent to."""
+    start_attack: str = "beam"
+    """That attack, as for evaluate."""
 
     anchor: NonNegativeFloat = 0
     """Weight of the distance to the frozen parent, which also gives the robust loss its action; 0 for no anchor."""
@@ -171,7 +177,7 @@ class Settings(Record):
             raise ValueError(f"eps_start ({self.eps_start:g}) is above eps ({self.eps:g}). The ramp must rise.")
         if self.ramp_start > self.ramp_end:
             raise ValueError("ramp_start is after ramp_end. Swap them.")
-        if not adds_to_standard_loss(self.robust) and (self.anchor or self.pace or self.guard or self.attacked_share):
+        if not adds_to_standard_loss(self.robust) and any(getattr(self, key) for key in OF_HARDENING):
             raise ValueError(
                 "The anchor, the pacing, the guard and attacked games need a robust loss other than distill."
             )

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, cast
@@ -23,7 +23,7 @@ from robustbench_rl.networks.network import CardNetwork, ScoreNetwork, channels_
 from robustbench_rl.networks.user import UserNetwork
 from robustbench_rl.play.loop import Turn
 from robustbench_rl.play.training_attacker import TrainingAttacker
-from robustbench_rl.play.training_games import Transitions, VectorEnv
+from robustbench_rl.play.training_games import Start, Transitions, VectorEnv
 from robustbench_rl.seeds import derive
 from robustbench_rl.spaces.observations import to_tensor
 from robustbench_rl.specs.catalogue import adds_to_standard_loss
@@ -47,6 +47,7 @@ class Setup(NamedTuple):
     resources: Resources = Resources()
     defence: Defence | None = None  # the user's own, which `settings.robust` names
     user_threat: NamedThreat | None = None
+    starts: Sequence[Start] = ()
 
 
 class Learner(ABC, Generic[S]):
@@ -59,7 +60,7 @@ class Learner(ABC, Generic[S]):
     PLAYS_WHILE_LEARNING = False  # if not, this process has time to step its share of the games
 
     def __init__(self, network: CardNetwork, settings: S, setup: Setup) -> None:
-        env, device, steps, self.resources, defence, user_threat = setup
+        env, device, steps, self.resources, defence, user_threat, starts = setup
         self.network, self.settings, self.device, self.steps = network.to(device), settings, device, steps
         if not isinstance(network, UserNetwork):  # whose code may view a tensor in its usual layout
             channels_last(network)
@@ -91,7 +92,7 @@ class Learner(ABC, Generic[S]):
         self.speed = 1.0  # a factor on the learning rate and the pace of eps, which the guard lowers
         self._updates = 0  # since the optimiser started
         processes, here_too = self.resources.emulator_processes, not self.PLAYS_WHILE_LEARNING
-        self.envs = VectorEnv(env, settings.envs, settings, self.rng, processes, normaliser, here_too)
+        self.envs = VectorEnv(env, settings.envs, settings, self.rng, processes, normaliser, here_too, starts)
         self.losses: list[float] = []
 
     @abstractmethod

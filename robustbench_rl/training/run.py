@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from robustbench_rl.evaluation.selection import standard_score
 from robustbench_rl.files import claim_folder
 from robustbench_rl.learning.normalising import with_frozen_normaliser
 from robustbench_rl.networks.network import CardNetwork
+from robustbench_rl.play.training_games import Start
 from robustbench_rl.specs.cards import Training
 from robustbench_rl.specs.learners import learner_name
 from robustbench_rl.specs.stored import read_json, write_json
@@ -32,6 +33,7 @@ from robustbench_rl.training.algorithms.muzero import MuZero
 from robustbench_rl.training.algorithms.ppo import PPO
 from robustbench_rl.training.algorithms.rnd import RNDPPO
 from robustbench_rl.training.algorithms.world_model.learner import WorldModel
+from robustbench_rl.training.attacked_starts import attacked_starts, start_method
 from robustbench_rl.training.checkpoint import Checkpoint
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.fresh import calibrate_batch_norm, fresh_network
@@ -92,7 +94,8 @@ class TrainingRun:
             request = self._manifest()
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
-            learner = run.learner(network, checkpoint.progress.steps, resources)
+            steps = checkpoint.progress.steps
+            learner = run.learner(network, steps, resources, run._starts() if steps < self.settings.steps else ())
             with closing(learner.envs):
                 write_json("train", self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 with closing(CurveFiles(self.folder, self.tensorboard)) as curves:
@@ -138,11 +141,19 @@ class TrainingRun:
         chosen = best._replace(threads=self.threads, emulator_processes=0) if self.threads else best
         return chosen._replace(bfloat16=best.bfloat16 and self.precision == "auto")
 
-    def learner(self, network: CardNetwork, steps: int, resources: Resources) -> Learner[Any]:
+    def learner(
+        self, network: CardNetwork, steps: int, resources: Resources, starts: Sequence[Start] = ()
+    ) -> Learner[Any]:
+        if self.parent and self.settings.start_share:  # so that a dry run refuses it too
+            start_method(self.parent, self.settings, self.threat, self.device)
         kind = LEARNERS[learner_name(self.agent, self.settings.robust)]
-        return kind(
-            network, self.settings, Setup(self.env, self.device, steps, resources, self.defence, self.user_threat)
-        )
+        setup = Setup(self.env, self.device, steps, resources, self.defence, self.user_threat, starts)
+        return kind(network, self.settings, setup)
+
+    def _starts(self) -> list[Start]:
+        if not (self.parent and self.settings.start_share):
+            return []
+        return attacked_starts(self.parent, self.settings, self.threat, self.device)
 
     def _with_baselines(self, checkpoint: Checkpoint) -> "TrainingRun":
         """A parent without skill is nothing to be anchored to."""
