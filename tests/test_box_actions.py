@@ -69,6 +69,22 @@ def test_gradient_attacks_move_the_action_as_far_as_it_can_go(attack):
     assert played(attack)["return"].tolist() == pytest.approx([-STEPS * FARTHEST] * 4, rel=1e-4)
 
 
+def test_a_push_goes_as_far_as_it_can_and_holds_its_direction():
+    class Still(Aim):
+        """It always shows the same, and pays the error with its sign."""
+
+        def observe(self):
+            self.obs = np.ones(3, np.float32)
+            return self.obs
+
+        def reward(self, error):
+            return error
+
+    returns = played("push", Still, episodes=20)["return"]
+    assert returns.abs().tolist() == pytest.approx([STEPS * FARTHEST] * 20, rel=1e-4)
+    assert 4 <= (returns > 0).sum() <= 16
+
+
 def test_every_attack_stays_in_the_ball_or_says_why_it_cannot_play():
     attacks = [f"{name}:restarts=2" if "multi" in name else name for name in ATTACKS]
     attacks = [name for name in attacks if name not in ("director", "transfer")]
@@ -77,7 +93,7 @@ def test_every_attack_stays_in_the_ball_or_says_why_it_cannot_play():
     table = rb.evaluate(linear(), env=Aim, attack=attacks, **SETTINGS | {"episodes": 1})
     returns, refused = table.query("eps > 0 and strongest == ''")["mean"], table.attrs["inapplicable"]
     assert len(returns) + len(refused) == len(attacks)
-    assert len(returns) == 9
+    assert len(returns) == 10
     assert returns.between(-STEPS * FARTHEST - 1e-4, -0.1).all()
     assert all("Use " in cell.reason for cell in refused)
 

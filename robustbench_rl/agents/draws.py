@@ -52,6 +52,15 @@ class Draws:
         some._made = self._made
         return some
 
+    def _held(self, steps: int) -> "Draws":
+        """Streams that give the same numbers for so many steps. The keys must be (episode seed, step, purpose)."""
+
+        def key_of(stream: int) -> Key:
+            seed, step, *purpose = self._key_of(stream)
+            return seed, int(step) // steps, *purpose
+
+        return Draws(key_of, self._streams, self._device)
+
     @property
     def _used(self) -> bool:
         return any(stream in self._made for stream in self._streams)
