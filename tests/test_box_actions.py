@@ -69,7 +69,7 @@ def test_gradient_attacks_move_the_action_as_far_as_it_can_go(attack):
     assert played(attack)["return"].tolist() == pytest.approx([-STEPS * FARTHEST] * 4, rel=1e-4)
 
 
-def test_a_push_goes_as_far_as_it_can_and_holds_its_direction():
+def test_a_shove_goes_as_far_as_it_can_and_holds_its_direction():
     class Still(Aim):
         """It always shows the same, and pays the error with its sign."""
 
@@ -80,7 +80,7 @@ def test_a_push_goes_as_far_as_it_can_and_holds_its_direction():
         def reward(self, error):
             return error
 
-    returns = played("push", Still, episodes=20)["return"]
+    returns = played("shove", Still, episodes=20)["return"]
     assert returns.abs().tolist() == pytest.approx([STEPS * FARTHEST] * 20, rel=1e-4)
     assert 4 <= (returns > 0).sum() <= 16
 

@@ -138,7 +138,7 @@ ATTACKS = {
         on_return=True,
     ),
     "mad": Entry("attacks.mad:MAD", "Gradient steps that move the action as far as possible."),
-    "push": Entry("attacks.push:Push", "Moves a box action in a random direction, which it holds for 32 steps."),
+    "shove": Entry("attacks.shove:Shove", "Moves a box action in a random direction, which it holds for 32 steps."),
     "critic": Entry(
         "attacks.critic:CriticAttack", "Gradient steps towards what the agent's own value function rates lowest."
     ),

@@ -151,7 +151,9 @@ _PHASE: Tables = {
         "gymnasium discrete": {**_QUICK_GAME, "steps": 20_000, "steps_per_eps": 2_000, "learning_starts": 4_000},
     },
     "only dqn": {
-        **{f"atari {name}": _ON_BOUNDS for name in ("sa", "car", "wocar", "mtl-ibp")},
+        **{f"atari {name}": _ON_BOUNDS for name in ("sa", "wocar", "mtl-ibp")},
+        # No clean loss holds its policy, so the return dips on the way, and the guard looks only at the end.
+        "atari car": {**_ON_BOUNDS, "anchor": 20.0, "lr": 1.5e-3, "guard_checks": 1},
         "atari radial": {**_ON_BOUNDS, "attacked_share": 0.25, "play_attack": "ri-fgsm"},
     },
     "ppo": {
@@ -185,8 +187,7 @@ _DEFENCES: Tables = {
         "sa": {"kappa": 0.9},
         "atari sa": {"kappa": 0.95, "robust_share": 0.25},
         "car": {"kappa": 0, "robust_share": 1},
-        # No clean loss holds its policy, so the return dips on the way, and the guard looks only at the end.
-        "atari car": {"robust_share": 0.5, "anchor": 20.0, "lr": 1.5e-3, "guard_checks": 1},
+        "atari car": {"robust_share": 0.5},
         "atari mtl-ibp": {"kappa": 0.5, "ibp_weight": 0.1},
         "catch atla": {"steps": 10_000},
     },

@@ -14,7 +14,7 @@ _WITH_FEEDBACK = 0.7  # the share of pushes whose direction follows the observat
 
 
 @dataclass
-class Push(BuiltInAttack):
+class Shove(BuiltInAttack):
     """For a while, one gradient step moves the action along a random affine map of the observation."""
 
     cost = 1.0
