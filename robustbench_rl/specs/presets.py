@@ -122,7 +122,7 @@ _EVERY_PHASE = {
 }  # fmt: skip
 _QUICK_GAME = {"guard_checks": 10}
 # Bounds narrow only once the first layer's filters are sparse, which takes a high learning rate. Now and then they
-# widen a hundredfold in one update, so the gradient is clipped to its usual size.
+# widen at once and the gradient grows a hundredfold, so it is clipped to its usual size.
 _ON_BOUNDS = {
     "lr": 2e-3, "lr_hold": 0.4, "max_grad_norm": 0.15, "anchor": 5.0, "kappa": 0.5, "pace_share": 0.4,
     "guard_checks": 3, "double": False, "revive_every": 200,
