@@ -6,11 +6,11 @@ from torch import Tensor
 
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.base import BuiltInAttack
+from robustbench_rl.attacks.beam.search import WITH_FEEDBACK
 from robustbench_rl.attacks.director.practice import pushing
 from robustbench_rl.attacks.victim import Victim
 
 _HOLD = 32  # steps
-_WITH_FEEDBACK = 0.7  # the share of pushes whose direction follows the observation
 
 
 @dataclass
@@ -25,5 +25,5 @@ class Shove(BuiltInAttack):
         rng, entries = rng._held(_HOLD), obs.flatten(1)
         maps = rng.normal(victim.clean_scores.shape[1], entries.shape[1] + 1)
         feedback = (maps[:, :, 1:] * entries[:, None]).sum(2) * 2 / entries.shape[1] ** 0.5
-        direction = maps[:, :, 0] + feedback * (rng.uniform(1) < _WITH_FEEDBACK)
+        direction = maps[:, :, 0] + feedback * (rng.uniform(1) < WITH_FEEDBACK)
         return pushing(lambda inputs: direction, None)(victim, obs, eps, rng)

@@ -95,7 +95,7 @@ class TrainingRun:
             checkpoint = Checkpoint.read(self.folder / CHECKPOINT_FILE)
             run = self._with_baselines(checkpoint)
             steps = checkpoint.progress.steps
-            learner = run.learner(network, steps, resources, run._starts() if steps < self.settings.steps else ())
+            learner = run.learner(network, steps, resources, run._starts(steps))
             with closing(learner.envs):
                 write_json("train", self.folder / MANIFEST, request)  # only now, so that a refused run leaves no trace
                 with closing(CurveFiles(self.folder, self.tensorboard)) as curves:
@@ -150,8 +150,8 @@ class TrainingRun:
         setup = Setup(self.env, self.device, steps, resources, self.defence, self.user_threat, starts)
         return kind(network, self.settings, setup)
 
-    def _starts(self) -> list[Start]:
-        if not (self.parent and self.settings.start_share):
+    def _starts(self, steps_taken: int) -> list[Start]:
+        if not (self.parent and self.settings.start_share and steps_taken < self.settings.steps):
             return []
         return attacked_starts(self.parent, self.settings, self.threat, self.device)
 

@@ -20,7 +20,7 @@ Truths = NDArray[np.bool_]
 
 _COPIES_PER_SURVIVOR = 4
 # Shares of the new ways to push.
-_WITH_FEEDBACK = 0.7  # a random linear function of the state, and not one fixed direction
+WITH_FEEDBACK = 0.7  # a random linear function of the state, and not one fixed direction
 _MUTATED = 0.5  # a small change of the survivor's
 _GENTLE = 0.25  # with less than all of eps, if a stretch is one step. Long episodes gain little from these.
 _MUTATION = 0.37
@@ -190,7 +190,7 @@ class BeamSearch:
         rng, rows = self._rngs[episode], episode * self._width + places
         with_feedback, mutated, gentle, trusting, length = rng.random((5, len(rows), 1))
         new = rng.standard_normal((len(rows), *self._maps.shape[1:]))
-        new[:, :, 1:] *= (with_feedback < _WITH_FEEDBACK)[:, None] * 2 / new.shape[2] ** 0.5
+        new[:, :, 1:] *= (with_feedback < WITH_FEEDBACK)[:, None] * 2 / new.shape[2] ** 0.5
         changed = (1 - _MUTATION**2) ** 0.5 * self._maps[rows] + _MUTATION * new
         self._maps[rows] = np.where((mutated < _MUTATED)[:, None], changed, new)
         self._trust[rows], self._lengths[rows] = (
