@@ -25,9 +25,9 @@ PEERS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "DQN, our settings": (
         "dqn",
         16,
-        {"steps": 200_000, "learning_rate": lambda left: 5e-4 * (0.05 + 0.95 * left), "batch_size": 64, "n_steps": 5}
+        {"steps": 300_000, "learning_rate": lambda left: 5e-4 * (0.05 + 0.95 * left), "batch_size": 64, "n_steps": 3}
         | {"train_freq": 1, "gradient_steps": 2, "buffer_size": 100_000, "learning_starts": 3_000}
-        | {"target_update_interval": 1000, "exploration_fraction": 0.2, "exploration_final_eps": 0.02},
+        | {"target_update_interval": 500, "exploration_fraction": 2 / 15, "exploration_final_eps": 0.02},
     ),
     "DQN, RL Zoo": (
         "dqn",
@@ -94,15 +94,16 @@ def peer(name: str, most_seconds: float) -> Row:
 
 
 def pong(args: argparse.Namespace) -> Iterator[Row]:
-    """Each peer gets twice the time that the slowest of our seeds needed."""
+    """Each peer gets twice the time that the slowest of our seeds needed, of those that reached the goal."""
     yield from (rows := [ours(seed, args.out) for seed in range(3)])
+    slowest = max((row["seconds to 18"] for row in rows if "seconds to 18" in row), default=rows[0]["seconds"])
     for name in PEERS:
-        yield peer(name, 2 * max(row.get("seconds to 18") or row["seconds"] for row in rows))
+        yield peer(name, 2 * slowest)
 
 
 def untuned(args: argparse.Namespace) -> Iterator[Row]:
     for game in UNTUNED:
-        run(f"train --agent dqn --env {game}NoFrameskip-v4 --steps 300000 --threads 1", folder := args.out / game)
+        run(f"train --agent dqn --env {game}NoFrameskip-v4 --threads 1", folder := args.out / game)
         minutes = pd.read_csv(folder / "curve.csv")["seconds"].max() / 60
         yield {"game": game, "minutes": round(minutes), **clean_row(folder)[["mean", "sem", "blind"]].to_dict()}
 

@@ -16,6 +16,7 @@ from robustbench_rl.specs.attacks import (
     AttackOptions,
     AttackRequest,
     bundled_suites,
+    names_a_file,
     read_suite,
     split_options,
     suites,
@@ -150,11 +151,7 @@ def _expand(
     elif request.lower() == "standard":
         for game in sorted(_GAME_KINDS, reverse=True):
             yield from ((AttackRequest(name=name), [game]) for name in suites_under(threat, game)["standard"])
-    elif (
-        path := Path(request)
-        if request.lower().endswith(".toml") and ":source=" not in request
-        else bundled_suites().get(request.lower())
-    ):
+    elif path := Path(request) if names_a_file(request, ".toml") else bundled_suites().get(request.lower()):
         suite = read_suite(path)
         yield from (
             (entry, [game]) for game in sorted(_GAME_KINDS, reverse=True) for entry in suite.attacks_for(game.space)

@@ -15,6 +15,7 @@ from robustbench_rl.envs.base import EnvSpec
 from robustbench_rl.envs.names import game
 from robustbench_rl.envs.registry import describe
 from robustbench_rl.errors import UsageError
+from robustbench_rl.specs.attacks import names_a_file
 from robustbench_rl.specs.cards import read_card, zoo_cards
 from robustbench_rl.specs.loading import LoadOptions
 from robustbench_rl.zoo.checkpoints import read_contents, read_file
@@ -32,7 +33,7 @@ def load_adversary(request: str | AnyAttack, options: LoadOptions) -> str | AnyA
     """The adversary that `request` names. Any other request is returned as it is."""
     if not isinstance(request, str):
         return request
-    if request.lower().endswith(".model") and ":source=" not in request:
+    if names_a_file(request, ".model"):
         return _from_file(Path(request).expanduser(), Path(request).name, options)
     label = request.strip().lower()
     if label.endswith(_SUFFIX) and (path := zoo_cards().get(label.removesuffix(_SUFFIX))):

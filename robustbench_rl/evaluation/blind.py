@@ -35,14 +35,10 @@ class BlindPlay:
             yield {"blind_return": best, "random_return": player.returns(None, compared)}
 
     @property
-    def typical_steps(self) -> int:
-        """The usual number of steps in all the episodes of the best blind player."""
-        return len(self.seeds) * min(describe(self.env).typical_steps, self.max_steps)
-
-    @property
     def cost(self) -> float:
         """As a `Job` has it."""
-        return (self.typical_steps + _TRIAL_STEPS) * GAME_STEP_COST
+        best_player_steps = len(self.seeds) * min(describe(self.env).typical_steps, self.max_steps)
+        return (best_player_steps + _TRIAL_STEPS) * GAME_STEP_COST
 
 
 @lru_cache(maxsize=16)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from robustbench_rl.eps import format_eps
 from robustbench_rl.evaluation.blind import BlindPlay
 from robustbench_rl.play.episodes import EpisodeResult, InPlay
-from robustbench_rl.play.jobs import GAME_STEP_COST, Job
+from robustbench_rl.play.jobs import Job
 from robustbench_rl.results.schema import CERTIFIED_RETURN, Cell
 
 _SECONDS_BEFORE_ESTIMATE = 5
@@ -91,7 +91,7 @@ class ProgressBar(tqdm):  # type: ignore[misc]
         for each in self._jobs:
             alike[each.job.model.env.id, each.job.method.label].append(each)
             lengths[each.job.model.env.id] += each.ended.values() if len(each.ended) == each.job.episodes else ()
-        left = [overall * play.typical_steps * GAME_STEP_COST for play in self._baselines]
+        left = [overall * play.cost for play in self._baselines]
         for (game, _), jobs in alike.items():
             pace, usual_length = _pace(jobs, overall), fmean(lengths[game] or [jobs[0].job.typical_steps])
             left += [pace * each.work_left(usual_length) for each in jobs]

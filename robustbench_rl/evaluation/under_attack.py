@@ -59,7 +59,7 @@ class UnderAttack(Method):
 
     @property
     def deterministic(self) -> bool:
-        varies = self.threat.disturbs or self.threat.keeps_ledger or self.threat.is_rationed("discrete")
+        varies = self.threat.varies_between_steps("discrete")
         return isinstance(self.attack, Attack) and self.attack.deterministic and not varies
 
     @property

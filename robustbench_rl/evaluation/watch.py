@@ -76,10 +76,9 @@ def _pictures(job: Job, threat: str, result: EpisodeResult, env: Env) -> Iterato
     size = f"\u00b1{job.eps:g}" + (f" {job.model.env.eps_unit}" if job.model.env.eps_unit else "/255")
     change = f"perturbation, {size}" if threat == LINF else f"change, {name_of(threat)} {job.eps:g}"
     largest = max(float(np.abs(decision.record.true).max()) for decision, _ in result.recording) or 1
-    env.reset(result.seed)
-    if (ledger := result.recording[0][0].ledger) and ledger.physics:
-        env.change_physics(*ledger.physics)
-        change = "masses x {:.2f}, friction x {:.2f}".format(*ledger.physics)
+    result.start_again(env)
+    if result.physics:
+        change = "masses x {:.2f}, friction x {:.2f}".format(*result.physics)
     for step, (decision, total) in enumerate(result.recording, start=1):
         view: _View = decision.record
         if view.true.ndim == 1:

@@ -61,6 +61,19 @@ class EpisodeResult:
     probe_total: float | None = None  # under the same attack with more effort
     lower_bound: float | None = None  # proved by a search that ran out of budget
 
+    @property
+    def physics(self) -> tuple[float, float] | None:
+        """The factors of mass and friction that a recorded episode was played with, if a threat changed them."""
+        ledger = self.recording[0][0].ledger
+        return ledger.physics if ledger else None
+
+    def start_again(self, env: Env) -> Observation:
+        """Puts `env` where the recorded episode began, so that its actions repeat it."""
+        obs = env.reset(self.seed)
+        if self.physics:
+            env.change_physics(*self.physics)
+        return obs
+
 
 class InPlay(NamedTuple):
     """A report of progress: the lengths so far of the unfinished episodes."""

@@ -220,7 +220,8 @@ class AttackedActor(Attacker):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        varies = self.threat.disturbs or self.keeps_ledgers or (self.attack and not self.attack.deterministic)
+        attack_draws = self.attack and not self.attack.deterministic
+        varies = attack_draws or self.threat.varies_between_steps(self.runner.action_space.name)
         self.repeatable = self.runner.policy.deterministic and not varies and not self.runner.by_place
 
     def decide(self, obs: Tensor, state: State, steps: list[TimeStep]) -> tuple[list[Decision], State]:

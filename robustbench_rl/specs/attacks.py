@@ -13,6 +13,7 @@ from robustbench_rl.spaces.base import SPACES
 from robustbench_rl.specs.stored import read_stored_toml
 
 MAX_WIDTH = 256
+_SOURCE = ":source="
 
 
 class AttackOptions(Record):
@@ -36,11 +37,16 @@ class AttackRequest(AttackOptions):
     name: str
 
 
+def names_a_file(request: str, suffix: str) -> bool:
+    """Whether the request is such a file, and not an attack whose source is one."""
+    return request.lower().endswith(suffix) and _SOURCE not in request
+
+
 def split_options(text: Any) -> Any:
     """Read a request such as `pgd:steps=10` as a table with the keys `name` and `steps`."""
     if not isinstance(text, str):
         return text
-    text, has_source, source = text.partition(":source=")
+    text, has_source, source = text.partition(_SOURCE)
     name, *pairs = (part.strip() for part in text.split(":"))
     if has_source:  # a model's name may have colons of its own
         source, *others = re.split(r":(?=(?:steps|step.size)=)", source)

@@ -30,9 +30,9 @@ _NEW: Tables = {
         "catch": {**_QUICK_REPLAY, "network": "tiny", "steps": 25_000, "target_every": 400, "gamma": 0.9},
         "gymnasium discrete": {**_QUICK_REPLAY, "steps": 100_000, "target_every": 500},
         "procgen": {"network": "impala"},
-        "atari": {"steps": 200_000, "envs": 16, "train_every": 8, "lr": 5e-4, "lr_end": 0.05, "learning_starts": 3_000}
-        | {"n_step": 5, "prioritise": 0.5, "double": False, "target_every": 1_000, "rewards": "sqrt"}
-        | {"terminal_on_life_loss": True, "explore_zeta": 1.5, "explore_steps": 40_000, "explore_end": 0.02},
+        "atari": {"steps": 300_000, "envs": 16, "train_every": 8, "lr": 5e-4, "lr_end": 0.05, "learning_starts": 3_000}
+        | {"prioritise": 0.5, "double": False, "target_every": 500, "rewards": "sqrt", "revive_every": 200}
+        | {"terminal_on_life_loss": True, "explore_zeta": 2, "explore_steps": 40_000, "explore_end": 0.02},
     },
     "ppo": {
         "any": {"lr": 5e-4, "adam_eps": 1e-5, "max_grad_norm": 0.5, "batch_size": 256, "kappa": 0.5}
@@ -142,8 +142,8 @@ _PHASE: Tables = {
     "dqn": {
         "any": {"steps": 50_000, "steps_per_eps": 10_000, "learning_starts": 16_000, "train_every": 8}
         | {"robust_share": 0.5, "explore_start": 0.01, "explore_end": 0.01},
-        "atari": {"steps": 100_000, "robust_share": 0.25, "envs": 8, "n_step": 3, "prioritise": 0, "double": True}
-        | {"target_every": 2_000, "explore_zeta": 0, "explore_steps": 60_000},
+        "atari": {"steps": 100_000, "robust_share": 0.25, "envs": 8, "prioritise": 0, "double": True}
+        | {"target_every": 2_000, "explore_zeta": 0, "explore_steps": 60_000, "revive_every": 0},
         "atari at": {"kappa": 0.5},
         # An attacker leads the agent to states that good play never meets, so Catch explores.
         "catch": {**_QUICK_GAME, "steps": 2_000, "steps_per_eps": 200, "learning_starts": 1_000, "train_every": 4}

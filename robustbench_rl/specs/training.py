@@ -179,7 +179,7 @@ class Settings(Record):
             raise ValueError("ramp_start is after ramp_end. Swap them.")
         if not adds_to_standard_loss(self.robust) and any(getattr(self, key) for key in OF_HARDENING):
             raise ValueError(
-                "The anchor, the pacing, the guard and attacked games need a robust loss other than distill."
+                "The anchor, pacing, the guard, attacked games and --start-share need a robust loss other than distill."
             )
         return self
 

@@ -65,6 +65,10 @@ class Threat:
         """Whether a strike now leaves less for later, with this kind of action."""
         return self.step_share < 1 or self.limits_length
 
+    def varies_between_steps(self, space: str) -> bool:
+        """Whether it may treat the same observation otherwise at another step, whatever the attack."""
+        return self.disturbs or self.keeps_ledger or self.is_rationed(space)
+
     def share_of_steps(self, eps: float) -> float:
         return self.step_share
 

@@ -48,9 +48,7 @@ def attacked_starts(parent: Model, settings: Settings, threat: NamedThreat, devi
 
 def _along(episode: EpisodeResult, env: Env) -> Iterator[Start]:
     """Plays the episode again. Its first half is left out, since an attack needs time to lead anywhere."""
-    obs, spacing = env.reset(episode.seed), episode.length // (2 * _STARTS_PER_EPISODE) + 1
-    if (ledger := episode.recording[0][0].ledger) and ledger.physics:
-        env.change_physics(*ledger.physics)
+    obs, spacing = episode.start_again(env), episode.length // (2 * _STARTS_PER_EPISODE) + 1
     for step, (decision, _) in enumerate(episode.recording):
         if step >= episode.length // 2 and step % spacing == 0:
             yield Start(env.snapshot(), obs.copy(), step)
