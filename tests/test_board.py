@@ -14,8 +14,8 @@ import robustbench_rl as rb
 from robustbench_rl.report import files
 from robustbench_rl.report.bcl_tables import bcl_tables
 from robustbench_rl.report.method_tables import method_tables
+from robustbench_rl.report.panels import panels
 from robustbench_rl.report.paper_tables import paper_tables
-from robustbench_rl.report.plots import panels
 from robustbench_rl.report.tables import UNRANKED, attack_table, by_game, overview
 from robustbench_rl.results.csv_files import write_table
 from robustbench_rl.results.merging import merge
@@ -163,7 +163,8 @@ def test_bcls_table_has_its_games_and_says_where_episodes_are_fewer():
     others = [episodes(*cells).assign(env=env) for env in ("procgen:jumper", "procgen:coinrun")]
     pong, jumper = bcl_tables(by_game(summarise(pd.concat([on_atari, *others], ignore_index=True))))
     assert pong.header == ["model", "eps", "clean", "pgd", "ri-fgsm-multi"]
-    assert pong.body == [["a", "10", "9.00 ± 0.07", "5.00 ± 0.07", "3.00 ± 0.00 (5 episodes)"]]
+    assert pong.body == [["a", "10", "9.00 ± 0.07", "5.00 ± 0.07", "3.00 ± 0.00 (5)"]]
+    assert pong.title.endswith("in 20 episodes, or as many as in brackets")
     assert [line[0] for line in jumper.body] == ["a", "only-pgd"]
     assert not bcl_tables(by_game(summarise(on_atari)))
 

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 from support import ROOT, episodes
 
 import robustbench_rl as rb
-from robustbench_rl.report.plots import LINES
+from robustbench_rl.report.panels import LINES
 from robustbench_rl.results.csv_files import write_table
 
 OFFLINE = [

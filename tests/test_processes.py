@@ -82,6 +82,16 @@ def test_help_loads_no_heavy_library():
     assert "--episodes" in done.stdout
 
 
+def test_a_run_without_a_plot_writes_its_page_without_matplotlib():
+    script = (
+        "import sys\nfrom robustbench_rl.cli.main import main\n"
+        "main('evaluate --model catch-dqn --attack none --episodes 2 --out out'.split())\n"
+        "assert 'matplotlib' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert "catch-dqn" in Path("out/index.html").read_text("utf-8")
+
+
 def test_the_wheel_holds_models_suites_and_recipes():
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "runs"))
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]

@@ -69,7 +69,7 @@ def execute(plan: EvaluationPlan, folder: Path, show_progress: bool, report: boo
                     (folder / name).unlink(missing_ok=True)
                 raise
             if report and len(leaderboard):
-                from robustbench_rl.report.files import write_report  # matplotlib is slow to import
+                from robustbench_rl.report.files import write_report  # slow to import
 
                 write_report(folder, leaderboard, results.provenance)
         _warn_of_blind_policies(plan, leaderboard)

@@ -33,7 +33,8 @@ def _table(game: Game) -> Table:
     telling = set(attacks) - {"pgd"} if game.rows[0]["env"] in _ATARI else set(attacks)
     shown = {model for (model, _), own in cells.items() if own.keys() & telling}
     lines = [(model, eps) for model, eps in sorted(cells) if eps and model in shown]
-    most = max((row["episodes"] for line in lines for row in cells[line].values()), default=0)
+    counts = {row["episodes"] for line in lines for row in cells[line].values()}
+    most = max(counts, default=0)
     body = [
         [
             model,
@@ -43,7 +44,8 @@ def _table(game: Game) -> Table:
         ]
         for model, eps in lines
     ]
-    table = Table(f"{game.title}, under BCL's attacks, in {most} episodes", ["model", "eps", "clean", *played], body)
+    episodes = f"{most} episodes" + ", or as many as in brackets" * (len(counts) > 1)
+    table = Table(f"{game.title}, under BCL's attacks, in {episodes}", ["model", "eps", "clean", *played], body)
     return with_eps_reached(table, [next(iter(cells[line].values()))["eps_reached"] for line in lines])
 
 
@@ -51,4 +53,4 @@ def _cell(row: Row | None, usual_episodes: int) -> Figure:
     if row is None:
         return Figure("-")
     figure, count = row["figure"], row["episodes"]
-    return Figure(figure + f" ({count} episodes)" * (count != usual_episodes), figure.value, figure.best)
+    return Figure(figure + f" ({count})" * (count != usual_episodes), figure.value, figure.best)

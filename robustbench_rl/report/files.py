@@ -13,9 +13,8 @@ from robustbench_rl.report.claims import CLAIMS_NOTE, claims_tables
 from robustbench_rl.report.formats import Table, as_latex, as_markdown
 from robustbench_rl.report.method_tables import method_notes, method_tables
 from robustbench_rl.report.page import Summaries, as_html
-from robustbench_rl.report.paper_plots import as_pdf
+from robustbench_rl.report.panels import Panel, panels
 from robustbench_rl.report.paper_tables import PAPER_NOTES, comparisons, paper_tables
-from robustbench_rl.report.plots import Panel, draw, panels
 from robustbench_rl.report.tables import Game, attack_table, by_game, notes, overview, ranking_notes
 from robustbench_rl.results.csv_files import write_table
 from robustbench_rl.results.groups import GROUP_COLUMNS
@@ -55,7 +54,7 @@ def write_report(folder: Path, leaderboard: pd.DataFrame, provenance: Provenance
     tables = [*summaries.opening, *of_games(aside=False), *summaries.later, *of_games(aside=True)]
     footnotes = explained + [note for game in games for note in ranking_notes(game)]
     plotted, unplotted = _panels(games, leaderboard)
-    plots = {title: [(panel, draw([panel], own, "svg")[0]) for panel in own] for title, own in plotted.items()}
+    plots = {title: [(panel, _draw([panel], own, "svg")[0]) for panel in own] for title, own in plotted.items()}
     write_table(folder / "leaderboard.csv", pd.DataFrame(leaderboard))
     write_atomically(folder / "leaderboard.md", as_markdown(tables, footnotes))
     write_atomically(folder / "leaderboard.tex", as_latex(tables, footnotes))
@@ -71,6 +70,12 @@ def _panels(games: list[Game], leaderboard: pd.DataFrame) -> tuple[dict[str, lis
     drawn = {title: own[:each] for title, own in list(wanted.items())[:MOST_PLOTTED_GAMES] if own}
     left_out = {title: own[len(drawn.get(title, ())) :] for title, own in wanted.items()}
     return drawn, {title: sum(len(panel.curves) for panel in own) for title, own in left_out.items()}
+
+
+def _draw(shown: list[Panel], beside: list[Panel], *formats: str) -> list[bytes]:
+    from robustbench_rl.report.plots import draw  # matplotlib is slow to import, and many runs have no plot
+
+    return draw(shown, beside, *formats)
 
 
 def write_merged(folder: Path, results: Results, leaderboard: pd.DataFrame) -> None:
@@ -103,13 +108,15 @@ def write_merged_files(folder: Path, results: Results, leaderboard: pd.DataFrame
         name = title.partition(", eps in")[0]
         stem = "plot-" + re.sub("[^a-z0-9]+", "-", (title if name in named else name).lower())[:100]
         named.add(name)
-        for suffix, image in zip(("svg", "pdf"), draw(own, own, "svg", "pdf"), strict=True):
+        for suffix, image in zip(("svg", "pdf"), _draw(own, own, "svg", "pdf"), strict=True):
             write_atomically(folder / f"{stem}.{suffix}", image)
 
 
 def _write_for_a_paper(folder: Path, leaderboard: pd.DataFrame) -> None:
     table, figure = (folder / name for name in _FOR_A_PAPER)
     if found := list(comparisons(leaderboard)):
+        from robustbench_rl.report.paper_plots import as_pdf
+
         write_atomically(table, as_latex(paper_tables(leaderboard), PAPER_NOTES))
         write_atomically(figure, as_pdf(found))
     else:

@@ -11,8 +11,8 @@ from robustbench_rl.eps import format_eps
 from robustbench_rl.report.about import Origins
 from robustbench_rl.report.claims import CLAIMED, CLAIMED_CLEAN, THEIR_ADVERSARY
 from robustbench_rl.report.formats import TEXT_COLUMNS, Figure, Table, interval, number, with_eps_reached
+from robustbench_rl.report.panels import Panel
 from robustbench_rl.report.paper_tables import AIDS
-from robustbench_rl.report.plots import Panel
 from robustbench_rl.report.tables import (
     ALL_TIED,
     OTHER_BOXES,
