@@ -62,7 +62,9 @@ def take_rows(state: RowState, index: Tensor) -> RowState:
 
 
 def _rows_of(part: Any, index: Tensor) -> Any:
-    return part[index] if isinstance(part, Tensor) else take_rows(part, index) if isinstance(part, tuple) else part
+    if isinstance(part, Tensor):
+        return part.index_select(0, index)  # which copies whole rows, several times as fast as indexing
+    return take_rows(part, index) if isinstance(part, tuple) else part
 
 
 class Backoff:
