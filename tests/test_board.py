@@ -157,6 +157,15 @@ def test_standard_ranks_agents_that_further_attacks_would_set_apart():
     assert UNRANKED not in overview(game, game.sections[0]).header
 
 
+def test_bcls_table_puts_no_figure_of_fewer_episodes_in_bold():
+    cells = [(model, "none", 0, np.linspace(8, 10, 20)) for model in "ab"]
+    cells += [("a", "pgd", 10, np.linspace(6, 7, 20)), ("b", "pgd", 10, np.linspace(4, 5, 20))]
+    cells += [("a", "ri-fgsm-multi", 10, np.linspace(3, 4, 5)), ("b", "ri-fgsm-multi", 10, np.linspace(1, 2, 5))]
+    games = [episodes(*cells).assign(env=env) for env in ("PongNoFrameskip-v4", "procgen:jumper")]
+    pong, _ = bcl_tables(by_game(summarise(pd.concat(games, ignore_index=True))))
+    assert [[cell.best for cell in line[3:]] for line in pong.body] == [[True, False], [False, False]]
+
+
 def test_bcls_table_has_its_games_and_says_where_episodes_are_fewer():
     cells = [("a", "none", 0, 9 + SPREAD), ("a", "pgd", 10, 5 + SPREAD), ("only-pgd", "pgd", 10, SPREAD)]
     on_atari = episodes(*cells, ("a", "ri-fgsm-multi", 10, [3] * 5)).assign(env="PongNoFrameskip-v4")

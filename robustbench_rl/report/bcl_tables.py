@@ -53,4 +53,6 @@ def _cell(row: Row | None, usual_episodes: int) -> Figure:
     if row is None:
         return Figure("-")
     figure, count = row["figure"], row["episodes"]
-    return Figure(figure + f" ({count})" * (count != usual_episodes), figure.value, figure.best)
+    if count != usual_episodes:  # never bold, since it was not compared with the rest of its column
+        return Figure(f"{figure} ({count})", figure.value)
+    return Figure(figure, figure.value, figure.best)
