@@ -52,7 +52,7 @@ def _table(game: Game) -> Table:
 def _cell(row: Row | None, usual_episodes: int) -> Figure:
     if row is None:
         return Figure("-")
-    figure, count = row["figure"], row["episodes"]
-    if count != usual_episodes:  # never bold, since it was not compared with the rest of its column
+    figure: Figure = row["figure"]
+    if (count := row["episodes"]) != usual_episodes:  # never bold, as it was not compared with its whole column
         return Figure(f"{figure} ({count})", figure.value)
-    return Figure(figure, figure.value, figure.best)
+    return figure
