@@ -45,7 +45,7 @@ class Setting(NamedTuple):
 
 def script(*words: str) -> tuple[bool, str]:
     done = subprocess.run([sys.executable, *words], cwd=ROOT, capture_output=True, text=True)
-    return done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return done.returncode == 0, done.stdout + done.stderr
 
 
 def attacked_returns(model: Any, device: str, **settings: Any) -> list[float]:

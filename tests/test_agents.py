@@ -86,7 +86,7 @@ def test_a_full_size_recipe_starts_checkpoints_and_resumes(cli, recipe):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", NEW_KINDS)
 def test_each_kind_plays_and_trains_on_the_gpu(cli, name):
-    assert rb.evaluate(name, attack="fgsm", eps=0.01, device="cuda")["mean"].min() > 0.7
+    assert rb.evaluate(name, attack="fgsm", eps="0.01/255", device="cuda")["mean"].min() > 0.7
     short = "--rollout-frames 640 --vae-updates 2 --memory-updates 2" if "world" in name else ""
     cli(f"train --from {name} --steps 2100 {short} --device cuda --out run")
     assert rb.load_model("run").sha256 != rb.load_model(name).sha256

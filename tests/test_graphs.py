@@ -14,13 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import robustbench_rl as rb
+from robustbench_rl.accel import batch_sizes, packed
 from robustbench_rl.accel import cuda_graphs as graphs
-from robustbench_rl.accel import packed
 from robustbench_rl.accel.batch_sizes import FixedBatchSizes
 from robustbench_rl.agents.draws import Draws
 from robustbench_rl.attacks.square import Square
 from robustbench_rl.attacks.steering import Steer
 from robustbench_rl.bounds.certifier import Certifier
+from robustbench_rl.devices import repeatable
 from robustbench_rl.networks import space_to_depth
 from robustbench_rl.networks.network import Network
 from robustbench_rl.play.loop import AttackedActor
@@ -92,6 +93,28 @@ def test_graphs_change_no_row(both_ways, device, attack):
     plain, replayed = both_ways(lambda: rb.evaluate("catch-dqn", **settings))
     assert 0 < plain["flips"].sum() < plain.query("eps > 0")["length"].sum()
     assert_frame_equal(replayed, plain)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_wide_batches_try_every_start_and_keep_rows_apart(device, monkeypatch):
+    """The 21 starts before the wide batch do worse, so it is what finds the answers."""
+    model = rb.load_model("catch-dqn")
+    obs = frames_of(model, 24, every=1).to(device)
+
+    def attacked(rows=24, restarts=300):
+        with repeatable():
+            runner = runner_for(model.policy, obs)
+            seen = perturb(f"ri-fgsm-multi-t:restarts={restarts}", runner, obs[:rows], 20)
+            return seen, runner.scores(seen, None).argmax(1), "wide" in vars(runner)
+
+    monkeypatch.setitem(batch_sizes.WIDE_SIZE, device, 0)
+    _, expected, _ = attacked()
+    monkeypatch.setitem(batch_sizes.WIDE_SIZE, device, 512)
+    seen, actions, was_wide = attacked()
+    assert was_wide
+    assert not attacked(restarts=21)[1].equal(actions)
+    assert attacked(rows=9)[0].equal(seen[:9])
+    assert (actions != expected).sum() <= (0 if device == "cpu" else 3)  # a GPU's draws depend on their number
 
 
 @pytest.mark.parametrize("device", DEVICES)

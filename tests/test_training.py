@@ -118,7 +118,7 @@ def test_a_long_run_reports_before_its_curve_has_a_row(monkeypatch):
 @pytest.mark.cuda
 @pytest.mark.parametrize("flags", ["catch-dqn --robust at", "catch-ppo --robust radial", "catch-dqn --robust distill"])
 def test_training_on_the_gpu(cli, flags):
-    cli(f"train --from {flags} --eps 0.1 --steps 1500 --device cuda --out run")
+    cli(f"train --from {flags} --eps 0.1/255 --steps 1500 --device cuda --out run")
     assert mean_return("run", device="cpu") > 0.5
 
 

@@ -28,6 +28,7 @@ _REPEATS, _PERIOD = 3, 8
 _MOST_PADDED_IMAGES, _MOST_PADDED_ROWS = 3, 32  # beyond which a second, small batch is quicker
 # The first is the size that the others must agree with. A row of a vector costs little beside a call.
 SIZES = {"cpu": (8, *range(1, 8), 9, 10, 12, 14, 16, 18, 20, 24, 32, 48, 64), "cuda": (64, 16, 32, 128, 256, 1024)}
+WIDE_SIZE = {"cuda": 1024}  # for the many starts of one row. Small batches leave most of a GPU idle.
 _SIZES_FOR_VECTORS = {**SIZES, "cpu": (64, 8, 16, 24, 32, 48, 96, 128)}
 
 

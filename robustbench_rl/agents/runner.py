@@ -1,5 +1,6 @@
 """A policy made ready to be evaluated: frozen, on its device, and checked at every call."""
 
+import copy
 import gc
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from robustbench_rl.accel.batch_sizes import FixedBatchSizes, Places, bfloat16_size, join
+from robustbench_rl.accel.batch_sizes import WIDE_SIZE, FixedBatchSizes, Places, bfloat16_size, join
 from robustbench_rl.accel.cuda_graphs import CudaGraph, has_graphs, in_a_graph
 from robustbench_rl.accel.packed import Chain
 from robustbench_rl.agents.draws import Draws
@@ -66,11 +67,20 @@ class Runner:
             dict[Hashable, CudaGraph](),
         )
         self.searches = False  # whether its attack will ask for gradients
+        self.wide_size = WIDE_SIZE.get(device.type, 0) if is_ours else 0  # a user's network may not fit in memory
 
     @cached_property
     def search(self) -> Search:
         state = self.initial_state(len(self.sample))
         return quickest_search(self.policy, self.calls.scores, self.sample, state, self._search_dtype)
+
+    @cached_property
+    def wide(self) -> "Runner":
+        """The same policy in batches of `wide_size`. They round otherwise, so the caller must fix what each holds."""
+        twin = copy.copy(self)
+        twin.search, twin._graphs = self.search, {}
+        twin._score_sizes = twin.search_sizes = FixedBatchSizes((self.wide_size,))
+        return twin
 
     @cached_property
     def by_place(self) -> bool:
@@ -160,6 +170,7 @@ class Runner:
     def free_memory(self) -> None:
         """Drop the CUDA graphs, each of which holds the memory of its batch. They are captured again when needed."""
         self._graphs.clear()
+        vars(self).pop("wide", None)
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -213,7 +224,7 @@ class TrainingRunner(Runner):
     def __init__(self, network: ScoreNetwork, action_space: ActionSpace, device: torch.device) -> None:
         self.name, self.action_space, self.device = "The network in training", action_space, device
         self.policy, self.search = ModulePolicy(network), Search(lambda obs, state: network.decision_scores(obs))
-        self.uses_graphs = self.by_place = False
+        self.uses_graphs, self.by_place, self.wide_size = False, False, 0
 
     def scores(self, obs: Tensor, state: State, places: Places = None) -> Tensor:
         with torch.set_grad_enabled(obs.requires_grad):

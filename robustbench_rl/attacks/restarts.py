@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from robustbench_rl.threats.base import Ball
 
 _CANDIDATES_AT_ONCE = {"cpu": 32, "cuda": 1024}
 _STARTS_AT_ONCE = 64  # of one row, so that fewer rows always need less memory
+_STARTS_FOR_WIDE = 256  # fewer would leave most of a wide batch to padding
 
 
 @dataclass(kw_only=True)
@@ -45,15 +46,19 @@ class RestartedAttack(BallSearch):
         if (count := self.start_count(victim)) == 1:
             return self._search_from(range(1), victim, ball, rng)
         space, budget = victim._space, _CANDIDATES_AT_ONCE[ball.centre.device.type]
+        most = min(budget, _STARTS_AT_ONCE)
         ceiling = space.most_harm(victim.clean_scores, victim.possible, self.by_score)
         best, best_harm = ball.centre.clone(), torch.full_like(ceiling, -torch.inf)
-        for starts in _chunks(count, min(budget, _STARTS_AT_ONCE)):
+        for starts in _chunks(count, most, victim._runner.wide_size):
             unfinished = (best_harm < ceiling).nonzero().squeeze(1)
             if not len(unfinished):
                 break
-            for rows in unfinished.split(budget // len(starts)):
+            is_wide = len(starts) > most  # such a batch holds one row's starts, and so depends on no other row
+            for rows in unfinished.split(1 if is_wide else budget // len(starts)):
                 repeated = rows.repeat_interleave(len(starts))
                 victims = victim.rows(repeated)
+                if is_wide:
+                    victims = replace(victims, _runner=victim._runner.wide)
                 tried = self._search_from(starts, victims, take_rows(ball, repeated), rng.rows(rows.tolist()))
                 harm = space.harm(victims.scores(tried), victims.clean_scores, self.by_score)
                 reached, winner = harm.view(len(rows), -1).max(1)
@@ -71,9 +76,11 @@ class RestartedAttack(BallSearch):
         return run_search(repr(self), self.search, victim, ball, start, numbers)
 
 
-def _chunks(total: int, most: int) -> Iterator[range]:
+def _chunks(total: int, most: int, wide_size: int) -> Iterator[range]:
     """Ranges of restarts to run together. The first are small, since weak agents fall to the first start."""
     start, size = 0, 1
     while start < total:
+        if size >= most:
+            size = wide_size if wide_size and total - start >= _STARTS_FOR_WIDE else most
         yield range(start, min(start + size, total))
-        start, size = start + size, min(4 * size, most)
+        start, size = start + size, 4 * size

@@ -1,6 +1,8 @@
 """The seam between the training loop and the algorithms."""
 
+import gc
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -88,7 +90,10 @@ class Learner(ABC, Generic[S]):
         self._trained = list(network.parameters())
         if self.hardening:  # they come last, so that the network's moments keep their places in a checkpoint
             self._trained += self.hardening.defence_networks.parameters_to_optimise()
+        is_first_optimiser = "torch._dynamo" not in sys.modules
         self.optimiser = torch.optim.Adam(self._trained, settings.lr, eps=settings.adam_eps, fused=True)
+        if is_first_optimiser:  # its imports leave a cycle of frames, which would keep this learner in a GPU's memory
+            gc.collect()
         self.speed = 1.0  # a factor on the learning rate and the pace of eps, which the guard lowers
         self._updates = 0  # since the optimiser started
         processes, here_too = self.resources.emulator_processes, not self.PLAYS_WHILE_LEARNING
