@@ -4,13 +4,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from support import start, wait_until
 
 import robustbench_rl as rb
 from robustbench_rl.curriculum.request import make_plan
 from robustbench_rl.errors import DivergedError
+from robustbench_rl.evaluation.under_attack import under_attack
 from robustbench_rl.specs.curriculum import Recipe, bundled_recipes, recipe_values
 from robustbench_rl.training.algorithms.dqn import DQN
+from robustbench_rl.training.estimate import attacked_seconds
 
 QUICK = """
 from = "catch-dqn"
@@ -164,3 +167,19 @@ def test_a_recipe_that_presumes_a_radial_parent_says_so(cli, flags, warned):
 def test_the_distillation_recipe_serves_only_if_nothing_else_is_asked(flags, stage):
     (found,) = make_plan({"from": "pong-dqn"} | flags).stages
     assert (found.loss, found.grid) == stage
+
+
+def test_a_dry_run_lets_a_learning_attack_learn_once_and_from_whole_episodes():
+    lengths = []
+
+    class Learning(rb.EpisodeAttack):
+        def train(self, simulator):
+            lengths.append(simulator.play(simulator.start([0]), "random", 1000)[0].length)
+            yield {"nothing": torch.zeros(1)}
+
+        def advance(self, trajectories, simulator):
+            return simulator.play(trajectories, "random", 1000)
+
+    model = rb.load_model("hopper-ppo-bcl")
+    assert attacked_seconds(model, under_attack("learning", Learning()), 1e-3, 30, torch.device("cpu")) > 0
+    assert lengths == [1000]

@@ -54,7 +54,7 @@ def run_train(arguments: Arguments) -> None:
     """Train an agent, from scratch or from a parent, with or without a robust loss."""
     with importing_libraries():
         from robustbench_rl.learning.normalising import wants_normaliser
-        from robustbench_rl.training.estimate import duration, training_seconds
+        from robustbench_rl.training.estimate import duration, starts_seconds, training_seconds
         from robustbench_rl.training.hardening.verdict import Verdict
         from robustbench_rl.training.request import prepare_run
 
@@ -62,8 +62,9 @@ def run_train(arguments: Arguments) -> None:
     bcl_flags.complete(arguments, used)
     job = prepare_run(arguments, dry_run)
     if dry_run:
-        seconds = training_seconds(job)
-        time = "Its stages cannot be timed ahead." if seconds is None else f"It may take {duration(seconds)} here."
+        time = "Its stages cannot be timed ahead."
+        if (seconds := training_seconds(job)) is not None:
+            time = f"It may take {duration(starts_seconds(job) + seconds)} here."
         print(f"{job.settings.steps:,} steps of {job.agent} on {job.env.id}. {time}")
         return
     job.run_to_completion(show_progress=True)

@@ -1,7 +1,6 @@
 """A recipe checked against its parent: all that is known before any training, and how long it may take."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,6 @@ from robustbench_rl import seeds
 from robustbench_rl.agents.user_calls import copy_of
 from robustbench_rl.curriculum.loop import Phase
 from robustbench_rl.devices import count_cores
-from robustbench_rl.envs.registry import describe
-from robustbench_rl.evaluation.selection import selection_episodes
 from robustbench_rl.play.jobs import Method
 from robustbench_rl.specs.catalogue import dedicated_learner
 from robustbench_rl.specs.curriculum import CurriculumMachine, Recipe, Stage
@@ -24,13 +21,11 @@ from robustbench_rl.specs.training import OF_HARDENING, Settings
 from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.training.defences.base import Defence
 from robustbench_rl.training.defences.user import DefenceNetworks
-from robustbench_rl.training.estimate import duration, training_seconds
+from robustbench_rl.training.estimate import attacked_seconds, duration, starts_seconds, training_seconds
 from robustbench_rl.training.manifest import as_stored
 from robustbench_rl.training.run import TrainingRun
 from robustbench_rl.training.threats import threat_of
 from robustbench_rl.zoo.model import Model
-
-_TIMED_EPISODES, _TIMED_STEPS = 8, 12
 
 
 @dataclass(frozen=True)
@@ -136,30 +131,17 @@ def describe_time(plan: CurriculumPlan) -> str:
 
 def expected_seconds(plan: CurriculumPlan, workers: int) -> tuple[float, float]:
     """If each phase passes at once, and at most."""
-    scoring = _scoring_seconds(plan)
-    per_step = {}
+    parent, eps = plan.parent, plan.recipe.target
+    scoring = sum(attacked_seconds(parent, method, eps, len(plan.seeds), plan.device) for method in plan.methods)
+    per_step, before_steps = {}, {}
     for loss in {stage.loss for stage in plan.stages}:
-        run = plan.training_run(plan.typical_settings(loss), plan.parent, "")
-        per_step[loss] = (training_seconds(run) or 0) / run.settings.steps
+        run = plan.training_run(plan.typical_settings(loss), parent, "")
+        per_step[loss], before_steps[loss] = (training_seconds(run) or 0) / run.settings.steps, starts_seconds(run)
 
     def seconds(loss: str, steps: int, runs: int) -> float:
-        return math.ceil(runs / workers) * per_step[loss] * steps + runs * math.ceil(2 / workers) * scoring
+        one_run = before_steps[loss] + per_step[loss] * steps
+        return math.ceil(runs / workers) * one_run + runs * math.ceil(2 / workers) * scoring
 
     usual = plan.most(lambda stage, steps: seconds(stage.loss, steps, stage.k_min), failures=0)
     most = plan.most(lambda stage, steps: seconds(stage.loss, steps, stage.k), plan.recipe.max_failures)
     return usual, most
-
-
-def _scoring_seconds(plan: CurriculumPlan) -> float:
-    """The time to score one model under attack. Cached and certified frames make the real time shorter."""
-    seeds, env = plan.seeds[:_TIMED_EPISODES], describe(plan.parent.env)
-
-    def timed(max_steps: int) -> tuple[float, int]:
-        started = time.perf_counter()
-        for method in plan.methods:
-            played = selection_episodes(plan.parent, seeds, plan.device, method, plan.recipe.target, max_steps)
-        return time.perf_counter() - started, sum(episode.length for episode in played)
-
-    timed(1)  # sets much up
-    (fixed, first_steps), (longer, steps) = timed(1), timed(_TIMED_STEPS)
-    return fixed + max(longer - fixed, 0) / max(steps - first_steps, 1) * env.typical_steps * len(plan.seeds)

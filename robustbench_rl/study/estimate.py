@@ -10,7 +10,7 @@ from robustbench_rl.evaluation.selection import attack_methods, selection_episod
 from robustbench_rl.play.jobs import GAME_STEP_COST
 from robustbench_rl.specs.evaluation import Hardware
 from robustbench_rl.study.plan import StudyPlan, Trial
-from robustbench_rl.training.estimate import duration, training_seconds
+from robustbench_rl.training.estimate import duration, starts_seconds, training_seconds
 
 _TIMED_EPISODES, _TIMED_STEPS = 16, 8
 
@@ -35,9 +35,9 @@ def _seconds(trial: Trial) -> float:
     try:
         if isinstance(trial, EvaluationPlan):
             return _evaluation_seconds(trial)
-        return (
-            expected_seconds(trial, workers=1)[0] if isinstance(trial, CurriculumPlan) else training_seconds(trial) or 0
-        )
+        if isinstance(trial, CurriculumPlan):
+            return expected_seconds(trial, workers=1)[0]
+        return starts_seconds(trial) + (training_seconds(trial) or 0)
     except (RunError, UsageError):  # the run will fail as soon
         return 0
 

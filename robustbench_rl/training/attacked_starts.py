@@ -21,7 +21,7 @@ from robustbench_rl.specs.training import Settings
 from robustbench_rl.threats.registry import NamedThreat
 from robustbench_rl.zoo.model import Model
 
-_EPISODES = 16
+START_EPISODES = 16
 _STARTS_PER_EPISODE = 100  # at most
 
 
@@ -40,7 +40,7 @@ def start_method(parent: Model, settings: Settings, threat: NamedThreat, device:
 def attacked_starts(parent: Model, settings: Settings, threat: NamedThreat, device: torch.device) -> list[Start]:
     method = start_method(parent, settings, threat, device)
     rng = np.random.default_rng(derive(settings.seed, "starts"))
-    seeds = sorted({draw_seed(parent.env, settings, rng) for _ in range(_EPISODES)})
+    seeds = sorted({draw_seed(parent.env, settings, rng) for _ in range(START_EPISODES)})
     played = selection_episodes(parent, seeds, device, method, settings.eps, settings.max_steps)
     with closing(make_env(parent.env)) as env:
         return [start for episode in played for start in _along(episode, env)]

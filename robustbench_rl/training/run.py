@@ -144,7 +144,7 @@ class TrainingRun:
     def learner(
         self, network: CardNetwork, steps: int, resources: Resources, starts: Sequence[Start] = ()
     ) -> Learner[Any]:
-        if self.parent and self.settings.start_share:  # so that a dry run refuses it too
+        if self.parent and self.settings.start_share and not starts:  # so that a dry run refuses it too
             start_method(self.parent, self.settings, self.threat, self.device)
         kind = LEARNERS[learner_name(self.agent, self.settings.robust)]
         setup = Setup(self.env, self.device, steps, resources, self.defence, self.user_threat, starts)
