@@ -13,7 +13,7 @@ HEADLINES = (
     ("pong-dqn", 10), ("pong-dqn-25", 25), ("pong-ppo-bcl", 15),
     ("roadrunner-dqn", 10), ("roadrunner-dqn-bcl", 10), ("bankheist-dqn", 10), ("bankheist-dqn-bcl", 10),
     ("freeway-dqn", 10), ("freeway-dqn-radial", 10), ("fruitbot-ppo", 10), ("fruitbot-ppo-bcl-v", 10),
-    ("fruitbot-ppo-bcl-v", 20), ("hopper-ppo-wocar", 0.075), ("hopper-ppo-bcl", 0.075),
+    ("fruitbot-ppo-bcl-v", 20), ("hopper-ppo-wocar", 0.075), ("hopper-ppo-curriculum", 0.075),
 )  # fmt: skip
 HARDENED = (
     ("pong-dqn-25", 25),

@@ -106,7 +106,8 @@ def test_globs_and_the_default_set(cli):
     cli("evaluate --model catch-dqn* --attack none --episodes 1 --workers 1 --out glob")
     assert set(episodes_in("glob")["model"]) == {name for name in BUNDLED if name.startswith("catch-dqn")}
     cli("evaluate --attack none --episodes 1 --max-steps 1 --workers 1 --out all")
-    assert set(episodes_in("all")["model"]) == set(BUNDLED) - {"hopper-ppo-bcl", "cartpole-smooth"}  # in other units
+    in_other_units = {"hopper-ppo-bcl", "hopper-ppo-curriculum", "cartpole-smooth"}
+    assert set(episodes_in("all")["model"]) == set(BUNDLED) - in_other_units
 
 
 def test_weights_that_do_not_match_their_card_are_refused():
