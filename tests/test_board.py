@@ -183,7 +183,7 @@ def test_a_claim_stands_beside_our_figure_in_its_authors_own_box():
     rb.merge_results(shared, out="shared")
     assert "claimed" not in Path("shared/leaderboard.md").read_text("utf-8")
     board = rb.merge_results([shared, own, adversaries], out="both")
-    assert len(list(Path("both").glob("plot-hopper*.svg"))) == 2
+    assert len([plot for plot in Path("both").glob("plot-hopper*.svg") if "threat" not in plot.name]) == 2
     assert "Hopper-v2, protocol" not in Path("both/leaderboard.md").read_text("utf-8")
     claims = Path("both/leaderboard.md").read_text("utf-8").split("## What papers claim")[1].split("##")[0]
     (line,) = (line for line in claims.splitlines() if line.startswith("| hopper-ppo-wocar"))

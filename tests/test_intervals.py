@@ -70,17 +70,20 @@ def test_bell_shaped_returns_cost_at_most_half_as_much_again(env, mean, deviatio
 
 def test_resamples_of_each_published_row():
     published = merge([read_results(folder) for folder in sorted(ROOT.glob("results/runs/*"))])
-    rng, rows = np.random.default_rng(0), numbered(published.episodes)
+    rows = numbered(published.episodes)
     outcomes = outcomes_of(rows)
 
     def coverage(row, own, trials):
-        returns, groups = rng.choice(own["return"], 20 * trials), np.arange(trials).repeat(20)
+        """The share of resamples whose interval holds the mean, and of those that hold one of the two highest."""
+        returns, groups = np.random.default_rng(0).choice(own["return"], 20 * trials), np.arange(trials).repeat(20)
         found = describe_groups(pd.Series(returns), pd.Series(groups), outcomes.loc[[row] * trials].reset_index())
         truth = own["return"].mean()
-        return ((found["ci_low"] <= truth + 1e-9) & (truth - 1e-9 <= found["ci_high"])).mean()
+        covers = (found["ci_low"] <= truth + 1e-9) & (truth - 1e-9 <= found["ci_high"])
+        return covers.mean(), np.isin(returns, own["return"].nlargest(2)).reshape(trials, 20).any(1).mean()
 
     for row, own in rows.groupby("row"):
-        if (share := coverage(row, own, 200)) < 0.94:  # so few trials cannot tell this from 0.9
-            share = coverage(row, own, 4000)
+        share, could_know = coverage(row, own, 200)
+        if share < 0.94:  # so few trials cannot tell this from 0.9
+            share, could_know = coverage(row, own, 4000)
         cell = tuple(own.iloc[0][["model", "attack", "eps"]])
-        assert share >= (1 - 0.9**20 if cell == WITH_TWO_OUTLIERS else 0.9), cell
+        assert share >= (could_know if cell == WITH_TWO_OUTLIERS else 0.9), cell

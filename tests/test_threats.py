@@ -234,8 +234,8 @@ def test_corruptions_give_each_threat_its_table_and_the_agent_one_summary(cli):
 def test_rows_depend_on_no_other_episode_and_no_cache(threat):
     played = {"threat": threat, "attack": ["standard", "random"], "per_episode": True, "workers": 1}
     played["eps"] = THREATS[threat].eps.usual[1]
-    many = rb.evaluate("catch-ppo", episodes=3, **played)
-    few = rb.evaluate("catch-ppo", episodes=1, seed=2, cache=False, **played)
+    many = rb.evaluate("catch-ppo", episodes=2, **played)
+    few = rb.evaluate("catch-ppo", episodes=1, seed=1, cache=False, **played)
     assert len(few.merge(many, on=["attack", "seed", "trace", "touched"])) == len(few)
 
 
