@@ -10,7 +10,7 @@ from robustbench_rl.specs.cards import read_card, zoo_cards
 
 ROOT = Path(__file__).parents[1]
 HEADLINES = (
-    ("pong-dqn", 10), ("pong-dqn-25", 25), ("pong-ppo-bcl", 15),
+    ("pong-dqn", 10), ("pong-dqn-25", 25), ("pong-ppo-bcl", 10),
     ("roadrunner-dqn", 10), ("roadrunner-dqn-bcl", 10), ("bankheist-dqn", 10), ("bankheist-dqn-bcl", 10),
     ("freeway-dqn", 10), ("freeway-dqn-radial", 10), ("fruitbot-ppo", 10), ("fruitbot-ppo-bcl-v", 10),
     ("fruitbot-ppo-bcl-v", 20), ("hopper-ppo-wocar", 0.075), ("hopper-ppo-curriculum", 0.075),
