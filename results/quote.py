@@ -45,9 +45,9 @@ def headlines(board: pd.DataFrame) -> Iterator[Sequence[str]]:
 
 
 def hardened(board: pd.DataFrame) -> Iterator[Sequence[str]]:
-    yield "Agent", "eps", "Clean", "`pgd`", "`ri-fgsm`", "`standard`"
+    yield "Agent", "eps", "Clean", "`pgd`", "`ri-fgsm`", "`standard`", "`worst`"
     for model, eps in HARDENED:
-        attacked = (figure(board, model, attack, eps) for attack in ("pgd", "ri-fgsm", "standard"))
+        attacked = (figure(board, model, attack, eps) for attack in ("pgd", "ri-fgsm", "standard", "worst"))
         yield f"`{model}`", str(eps), figure(board, model, "none", 0), *attacked
 
 

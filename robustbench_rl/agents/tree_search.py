@@ -34,50 +34,71 @@ class Found(NamedTuple):
 def search(root: Nodes, step: Callable[[Floats, Ints], Nodes], simulations: int, gamma: float) -> Found:
     """`step(state, action)` expands one node in each tree. No tree affects another."""
     trees = _Trees(root, simulations + 1, gamma)
-    for node in range(1, simulations + 1):
-        path, parent, action = trees.descend()
-        trees.grow(node, path, parent, action, step(trees.state[trees.all, parent], action))
-    visits, q = trees.visits[:, 0], trees.q[:, 0]
+    for simulation in range(1, simulations + 1):
+        path = trees.descend()
+        parent, action = np.divmod(path.last_edge, trees.actions)
+        trees.grow(trees.roots + simulation, path, step(trees.state[parent], action))
+    visits, q = trees.visits[trees.roots], trees.q[trees.roots]
     return Found(visits, q, (visits * q).sum(1) / simulations)
 
 
+class _Path(NamedTuple):
+    trees: list[Ints]  # at each depth, those that went so far
+    edges: list[Ints]  # and the edge that each took there
+    last_edge: Ints  # [B]
+
+
 class _Trees:
-    """Node k of each tree is the one that simulation k added. Statistics are kept on the edges, [B, nodes, A]."""
+    """Each tree's nodes lie together, in the order of the simulations that added them.
+
+    Statistics are kept on the edges, [B * nodes, A], and an edge's number is its place in the flattened array.
+    NumPy's calls cost more than their arithmetic here, so as few as possible are made at each depth.
+    """
 
     def __init__(self, root: Nodes, nodes: int, gamma: float) -> None:
-        count, actions = root.prior.shape
-        self.all, self.gamma = np.arange(count), gamma
-        self.state = np.zeros((count, nodes, *root.state.shape[1:]), root.state.dtype)
-        self.prior, self.visits, self.q, self.reward = np.zeros((4, count, nodes, actions))
-        self.child = np.zeros((count, nodes, actions), np.int64)  # 0 until expanded
+        count, self.actions = root.prior.shape
+        self.all, self.roots, self.gamma = np.arange(count), nodes * np.arange(count), gamma
+        self.state = np.zeros((count * nodes, *root.state.shape[1:]), root.state.dtype)
+        self.prior, self.bonus, self.visits, self.q, self.reward = np.zeros((5, count * nodes, self.actions))
+        self.child = np.zeros((count * nodes, self.actions), np.int64)  # 0 until expanded
         self.low, self.high = root.value.astype(np.float64), root.value.astype(np.float64)  # of the values seen
-        self.state[:, 0], self.prior[:, 0] = root.state, root.prior
+        self.state[self.roots], self.prior[self.roots] = root.state, root.prior
+        self._update_bonus(self.roots)
 
-    def descend(self) -> tuple[list[tuple[Ints, Ints, Ints]], Ints, Ints]:
-        """The edges passed at each depth as (tree, node, action), and each tree's last node and action."""
-        path, tree = [], self.all
-        node, action = np.zeros((2, len(tree)), np.int64)
-        span = np.maximum(self.high - self.low, 1e-8)
+    def descend(self) -> _Path:
+        path, tree, node = _Path([], [], np.zeros_like(self.all)), self.all, self.roots
+        low, span = self.low[:, None], np.maximum(self.high - self.low, 1e-8)[:, None]
         while len(tree):
-            at = node[tree]
-            visits = self.visits[tree, at]
-            total = visits.sum(1, keepdims=True) + 1
-            bonus = self.prior[tree, at] * np.sqrt(total) * (C1 + np.log((total + C2 + 1) / C2)) / (1 + visits)
-            worth = (visits > 0) * (self.q[tree, at] - self.low[tree, None]) / span[tree, None]
-            action[tree] = chosen = (worth + bonus).argmax(1)
-            path.append((tree, at, chosen))
-            child = self.child[tree, at, chosen]
-            tree = tree[child > 0]
-            node[tree] = child[child > 0]
-        return path, node, action
+            worth = (self.q.take(node, 0) - low.take(tree, 0)) / span.take(tree, 0)
+            score = (self.visits.take(node, 0) > 0) * worth + self.bonus.take(node, 0)
+            path.last_edge[tree] = edge = node * self.actions + score.argmax(1)
+            path.trees.append(tree)
+            path.edges.append(edge)
+            child = self.child.take(edge)
+            (going_on,) = child.nonzero()
+            tree, node = tree[going_on], child[going_on]
+        return path
 
-    def grow(self, node: int, path: list[tuple[Ints, Ints, Ints]], parent: Ints, action: Ints, new: Nodes) -> None:
-        self.child[self.all, parent, action], self.reward[self.all, parent, action] = node, new.reward
-        self.state[:, node], self.prior[:, node] = new.state, new.prior
-        ahead = new.value.astype(np.float64)
-        for edge in reversed(path):
-            tree = edge[0]
-            ahead[tree] = earned = self.reward[edge] + self.gamma * ahead[tree]
-            self.visits[edge] = visits = self.visits[edge] + 1
-            self.q[edge] = q = self.q[edge] + (earned - self.q[edge]) / visits
-            self.low[tree], self.high[tree] = np.minimum(self.low[tree], q), np.maximum(self.high[tree], q)
+    def grow(self, node: Ints, path: _Path, new: Nodes) -> None:
+        self.child.put(path.last_edge, node)
+        self.reward.put(path.last_edge, new.reward)
+        self.state[node], self.prior[node] = new.state, new.prior
+        ahead, earned = new.value.astype(np.float64), list[Floats]()
+        for tree, edge in zip(reversed(path.trees), reversed(path.edges), strict=True):
+            ahead[tree] = returned = self.reward.take(edge) + self.gamma * ahead[tree]
+            earned.insert(0, returned)
+        tree, edge = np.concatenate(path.trees), np.concatenate(path.edges)
+        visits, before = self.visits.take(edge) + 1, self.q.take(edge)
+        q = before + (np.concatenate(earned) - before) / visits
+        self.visits.put(edge, visits)
+        self.q.put(edge, q)
+        np.minimum.at(self.low, tree, q)
+        np.maximum.at(self.high, tree, q)
+        self._update_bonus(np.concatenate([node, edge // self.actions]))
+
+    def _update_bonus(self, node: Ints) -> None:
+        """The pUCT term for exploring, which changes only with a node's visits."""
+        visits = self.visits.take(node, 0)
+        total = visits.sum(1, keepdims=True) + 1
+        weight = C1 + np.log((total + C2 + 1) / C2)
+        self.bonus[node] = self.prior.take(node, 0) * np.sqrt(total) * weight / (1 + visits)

@@ -195,9 +195,7 @@ class UnderEpisodeAttack(UnderAttack):
                 yield simulator.learned
 
     def _play(self, job: Job, actor: AttackedActor) -> Iterator[EpisodeResult | InPlay]:
-        if self.has_training and job.learned is None:
-            for learned in self.train(job):
-                job = replace(job, learned=learned)
+        job = job.trained()
         probes = self._probed_returns(job, actor)
         with closing(JobSimulator(job, self.attack, actor)) as simulator:
             for event in simulator.score():

@@ -1,9 +1,10 @@
 """A job: some episodes of one model under one attack or certificate, carrying all that it needs."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -52,6 +53,13 @@ class Job:
     def __call__(self) -> Iterator[EpisodeResult | InPlay]:
         with repeatable():
             yield from self.method.play(self)
+
+    def trained(self) -> "Job":
+        """With what its method learns, if it lacks that. This takes the whole training's time."""
+        if not self.method.has_training or self.learned is not None:
+            return self
+        stages = deque(self.method.train(self), maxlen=1)
+        return replace(self, learned=stages.pop() if stages else {})
 
     def runner(self, search_dtype: torch.dtype = torch.float32) -> Runner:
         model, env = self.model, describe(self.model.env)

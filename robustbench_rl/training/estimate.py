@@ -64,11 +64,8 @@ def attacked_seconds(model: Model, method: Method, eps: float, episodes: int, de
     env = describe(model.env)
     job = Job(model, method, (eps,), seeds.SELECTION[: min(episodes, _TIMED_EPISODES)], env.max_steps, device)
     started = time.perf_counter()
-    if method.has_training:  # in full: what it learns from short episodes would make it search more widely
-        job = replace(job, learned={})
-        with repeatable():
-            for learned in method.train(job):
-                job = replace(job, learned=learned)
+    with repeatable():
+        job = job.trained()  # in full: what it learns from short episodes would make it search more widely
     learning = time.perf_counter() - started
 
     def timed(max_steps: int) -> tuple[float, int]:
