@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import users_agents
+import users_game
 from torch import Tensor, nn
 
 State = Tensor | None
@@ -37,6 +38,8 @@ class Agent(NamedTuple):
 def own_agent(factory: str, env_id: str) -> Agent:
     network = getattr(users_agents, factory)().requires_grad_(False)
     make_game: Callable[[], Any] = partial(_atari if "NoFrameskip" in env_id else gymnasium.make, env_id)
+    if ".py:" in env_id:
+        make_game = getattr(users_game, env_id.rpartition(":")[2])
     space = make_game().observation_space
     low, width = space.low.astype(np.float32), (space.high - space.low).astype(np.float32)
     return Agent(

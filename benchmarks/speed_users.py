@@ -56,6 +56,7 @@ def users(folder: Path) -> dict[str, User]:
     return {
         "small MLP": User(own + "small_mlp", "Acrobot-v1", phase_steps=2000),
         "wide MLP": User(own + "wide_mlp", "MountainCar-v0", phase_steps=1000),
+        "own game": User(own + "small_mlp", f"{HERE / 'users_game.py'}:Follow"),
         "LSTM": User(f"{HERE / 'users_lstm.py'}:Recurrent", "Acrobot-v1", max_steps=100, is_plain_network=False),
         "CNN": User(own + "cnn", "PongNoFrameskip-v4", episodes=2, max_steps=30, phase_steps=200),
         "SB3 zip": User(_stable_baselines_zip(folder), "Acrobot-v1"),
