@@ -15,8 +15,9 @@ from support import dueling_state, episodes_in, start
 from torch import nn
 
 import robustbench_rl as rb
-from robustbench_rl.envs.base import EnvSpec, Repeats
+from robustbench_rl.envs.base import Env, EnvSpec, Repeats
 from robustbench_rl.envs.registry import make_env
+from robustbench_rl.user_code.generators import GlobalGenerators
 
 
 class Lamps(gymnasium.Env):
@@ -146,6 +147,48 @@ def test_a_game_that_draws_elsewhere_is_made_to_repeat(make):
     assert_frame_equal(play(Watcher(), make, per_episode=True, episodes=3)[["trace"]], together[["trace"]][:3])
     assert together["trace"].nunique() > 8
     assert set(together["flags"]) == {""}
+
+
+class LateDraws(gymnasium.Env):
+    """Some episodes draw from a global generator, but none before its seventh step."""
+
+    observation_space, action_space = spaces.Box(-99, 99, (1,)), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, draw):
+        self.draw = draw
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.wait = np.zeros(1), 7 + seed % 9
+        return self.place, {}
+
+    def step(self, action):
+        action *= 2
+        self.wait -= 1
+        self.place = self.place + action + self.np_random.random() + (self.draw() if self.wait <= 0 else 0)
+        return self.place, 1.0, False, self.wait < -9, {}
+
+
+@pytest.mark.parametrize("from_a_snapshot", [False, True])
+@pytest.mark.parametrize("draw", [lambda: np.random.randn(), lambda: random.random(), lambda: torch.rand(()).item()])
+def test_games_that_draw_late_play_together_as_each_does_alone(draw, from_a_snapshot):
+    spec = rb.load_model(nn.Linear(1, 1), env=lambda: LateDraws(draw), inputs="raw", eps_unit="raw").env
+
+    def played(step_all):
+        envs, seen = [make_env(spec) for _ in range(3)], []
+        for env, seed in zip(envs, (8, 2, 4), strict=True):
+            env.reset(seed)
+        for step in range(14):
+            seen.append([each.obs.item() for each in step_all(envs, [(0.01 * step,)] * 3)])
+            if from_a_snapshot and step == 2:
+                envs[0].restore(envs[1].snapshot())
+                envs[0].redraw(5)
+        return seen
+
+    with (outside := GlobalGenerators(0)).in_use():
+        together = played(make_env(spec).step_all)
+    assert together == played(Env.step_all)
+    assert not outside.were_drawn_from()
 
 
 def test_a_loaded_model_keeps_a_registered_game_free_of_the_cost_of_swapping_generators():

@@ -1,7 +1,8 @@
 """A Gymnasium game that is made to repeat from its seed, and checked at each step."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeGuard, cast
@@ -68,6 +69,10 @@ class SeededGame:
         self.wrapped_reward = 0.0  # of the last step
         self.saw_other_reward = self.saw_other_sign = False  # from the wrappers than from the game
         self._info: dict[str, Any] = {}
+        # See `_stepped_on_trust`. The trail holds the calls that would bring the game here again, or is None.
+        self._is_trusted = source.repeats is Repeats.WITH_PRIVATE_GENERATORS and not source.has_masks
+        self._trail: list[tuple[Callable[..., object], Any]] | None = None
+        self._decoy = GlobalGenerators(0)
 
     def _new_env(self) -> GymEnv:
         if not comes_with_gymnasium(self.source.make):
@@ -115,13 +120,18 @@ class SeededGame:
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
             raise UsageError(f"{self._name} has the old Gym API: its reset gives no info. {_NEW_API}")
         obs, self._info = answer
+        self._trail = [(SeededGame.reset, seed)] if self._is_trusted else None
         return obs
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         if self.source.has_known_rules:
             (obs,), (reward,), (terminated,), (truncated,) = step_games([self], action[None])
             return obs, reward, terminated, truncated
-        answer = self._call(self.env.step, action)
+        self._trail = None
+        return self._step(action)
+
+    def _step(self, action: Any, on_trust: bool = False) -> tuple[Any, float, bool, bool]:
+        answer = self._call(self.env.step, action, on_trust=on_trust)
         if len(answer) != 5:
             raise UsageError(f"{self._name} has the old Gym API: its step gives {len(answer)} values. {_NEW_API}")
         self.refuse_instability(self.instabilities)
@@ -132,7 +142,7 @@ class SeededGame:
         self.wrapped_reward = reward = float(reward)
         if self._recorder:
             if terminated and self._life_wrappers and not (truncated or self._recorder.is_over):
-                (obs, self._info), terminated = self._call(self.env.reset), False
+                (obs, self._info), terminated = self._call(self.env.reset, on_trust=on_trust), False
             reward = self._recorder.collect()
             self.saw_other_reward |= not math.isclose(reward, self.wrapped_reward, rel_tol=1e-5)
             self.saw_other_sign |= self.wrapped_reward != 0 and reward * self.wrapped_reward <= 0
@@ -143,7 +153,7 @@ class SeededGame:
     def change_physics(self, mass: float, friction: float) -> None:
         if (mass, friction) != (1, 1):
             robots.scale_physics(self.env.unwrapped, mass, friction)
-            self._has_other_physics = True
+            self._has_other_physics, self._trail = True, None
             if self.source.has_known_rules:
                 self.robot = Robot(self.env)
 
@@ -182,6 +192,7 @@ class SeededGame:
                 clock._elapsed_steps = steps
         else:
             self._info, self.generators = set_state(self.env, snapshot[0]), GlobalGenerators.restored(snapshot[1])
+            self._trail = [(SeededGame.restore, snapshot)] if self._is_trusted else None
 
     def draws_so_far(self) -> object:
         """It changes with each random number that the game draws."""
@@ -192,10 +203,24 @@ class SeededGame:
             return
         self.generators = GlobalGenerators(derive(seed, "game"))
         reseed(generators_in(self.env), seed)
+        if self._trail:
+            self._trail.append((SeededGame.redraw, seed))
 
-    def _call(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    def _step_on_trust(self, action: Any) -> tuple[Any, float, bool, bool]:
+        """A step without the game's own global generators. If it draws from others, call `_play_again`."""
+        assert self._trail
+        self._trail.append((SeededGame.step, copy.copy(action)))  # the game may write to it
+        return self._step(action, on_trust=True)
+
+    def _play_again(self) -> Any:
+        """Repeats the trail with its own global generators, as it will play from now on. Gives the last step."""
+        assert self._trail
+        self._is_trusted = False
+        return [call(self, argument) for call, argument in self._trail][-1]
+
+    def _call(self, call: Callable[..., Any], *arguments: Any, on_trust: bool = False) -> Any:
         try:
-            if self.source.repeats is Repeats.AS_IT_IS:
+            if on_trust or self.source.repeats is Repeats.AS_IT_IS:
                 return call(*arguments)
             with self.generators.in_use():
                 return call(*arguments)
@@ -219,10 +244,28 @@ def nearest_allowed(action: int, allowed: NDArray[np.bool_]) -> int:
 def step_games(games: Sequence[SeededGame], actions: Any) -> Steps:
     """One step of each. They are of one source, and observe arrays."""
     if not games[0].source.has_known_rules:
-        steps = map(SeededGame.step, games, actions)
-        return Steps(*zip(*((np.array(obs), *rest) for obs, *rest in steps), strict=True))
+        if all(game._trail for game in games):
+            return _stepped_on_trust(games, actions)
+        return _gathered(map(SeededGame.step, games, actions))
     found = step_robots([game.robot for game in games], actions)
     games[0].refuse_instability(np.array([game.instabilities for game in games]))
     for game, reward in zip(games, found.reward, strict=True):
         game.wrapped_reward = reward
     return found
+
+
+def _stepped_on_trust(games: Sequence[SeededGame], actions: Any) -> Steps:
+    """Switching to a game's own global generators takes longer than many a step, and few games draw from them.
+
+    So all these games step under one decoy. If one does draw, they play their episodes again, each with its own.
+    """
+    decoy = games[0]._decoy
+    with decoy.in_use():
+        steps = _gathered(map(SeededGame._step_on_trust, games, actions))
+    if not decoy.were_drawn_from():
+        return steps
+    return _gathered(map(SeededGame._play_again, games))
+
+
+def _gathered(steps: Iterable[tuple[Any, float, bool, bool]]) -> Steps:
+    return Steps(*zip(*((np.array(obs), *rest) for obs, *rest in steps), strict=True))

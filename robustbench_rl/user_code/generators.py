@@ -18,6 +18,7 @@ class GlobalGenerators:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._states: list[Any] | None = None
+        self._untouched: Hashable = None  # its snapshot before any draw
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -48,10 +49,11 @@ class GlobalGenerators:
     def were_drawn_from(self) -> bool:
         if self._states is None:
             return False
-        untouched = GlobalGenerators(self._seed)
-        with untouched.in_use():
-            pass
-        return _as_bytes(self._states) != _as_bytes(untouched._states or [])
+        if self._untouched is None:
+            with (twin := GlobalGenerators(self._seed)).in_use():
+                pass
+            self._untouched = twin.snapshot()
+        return self.snapshot() != self._untouched
 
 
 class _NumpyGenerator:
