@@ -25,7 +25,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
-    """Each test has an empty working folder, an empty download cache and seeded weights."""
+    """Each test has an empty working folder, an empty download cache and seeded weights. A dry run times one update."""
+    monkeypatch.setattr("robustbench_rl.training.estimate._TIMED_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ROBUSTBENCH_RL_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("ROBUSTBENCH_RL_CHECKPOINTS", raising=False)

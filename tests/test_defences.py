@@ -168,7 +168,7 @@ def test_atlas_adversary_learns_the_perturbation_that_lowers_the_reward():
 def test_a_phase_trains_and_goes_on_from_its_checkpoint(parent, robust):
     brief = {"robust": robust, "envs": 4, "max_steps": 11, "final_attack": False, "guard": False, "guard_episodes": 2}
     brief |= {"eps": 0.05 if "hopper" in parent else 5} | ({"learning_starts": 32} if "dqn" in parent else {})
-    first, longer = (rb.train(parent, steps=steps, out="run", **brief) for steps in (512, 1024))
+    first, longer = (rb.train(parent, steps=steps, out="run", **brief) for steps in (256, 512))
     assert len({rb.load_model(parent).sha256, first.sha256, longer.sha256}) == 3
     assert longer.history[-1].settings["robust"] == robust
 

@@ -135,7 +135,8 @@ def test_a_finished_run_holds_no_memory(cli, device, parent, monkeypatch):
     monkeypatch.setattr(Learner, "__init__", lambda self, *others: alive.add(self) or start(self, *others))
     gc.disable()
     try:
-        cli(f"train --from {parent} --robust at --eps 1 --steps 1100 --eval-every 600 --out run --device", device)
+        line = f"train --from {parent} --robust at --eps 1 --steps 1100 --eval-every 600 --guard-episodes 2"
+        cli(f"{line} --out run --device", device)
         assert not alive
     finally:
         gc.enable()

@@ -173,14 +173,14 @@ def test_a_collapse_at_the_end_never_replaces_a_better_model(cli, monkeypatch):
 
 def test_a_phase_that_keeps_diverging_ends_with_its_parent(cli):
     parent = "catch-dqn"
-    line = f"train --from {parent} --robust at --eps 5 --lr 1e30 --out run"
+    line = f"train --from {parent} --robust at --eps 5 --lr 1e30 --guard-episodes 4 --out run"
     assert "FELL SHORT: it reached eps 0 of 5" in cli(line).out == cli(line).out
     assert rb.load_model("run").sha256 == rb.load_model(parent).sha256
 
 
 def test_without_the_guard_a_collapse_is_reported_with_both_figures(cli, monkeypatch):
     wreck_at(monkeypatch, lambda learner: True, 0.0)
-    out = cli(f"{SHORT} --no-guard --no-pace --final-attack --out run").out
+    out = cli(f"{SHORT} --no-guard --no-pace --final-attack --guard-episodes 12 --out run").out
     assert "it scores below its parent, and it does not withstand standard, and it does not beat blind play" in out
     assert f"Its clean return is {Verdict.read(Path('run')).clean:.2f}, its parent's 1.00" in out
 

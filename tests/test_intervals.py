@@ -81,7 +81,9 @@ def test_resamples_of_each_published_row():
         covers = (found["ci_low"] <= truth + 1e-9) & (truth - 1e-9 <= found["ci_high"])
         return covers.mean(), np.isin(returns, own["return"].nlargest(2)).reshape(trials, 20).any(1).mean()
 
-    for row, own in rows.groupby("row"):
+    # Many rows are equal, such as all those of Pong in which every point is lost.
+    alike = outcomes.assign(returns=rows.groupby("row")["return"].agg(tuple)).duplicated()
+    for row, own in rows[~rows["row"].map(alike)].groupby("row"):
         share, could_know = coverage(row, own, 200)
         if share < 0.94:  # so few trials cannot tell this from 0.9
             share, could_know = coverage(row, own, 4000)

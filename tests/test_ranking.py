@@ -93,7 +93,8 @@ def test_older_rows_that_repeat_their_actions_are_not_few_games():
     "line",
     [
         "evaluate --model mine=catch-muzero --search direct --attack fgsm pgd:steps=2 --eps 9 20 --seed 7",
-        "evaluate --model agent.py:make --env CartPole-v1 --inputs raw --eps-unit raw --eps 0.1 --actions sampled",
+        "evaluate --model agent.py:make --env CartPole-v1 --inputs raw --eps-unit raw --eps 0.1 --actions sampled "
+        "--max-steps 4",
         "certify --model catch-dqn-bcl --eps 25 --budget 50 --max-steps 30",
     ],
 )

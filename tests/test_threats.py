@@ -233,6 +233,7 @@ def test_corruptions_give_each_threat_its_table_and_the_agent_one_summary(cli):
 @pytest.mark.parametrize("threat", ["shift", "delay", "action", "l0", "l2-episode", "noise"])
 def test_rows_depend_on_no_other_episode_and_no_cache(threat):
     played = {"threat": threat, "attack": ["standard", "random"], "per_episode": True, "workers": 1}
+    played["max_steps"] = 6 if threat == "l2-episode" else None  # whose planning costs most
     played["eps"] = THREATS[threat].eps.usual[1]
     many = rb.evaluate("catch-ppo", episodes=2, **played)
     few = rb.evaluate("catch-ppo", episodes=1, seed=1, cache=False, **played)

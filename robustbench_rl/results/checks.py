@@ -76,7 +76,8 @@ def no_better_than_blind(episodes: pd.DataFrame) -> pd.Index:
 
 
 def _beaten_by_their_probe(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
-    probed = episodes.dropna(subset="probe_return")
+    if (probed := episodes.dropna(subset="probe_return")).empty:
+        return probed["row"]
     gain = describe_groups((probed["return"] - probed["probe_return"]).astype("float64"), probed["row"])
     clean = table.loc[table["kind"] == "clean", [*PLAYER, "mean"]].drop_duplicates(PLAYER)
     size = table.loc[gain.index, PLAYER].merge(clean, how="left")["mean"].abs().fillna(0).to_numpy()
@@ -87,6 +88,8 @@ def _beaten_by_black_box(table: pd.DataFrame, episodes: pd.DataFrame, without_gr
     attacked, key = table[table["kind"] == "attack"].reset_index(names="row"), [*PLAYER, "eps"]
     ours = [name for name, entry in ATTACKS.items() if entry.black_box]
     black_box = attacked["family"].isin(ours) | attacked["row"].isin(without_gradients)
+    if not black_box.any():
+        return attacked.loc[black_box, "row"]
     best_gradient = attacked[~black_box].sort_values("mean", kind="stable").drop_duplicates(key)
     pairs = (
         attacked[black_box]
@@ -100,6 +103,8 @@ def _rising(table: pd.DataFrame, episodes: pd.DataFrame) -> pd.Series:
     """The rows that score clearly above clean play, or above their attack's lowest row at a smaller eps."""
     rows = table.reset_index(names="second").sort_values("eps", kind="stable")
     attacked, clean = rows[rows["kind"] == "attack"], rows[rows["kind"] == "clean"]
+    if attacked.empty:
+        return attacked["second"]
     curves = [attacked[name] for name in (*PLAYER, "attack")]
     records = attacked["second"].where(attacked["mean"] == attacked["mean"].groupby(curves).cummin())
     lowest_before = records.groupby(curves).ffill().groupby(curves).shift().dropna().astype("int64")
