@@ -81,7 +81,7 @@ class _NumpyGenerator:
 
 
 def _twister_memory() -> bytes | None:
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
 
 
