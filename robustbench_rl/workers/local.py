@@ -63,7 +63,7 @@ class Workers(Pool):
             self._idle, self._busy = [], {}
 
     def run(self, jobs: Sequence[Work[Event]], alone: bool = False) -> Iterator[tuple[int, Event]]:
-        if self.count == 1 or len(jobs) == 1 or alone or not _can_be_sent(jobs):
+        if self.count == 1 or len(jobs) == 1 or (alone and not self._fork) or not _can_be_sent(jobs):
             for index, job in enumerate(jobs):
                 yield from ((index, event) for event in job())
             return

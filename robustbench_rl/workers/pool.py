@@ -38,7 +38,7 @@ class Pool(ABC):
     def run(self, jobs: Sequence[Work[Event]], alone: bool = False) -> Iterator[tuple[int, Event]]:
         """Each event with its job's index. A job whose worker dies starts over, so events may repeat.
 
-        `alone` says that they are too little work to start processes for.
+        `alone` says that they are too little work to start new interpreters for. A fork costs little.
         """
 
     def ask(self, question: Callable[[], Event]) -> Event:
