@@ -1,5 +1,6 @@
 """Contestants in training on Pong from eight games, with equal networks and settings."""
 
+import atexit
 import math
 from typing import Any
 
@@ -36,6 +37,7 @@ def ours(agent: str, network: str, machine: Machine) -> Round:
     weights = fresh_network(env, settings)
     resources = Resources.best(weights, settings, env, machine.device, machine.cores)
     learner = LEARNERS[agent](weights, settings, Setup(env, machine.device, resources=resources))
+    atexit.register(learner.envs.close)
 
     def work(steps: int = STEPS) -> tuple[float, float]:
         before = learner.steps
